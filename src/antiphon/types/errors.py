@@ -1,0 +1,41 @@
+"""Errors whose message is meant for the user."""
+
+
+class AntiphonError(Exception):
+    """A failure explained in one sentence. `param` names the request field at fault."""
+
+    status = 500
+    code = "server_error"
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code or self.code
+
+
+class InvalidRequest(AntiphonError):
+    status = 400
+    code = "invalid_value"
+
+
+class LimitExceeded(InvalidRequest):
+    code = "limit_exceeded"
+
+
+class BodyTooLarge(LimitExceeded):
+    status = 413
+
+
+class NotFound(InvalidRequest):
+    status = 404
+    code = "not_found"
+
+
+class Unavailable(AntiphonError):
+    status = 503
+    code = "unavailable"
+
+
+class LoadError(AntiphonError):
+    """The model cannot be served: it is missing, unsupported or too large."""

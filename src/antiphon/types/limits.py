@@ -1,0 +1,24 @@
+"""How much input one request may bring. docs/limits.md explains each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 128 * 2**20
+    max_image_pixels: int = 120_000_000
+    max_audio_seconds: int = 2 * 3600
+    max_chat_audio_seconds: int = 20 * 60
+    max_video_seconds: int = 10 * 60
+    max_video_frames: int = 36_000
+    max_video_pixels: int = 4096 * 2304
+    max_media_parts: int = 32
+    max_speech_chars: int = 16_384
+
+
+@dataclass(frozen=True)
+class MediaAccess:
+    """Where media URLs may point, beyond `data:` and the public internet."""
+
+    allowed_local_media_path: str | None = None
+    allowed_media_domains: tuple[str, ...] = ()
