@@ -1,0 +1,1 @@
+"""Audio, pictures and video: fetching, decoding and encoding."""

@@ -1,0 +1,117 @@
+"""Turns any ordinary picture into upright RGB pixels."""
+
+import io
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from antiphon.media.sniff import unreadable
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.parts import Pixels
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "TIFF", "BMP", "PPM")
+_DECODER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, LookupError, EOFError, RuntimeError)
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode_image(data: bytes, max_pixels: int, max_side: int) -> Pixels:
+    """Decodes a picture file, or the first frame of an animation."""
+    try:
+        with _own_pixel_limit(max_pixels), _open(data) as image:
+            _check_size(image, max_pixels)
+            size = fit_within(*image.size, max_side)
+            image.draft(None, size)  # Lets a JPEG decode at a fraction of its size.
+            return _to_pixels(image, size)
+    except (*_DECODER_ERRORS, ArithmeticError, struct.error) as error:
+        raise unreadable(data, "picture", "JPEG, PNG, WebP, GIF, AVIF, TIFF or BMP") from error
+
+
+def image_from_pil(image: Image.Image, max_pixels: int, max_side: int) -> Pixels:
+    _check_size(image, max_pixels)
+    try:
+        with _own_pixel_limit(max_pixels):
+            return _to_pixels(image, fit_within(*image.size, max_side))
+    except _DECODER_ERRORS as error:
+        raise InvalidRequest(f"The picture cannot be read: {error}.") from error
+
+
+def fit_within(width: float, height: float, max_side: int) -> tuple[int, int]:
+    """The size with the same shape whose sides are at most `max_side`. It never enlarges."""
+    scale = min(1, max_side / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _open(data: bytes) -> Image.Image:
+    """Reads only the header. `Image.open` would apply Pillow's pixel limit before ours."""
+    Image.init()
+    for name in _FORMATS:
+        read_header, accepts = Image.OPEN[name]
+        if accepts and accepts(data[:16]):
+            return read_header(io.BytesIO(data), "")
+    raise Image.UnidentifiedImageError
+
+
+@contextmanager
+def _own_pixel_limit(max_pixels: int) -> Iterator[None]:
+    """The GIF, TIFF and WebP readers apply Pillow's limit themselves."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            yield
+    except Image.DecompressionBombError as error:
+        limit = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
+        raise LimitExceeded(f"The picture is over the limit of {limit:,} pixels.") from error
+
+
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    width, height = image.size
+    if not width * height:
+        raise InvalidRequest("The picture has no pixels.")
+    if width * height > max_pixels:
+        raise LimitExceeded(f"The picture is {width}x{height}, over the limit of {max_pixels:,} pixels.")
+
+
+def _to_pixels(image: Image.Image, size: tuple[int, int]) -> Pixels:
+    image.load()  # Loading turns a TIFF upright and removes its tag, so it comes first.
+    turn = _upright_turn(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    image = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+    return np.array(image if turn is None else image.transpose(turn))
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (*_DECODER_ERRORS, struct.error):
+        return None  # Damaged metadata is no reason to refuse good pixels.
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255. Modes I and F state no range, so the peak suggests one."""
+    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
+    peak = float(values.max())
+    usual_whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    white = next((level for level in usual_whites if peak <= level), peak)
+    if "transparency" in image.info:
+        values[values == image.info["transparency"]] = white
+    values.clip(0, out=values)
+    values *= 255 / white
+    return Image.fromarray(values.round(out=values).astype(np.uint8))

@@ -1,0 +1,265 @@
+"""Turns streamed markdown into plain clauses for a voice.
+
+Every stage sees one character or word at a time and holds a bounded amount of text, so the result
+does not depend on how the stream is cut and the time is linear.
+"""
+
+import html
+import re
+import unicodedata
+from collections.abc import Iterator
+
+FIRST_CLAUSE_MIN_WORDS = 6
+FIRST_CLAUSE_MAX_WORDS = 12
+MAX_CLAUSE_CHARS = 200
+
+_MAX_TAG_CHARS = 1000
+_MAX_HELD_SPACES = 12
+_MAX_CJK_RUN = 24
+
+_CJK = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+_CJK_CHAR = re.compile(f"[{_CJK}]")
+_CJK_MARKS = "。！？，、；："
+_CLOSERS = "\"')”’»）」』"
+_STOPS = tuple(".!?…。！？।؟")
+_PAUSES = tuple(",;:，、；：،")
+_LAST_PAUSE = re.compile(r".{30,}(?:[,;:،](?= )|[，、；：])")
+_ABBREVIATION = re.compile(
+    r"\W*(?:[A-HJ-Z]|(?:[A-Za-z]{1,2}\.)+[A-Za-z]|Mrs?|Ms|Dr|Prof|Sr|Jr|St|Mt|Gen|Capt|Rev|Inc|Ltd|Fig|Vol"
+    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|vs|etc|cf|approx|al|pp)\."
+)
+_BREAK_BEFORE = re.compile(
+    "and|but|or|so|because|although|while|when|where|which|who|that|if|unless|until|since|as"
+    "|in|on|at|to|for|from|with|without|by|about|after|before|into|through|during|between"
+)
+
+_BLOCK_TAGS = "br|p|div|li|ul|ol|h[1-6]|hr|tr|table|blockquote|pre|details|summary"
+_INLINE_TAGS = "a|b|i|u|s|em|strong|span|code|sub|sup|small|mark|del|ins|kbd"
+_OTHER_TAGS = "td|th|thead|tbody|img|center|html|head|body|title|section|think"
+_ATTRIBUTE = r"""\s+[\w:-]+=(?:"[^"]*"|'[^']*'|[^\s"'>]+)"""
+_TAG_SO_FAR = re.compile(
+    rf"""</?(?:[a-z][\w-]*+(?:{_ATTRIBUTE})*+\s*(?:/|[\w:-]+(?:=(?:"[^"]*|'[^']*)?)?)?)?|<!-?|<!--[^>]*""",
+    re.I,
+)
+# A bare unknown name, as in List<String> or <filename>, is a word.
+_TAG = re.compile(rf"<(?:(?:{_BLOCK_TAGS}|{_INLINE_TAGS}|{_OTHER_TAGS})\s*|/.+|.+/|.+=.+|!--.*)>", re.I)
+_BLOCK_TAG = re.compile(rf"</?(?:{_BLOCK_TAGS})\b", re.I)
+_INLINE_TAG = re.compile(rf"</?(?:{_INLINE_TAGS})\b", re.I)
+
+_URL = re.compile(rf"<?(?:(?:https?|ftp|file)://|\bwww\.|mailto:|data:\w+/)[^\s<>|{_CJK}]*>?", re.I)
+_EMOJI = (
+    "[0-9#*]\ufe0f?\u20e3|\\W\ufe0f|[\U0001f000-\U0001faff\u2600-\u27bf\u2b00-\u2bff\u231a-\u23ff"
+    "\u2500-\u25ff\u2139\u203c\u2049\u3030\u303d\u3297\u3299\u20e3\ufe0e\ufe0f\ufffd•]"
+)
+_WORD_RULES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (_EMOJI, " "),
+        (r"[-=:*+]{3,}(?<!\*\*\*)|-{2,}", " "),  # Rules, table separators and typed dashes.
+        (r"(?<=\d)(\*\*)(?=\d)|(?<=[A-Za-z\d)])(\*)(?=[A-Za-z\d(])|\*+", r"\1\2"),
+        (r"(?<=\w)[\[\]]+(?=\w)", " "),
+        (r"!?\[\^?|\]|`|~{2,}|^#+$|\\(?=\W)", ""),  # Piper would read [[...]] as phonemes.
+        (r"</?([^\W\d][^<>]*)>", r" \1 "),
+        (r"[_\\]", " "),
+        (r"\|+", " | "),
+    ]
+]
+_LINE_MARKER = re.compile(r"#{1,6}|[-*+•]|\[[xX]\]")
+_UNSPOKEN_OPENER = re.compile(r">+|(?:`{3,}|~{3,})[\w+#-]*")
+_LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
+
+
+class Clauses:
+    """Releases a short first clause, so that speech starts early, and whole sentences after it."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def push(self, text: str) -> list[str]:
+        for char in _printable(text):
+            for visible in self._filter.push(char):
+                self._words.push(visible)
+        return self._splitter.take()
+
+    def flush(self) -> list[str]:
+        """Ends the text. What is pushed next starts a new one."""
+        clauses = self.push("\n")
+        self._reset()
+        return clauses
+
+    def _reset(self) -> None:
+        self._filter = _HiddenTextFilter()
+        self._splitter = _Splitter()
+        self._words = _WordReader(self._splitter)
+
+
+class _HiddenTextFilter:
+    """Drops HTML tags and link addresses. Text that turns out to be neither is given back."""
+
+    def __init__(self) -> None:
+        self._tag = ""
+        self._address: list[str] = []
+        self._depth = self._spaces = self._backticks = 0
+        self._previous = ""
+        self._in_fence = self._in_span = False
+
+    def push(self, char: str) -> str:
+        previous, self._previous = self._previous, char
+        if self._tag:
+            return self._continue_tag(char)
+        if self._address:
+            return self._continue_address(char)
+        self._track_code(char)
+        if not (self._in_fence or self._in_span):
+            if char == "<":
+                self._tag = char
+                return ""
+            if previous + char == "](":
+                self._address, self._depth, self._spaces = [char], 1, 0
+                return ""
+        return char
+
+    def _track_code(self, char: str) -> None:
+        if char == "`":
+            self._backticks += 1
+            return
+        self._in_fence ^= self._backticks >= 3
+        self._in_span = char != "\n" and self._in_span ^ (0 < self._backticks < 3)
+        self._backticks = 0
+
+    def _continue_tag(self, char: str) -> str:
+        held, self._tag = self._tag, ""
+        if char == ">" and _TAG.fullmatch(held + char):
+            return "\n" if _BLOCK_TAG.match(held) else "" if _INLINE_TAG.match(held) else " "
+        short = len(held) < _MAX_TAG_CHARS and held.count(" ") < _MAX_HELD_SPACES
+        if short and char != "\n" and _TAG_SO_FAR.fullmatch(held + char):
+            self._tag = held + char
+            return ""
+        return held + self.push(char)
+
+    def _continue_address(self, char: str) -> str:
+        # Only a quoted title may follow a space.
+        is_prose = self._spaces == 1 and self._address[-1] == " " and char not in "\"')"
+        self._spaces += char == " "
+        self._depth += (char == "(") - (char == ")")
+        if is_prose or char == "\n" or self._spaces > _MAX_HELD_SPACES:
+            held, self._address = "".join(self._address), []
+            return " " + held + self.push(char)
+        self._address.append(char)
+        if not self._depth:
+            self._address = []
+        return ""
+
+
+class _WordReader:
+    """Gathers characters into words, strips their markup and hands them to the splitter."""
+
+    def __init__(self, splitter: "_Splitter") -> None:
+        self._splitter = splitter
+        self._token = ""
+        self._after_space = self._at_line_start = True
+        self._is_item = False  # A heading, list item or table row.
+
+    def push(self, char: str) -> None:
+        if char in " \n":
+            self._end_token()
+            self._after_space = True
+            if char == "\n":
+                self._splitter.end_line(self._is_item)
+                self._at_line_start, self._is_item = True, False
+            return
+        self._token += char
+        if len(self._token) >= MAX_CLAUSE_CHARS:
+            # An address is never spoken, so a stub can stand for it while the rest arrives.
+            self._token = _URL.sub(lambda url: "ftp://" + url[0][-1], self._token)
+        longest = _MAX_CJK_RUN if _CJK_CHAR.match(char) else MAX_CLAUSE_CHARS
+        if char in _CJK_MARKS or len(self._token) >= longest:
+            self._end_token()
+            self._after_space = False
+
+    def _end_token(self) -> None:
+        token, self._token = self._token, ""
+        if not token or (self._at_line_start and _UNSPOKEN_OPENER.fullmatch(token)):
+            return
+        if self._at_line_start and _LINE_MARKER.fullmatch(token):
+            self._is_item = True
+            return
+        is_operator = token in ("*", "**") and self._after_space and not self._at_line_start
+        for word in [token] if is_operator else _plain_words(token):
+            if self._at_line_start:
+                self._is_item |= word == "|" or bool(_LIST_NUMBER.fullmatch(word))
+                self._at_line_start = False
+            if word == "|":
+                self._splitter.end_cell()
+            else:
+                self._splitter.add(word, self._after_space)
+            self._after_space = True
+
+
+class _Splitter:
+    """Decides where clauses end."""
+
+    def __init__(self) -> None:
+        self._ready: list[str] = []
+        self._clause = ""
+        self._is_first = True
+
+    def take(self) -> list[str]:
+        ready, self._ready = self._ready, []
+        return ready
+
+    def add(self, word: str, after_space: bool) -> None:
+        is_punctuation = not word.strip("".join(_STOPS + _PAUSES) + _CLOSERS)
+        if is_punctuation and not self._clause:
+            return
+        if self._is_first and not is_punctuation and self._is_long_enough_before(word):
+            self._release()
+        while self._clause and len(self._clause) + 1 + len(word) > MAX_CLAUSE_CHARS:
+            pause = _LAST_PAUSE.match(self._clause)
+            self._release(pause.end() if pause else None)
+        self._clause += " " + word if self._clause and after_space and not is_punctuation else word
+        is_boundary = word.rstrip(_CLOSERS).endswith(_STOPS + _PAUSES if self._is_first else _STOPS)
+        if is_boundary and not _ABBREVIATION.fullmatch(word) and not _LIST_NUMBER.fullmatch(self._clause):
+            self._release()
+
+    def end_cell(self) -> None:
+        if not self._clause.endswith(_STOPS + _PAUSES):
+            self.add(",", after_space=False)
+
+    def end_line(self, is_item: bool) -> None:
+        if is_item:
+            self._clause = self._clause.removesuffix(",")
+            if not self._clause.rstrip(_CLOSERS).endswith(_STOPS + _PAUSES):
+                self._clause += "."
+        self._release()
+
+    def _is_long_enough_before(self, word: str) -> bool:
+        words = len(self._clause.split()) + len(_CJK_CHAR.findall(self._clause)) // 2
+        return words >= (FIRST_CLAUSE_MIN_WORDS if _BREAK_BEFORE.fullmatch(word) else FIRST_CLAUSE_MAX_WORDS)
+
+    def _release(self, length: int | None = None) -> None:
+        clause = self._clause[:length]
+        self._clause = self._clause[len(clause) :].lstrip()
+        if any(map(str.isalnum, clause)):
+            self._ready.append(clause)
+            self._is_first = False
+
+
+def _printable(text: str) -> Iterator[str]:
+    for char in text:
+        if char.isspace():
+            yield "\n" if char in "\n\r\u2028\u2029" else " "
+        # The non-joiner is part of Persian spelling.
+        elif unicodedata.category(char) not in ("Cc", "Cf", "Cs", "Co") or char == "\u200c":
+            yield char
+
+
+def _plain_words(token: str) -> list[str]:
+    if token.isalpha() and token.isascii():
+        return [token]
+    token = re.sub(r"&#?\w+;", lambda entity: "".join(_printable(html.unescape(entity[0]))), token)
+    # The sentence's own punctuation often sticks to the end of an address.
+    token = _URL.sub(lambda url: url[0][len(url[0].rstrip(".,;:!?*`" + _CLOSERS)) :], token)
+    for pattern, replacement in _WORD_RULES:
+        token = pattern.sub(replacement, token)
+    return token.replace("()", "").split()
