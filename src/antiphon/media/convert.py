@@ -8,6 +8,9 @@ import numpy as np
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import OUTPUT_RATE, Samples
 
+# atempo's output depends a little on the size of the frames it is given, so they are all one size.
+_FRAME_SAMPLES = 512
+
 
 def check_output_rate(rate: int) -> None:
     if not 8000 <= rate <= 48_000:
@@ -53,6 +56,7 @@ class Converter:
         graph.threads = 1
         graph.link_nodes(
             graph.add("abuffer", f"sample_rate={self._source_rate}:sample_fmt=flt:channel_layout=mono"),
+            *([graph.add("asetnsamples", f"n={_FRAME_SAMPLES}:p=0")] if self._speed != 1 else []),
             *(graph.add("atempo", str(tempo)) for tempo in tempos if tempo != 1),
             graph.add("aformat", f"sample_rates={self._rate}:sample_fmts=flt"),
             graph.add("abuffersink"),

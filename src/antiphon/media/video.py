@@ -103,7 +103,9 @@ def _read_timeline(container: InputContainer, limits: Limits) -> _Timeline:
     _check_frame_size(stream.width, stream.height, limits)
     tick = float(stream.time_base or 0)
     usual_duration = 1 / float(stream.guessed_rate or _UNSTATED_FRAME_RATE)
-    times, keyframes, shown = [], [], []
+    times: list[float] = []
+    keyframes: list[int] = []
+    shown: list[int] = []
     next_time = end = 0.0
     for number, packet in enumerate(read_packets(container, stream)):
         _check_frame_count(number + 1, limits)
@@ -163,7 +165,8 @@ def _to_pixels(frame: av.VideoFrame, stream: av.VideoStream, max_side: int, earl
     if earlier:
         height, width = np.rot90(earlier[0], -turns).shape[:2]
     else:
-        width, height = fit_within(frame.width * (stream.sample_aspect_ratio or 1), frame.height, max_side)
+        shown_width = frame.width * float(stream.sample_aspect_ratio or 1)
+        width, height = fit_within(shown_width, frame.height, max_side)
     pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="LANCZOS")
     return np.rot90(pixels, turns).astype(np.uint8, order="C")
 

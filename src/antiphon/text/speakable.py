@@ -55,9 +55,9 @@ _WORD_RULES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (_EMOJI, " "),
-        (r"[-=:*+]{3,}(?<!\*\*\*)|-{2,}", " "),  # Rules, table separators and typed dashes.
+        (r"-{2,}|={3,}", " "),
         (r"(?<=\d)(\*\*)(?=\d)|(?<=[A-Za-z\d)])(\*)(?=[A-Za-z\d(])|\*+", r"\1\2"),
-        (r"(?<=\w)[\[\]]+(?=\w)", " "),
+        (r"(?<=\w)!?[\[\]]+(?=\w)", " "),
         (r"!?\[\^?|\]|`|~{2,}|^#+$|\\(?=\W)", ""),  # Piper would read [[...]] as phonemes.
         (r"</?([^\W\d][^<>]*)>", r" \1 "),
         (r"[_\\]", " "),
