@@ -1,0 +1,116 @@
+"""The peers' copies of the models, converted from the same checkpoints that the server loads."""
+
+import contextlib
+import itertools
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from ctranslate2.converters import TransformersConverter
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from benchmarks import llama_peer
+from benchmarks.cache import cached
+from benchmarks.report import progress
+
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+def whisper_int8(name: str) -> Path:
+    def write(path: Path) -> None:
+        progress(f"Converting {name} for CTranslate2")
+        converter = TransformersConverter(name, copy_files=["tokenizer.json", "preprocessor_config.json"])
+        converter.convert(str(path), quantization="int8")
+
+    return cached(f"{name.replace('/', '--')}-ct2-int8", write)
+
+
+def smollm_q8(name: str) -> Path:
+    def write(path: Path) -> None:
+        progress(f"Converting {name} to GGUF")
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        writer = gguf.GGUFWriter(path, "llama")
+        _add_shape(writer, model)
+        _add_tokenizer(writer, tokenizer)
+        _add_weights(writer, model)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        _verify(path, model, tokenizer)
+
+    return cached(f"{name.replace('/', '--')}-q8_0.gguf", write)
+
+
+def _add_shape(writer: gguf.GGUFWriter, model: PreTrainedModel) -> None:
+    config = model.config
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase) -> None:
+    ids = range(len(tokenizer))
+    added = tokenizer.added_tokens_decoder
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    writer.add_token_types([gguf.TokenType.CONTROL if i in added else gguf.TokenType.NORMAL for i in ids])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_weights(writer: gguf.GGUFWriter, model: PreTrainedModel) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    # A tied output matrix is not listed again, and llama.cpp ties it likewise.
+    for name, parameter in model.named_parameters():
+        weight = parameter.detach().numpy()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = _pair_rotary_rows(weight, model.config.head_dim)
+        target = names.get_name(name, try_suffixes=(".weight",))
+        if weight.ndim == 1:
+            writer.add_tensor(target, weight)
+        else:
+            writer.add_tensor(target, gguf.quantize(weight, Q8_0), raw_dtype=Q8_0)
+
+
+def _pair_rotary_rows(weight: np.ndarray, head_size: int) -> np.ndarray:
+    """transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    order = np.arange(head_size).reshape(2, -1).T.ravel()
+    return weight.reshape(-1, head_size, weight.shape[1])[:, order].reshape(weight.shape)
+
+
+def _verify(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A peer that answers nonsense would speak a different first clause."""
+    question = [{"role": "user", "content": "Why is the sky blue? Explain it to a 10-year-old."}]
+    text = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer.encode(text, add_special_tokens=False)
+    with (
+        contextlib.closing(llama_peer.Model(path)) as peer,
+        contextlib.closing(llama_peer.Context(peer, llama_peer.Settings())) as context,
+    ):
+        if peer.tokenize(text) != prompt:
+            raise RuntimeError("The GGUF tokenizer differs from the checkpoint's.")
+        answer = [token for (token,) in itertools.islice(context.generate([prompt]), 48)]
+    with torch.inference_mode():
+        logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+    same = int((logits.argmax(-1) == torch.tensor(answer)).sum())
+    progress(f"{same} of {len(answer)} tokens are transformers' choice too: {tokenizer.decode(answer)!r}")
+    if same < 0.85 * len(answer):  # Q8_0 itself changes about one top token in twenty.
+        raise RuntimeError("The GGUF model does not answer like the checkpoint.")
