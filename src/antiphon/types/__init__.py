@@ -1,0 +1,1 @@
+"""Requests, parts, events, errors and configuration: what every layer may share."""

@@ -16,6 +16,11 @@ class Limits:
     max_speech_chars: int = 16_384
 
 
+CHARS_PER_TOKEN = 32  # Text longer than this many characters a token of context is refused untokenised.
+MAX_JSON_VALUES = 2_000_000
+MAX_MESSAGES = 4096
+
+
 @dataclass(frozen=True)
 class MediaAccess:
     """Where media URLs may point, beyond `data:` and the public internet."""

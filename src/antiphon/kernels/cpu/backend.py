@@ -1,0 +1,98 @@
+"""The int8 CPU backend: a network is recorded once, then each step is one native call."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.kernels.cpu.attention import TILE_ROWS
+from antiphon.kernels.cpu.emit import STEP_FIELDS
+from antiphon.kernels.cpu.machine import Machine, machine_for
+from antiphon.kernels.cpu.recorder import Recorder
+from antiphon.kernels.cpu.target import Target
+from antiphon.kernels.cpu.values import LANES
+from antiphon.kernels.ops import Compiled, Network
+from antiphon.kernels.paged import PAGE, KvStore, Layout
+from antiphon.kernels.weights import Linear, quantize, round_up
+
+_ARENA_BYTES = 64 * 2**20
+_ROW_GRAIN = 256  # Capacity grows in steps, since each growth records again. Untouched rows cost nothing.
+
+
+def _layout_arrays(layout: Layout) -> dict[str, np.ndarray]:
+    tiles: list[tuple[int, int, int]] = []
+    page_table: list[int] = []
+    row = 0
+    for run in layout.runs:
+        end = row + run.rows
+        tiles += [(top, min(TILE_ROWS, end - top), len(page_table)) for top in range(row, end, TILE_ROWS)]
+        page_table += run.pages
+        row = end
+    arrays = {
+        "tiles": np.array(tiles[::-1], dtype=np.int64),  # Late rows see most, so they start first.
+        "page_table": np.array(page_table, dtype=np.int64),
+        "slots": layout.slots,
+        "first": layout.first,
+        "stop": layout.stop,
+    }
+    if layout.rotation is not None:
+        arrays["rotation"] = layout.rotation.contiguous().numpy()
+    return arrays
+
+
+class _Program:
+    def __init__(self, machine: Machine, network: Network) -> None:
+        self._machine = machine
+        self._network = network
+        self._capacity = 0
+
+    def _record(self, rows: int, width: int) -> None:
+        self._capacity = round_up(rows, _ROW_GRAIN)
+        recorder = Recorder(self._machine, self._capacity)
+        given = recorder.buffer(width)
+        result = self._network(recorder, given)
+        self._input = given.memory.numpy()[:, :width]
+        self._output = result.memory.numpy()[:, : result.width]
+        self._table, self._referenced = recorder.table(), recorder.referenced
+
+    def __call__(self, x: Tensor, layout: Layout | None = None) -> Tensor:
+        rows, width = x.shape
+        if rows > self._capacity:
+            self._record(rows, width)
+        self._input[:rows] = x.float().numpy()
+        arrays = _layout_arrays(layout) if layout else {}
+        fields = {name: array.ctypes.data for name, array in arrays.items()}
+        fields |= {"one": 1, "rows": rows, "tile_count": len(arrays.get("tiles", ()))}
+        self._machine.run(
+            self._table, np.array([fields.get(name, 0) for name in STEP_FIELDS], dtype=np.int64)
+        )
+        return torch.from_numpy(self._output[:rows].copy())
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    quantized = True
+
+    def __init__(self, threads: int, target: Target | None = None) -> None:
+        self._machine = machine_for(target or Target.host(), threads)
+        self.cache_dtype = torch.float16 if self._machine.target.converts_half else torch.float32
+        self._arena = torch.empty(0, dtype=torch.int8)
+
+    def _allocate(self, size: int) -> Tensor:
+        # NumPy asks for huge pages for a block this large, which spares a decode step its TLB misses.
+        if size > len(self._arena):
+            block = np.empty(max(size + 64, _ARENA_BYTES), dtype=np.int8)
+            self._arena = torch.from_numpy(block[-block.ctypes.data % 64 :])
+        memory, self._arena = self._arena[:size], self._arena[size:]
+        return memory
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return quantize(weight.reshape(-1, *weight.shape[-2:]), bias, self._allocate)
+
+    def kv_store(self, layers: int, pages: int, heads: int, size: int) -> KvStore:
+        keys = torch.empty(layers, pages, heads, size, PAGE, dtype=self.cache_dtype)
+        values = torch.empty(layers, pages, heads, PAGE, round_up(size, LANES), dtype=self.cache_dtype)
+        return KvStore(keys.transpose(3, 4), values[..., :size])
+
+    def compile(self, network: Network) -> Compiled:
+        return _Program(self._machine, network)

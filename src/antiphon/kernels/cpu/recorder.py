@@ -1,0 +1,174 @@
+"""Turns a network's operations into a table of kernel calls."""
+
+import functools
+import struct
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.kernels.cpu import attention, matmul, rowwise
+from antiphon.kernels.cpu import experts as routing
+from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
+from antiphon.kernels.cpu.machine import ROW_WORDS, Machine
+from antiphon.kernels.paged import Indices, KvStore
+from antiphon.kernels.weights import PANEL, Experts, Int8Linear, Linear, Norm, round_up
+
+_parameters = functools.cache(recorded_parameters)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Activations to come: `fan` rows for each row of a step, `width` columns of `memory` in use."""
+
+    memory: Tensor
+    width: int
+    fan: int
+
+    @property
+    def stride(self) -> int:
+        return self.memory.shape[1]
+
+
+Argument = Buffer | Tensor | int | float | None
+
+
+def _word(argument: Argument) -> int:
+    if isinstance(argument, Buffer):
+        argument = argument.memory
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    if isinstance(argument, float):
+        return struct.unpack("i", struct.pack("f", argument))[0]
+    return int(argument or 0)
+
+
+def _norm_arguments(norm: Norm | None) -> dict[str, Argument]:
+    if norm is None:
+        return {"weight": None, "bias": None, "eps": None}
+    return {"weight": norm.weight, "bias": norm.bias, "eps": float(norm.eps)}
+
+
+class Recorder:
+    def __init__(self, machine: Machine, capacity: int) -> None:
+        self._machine = machine
+        self._capacity = capacity
+        self._rows: list[list[int]] = []
+        self._idle: defaultdict[tuple[object, ...], list[Tensor]] = defaultdict(list)
+        self.referenced: list[Tensor] = []  # The table holds bare addresses into these.
+
+    def table(self) -> Indices:
+        return np.array([row + [0] * (ROW_WORDS - len(row)) for row in self._rows], dtype=np.int64)
+
+    def buffer(self, width: int, fan: int = 1, dtype: torch.dtype = torch.float32) -> Buffer:
+        # One spare panel keeps rows of power-of-two widths out of each other's cache sets.
+        shape = (self._capacity * fan, round_up(width, PANEL) + PANEL)
+        idle = self._idle[shape, dtype]
+        memory = idle.pop() if idle else torch.empty(shape, dtype=dtype)
+        buffer = Buffer(memory, width, fan)
+        # Calls run in order, so memory is free for later ones once the network has dropped its name.
+        weakref.finalize(buffer, idle.append, memory).atexit = False
+        return buffer
+
+    def _call(
+        self, kernel: Kernel, split: tuple[str, int, int] | None = None, /, **arguments: Argument
+    ) -> None:
+        """`split` counts the tasks: a step field, divided by one number and multiplied by another."""
+        field, divisor, multiplier = split or ("rows", rowwise.ROWS_PER_TASK, 1)
+        words = [_word(arguments[name]) for name in _parameters(kernel)]
+        self._rows.append(
+            [self._machine.addresses[kernel], STEP_FIELDS.index(field), divisor, multiplier, *words]
+        )
+        for argument in arguments.values():
+            if isinstance(argument, Buffer | Tensor):
+                self.referenced.append(argument.memory if isinstance(argument, Buffer) else argument)
+
+    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+        out = self.buffer(x.width)
+        assert out.stride == x.stride
+        self._call(rowwise.norm, x=x, out=out, stride=x.stride, width=x.width, **_norm_arguments(norm))
+        return out
+
+    def linear(self, x: Buffer, linear: Linear, residual: Buffer | None = None) -> Buffer:
+        return self._multiply(x, linear, residual, fan=1)
+
+    def _multiply(
+        self, x: Buffer, linear: Linear, residual: Buffer | None, fan: int,
+        source_rows: Buffer | None = None, expert_starts: Tensor | None = None,
+    ) -> Buffer:  # fmt: skip
+        assert isinstance(linear, Int8Linear) and linear.inputs == x.width
+        experts, panels, pairs = linear.values.shape[:3]
+        rounded, x_scales = self.buffer(x.width, fan, torch.int16), self.buffer(0, fan)
+        out = self.buffer(linear.outputs, fan)
+        self._call(
+            rowwise.quantize_rows, fan=fan, source_rows=source_rows, x=x, stride=x.stride, width=x.width,
+            out=rounded, out_stride=rounded.stride, scales=x_scales,
+        )  # fmt: skip
+        chunks = min(panels, self._machine.threads * (4 if expert_starts is None else 1))
+        split = ("rows", matmul.ROW_BLOCK, chunks) if expert_starts is None else ("one", 1, experts * chunks)
+        self._call(
+            matmul.matmul, split, expert_starts=expert_starts, chunks=chunks,
+            x=rounded, x_stride=rounded.stride, x_scales=x_scales,
+            weights=linear.values, scales=linear.scales, panels=panels, depth=2 * pairs, bias=linear.bias,
+            residual=residual, residual_stride=residual.stride if residual else 0,
+            out=out, out_stride=out.stride,
+        )  # fmt: skip
+        return out
+
+    def gelu(self, x: Buffer, tanh: bool) -> Buffer:
+        self._call(rowwise.gelu_tanh if tanh else rowwise.gelu_erf, x=x, stride=x.stride, width=x.width)
+        return x
+
+    def gated_silu(self, x: Buffer) -> Buffer:
+        x.width //= 2
+        self._call(rowwise.gated_silu, fan=x.fan, x=x, stride=x.stride, width=x.width)
+        return x
+
+    def experts(self, x: Buffer, experts: Experts, residual: Buffer) -> Buffer:
+        count, top_k = len(experts.router), experts.top_k
+        chosen, slot_rows, choice_slots = (self.buffer(top_k, dtype=torch.int64) for _ in range(3))
+        shares, starts = self.buffer(top_k), torch.empty(count + 1, dtype=torch.int64)
+        self._call(
+            routing.route, x=x, stride=x.stride, width=x.width, router=experts.router, experts=count,
+            top_k=top_k, renormalise=experts.renormalise, chosen=chosen, shares=shares,
+        )  # fmt: skip
+        self._call(
+            routing.sort_by_expert, ("one", 1, 1), chosen=chosen, experts=count, top_k=top_k,
+            expert_starts=starts, slot_rows=slot_rows, choice_slots=choice_slots,
+        )  # fmt: skip
+        hidden = self.gated_silu(self._multiply(x, experts.gate_up, None, top_k, slot_rows, starts))
+        outputs, out = self._multiply(hidden, experts.down, None, top_k, None, starts), self.buffer(x.width)
+        assert outputs.stride == residual.stride == out.stride
+        self._call(
+            routing.combine, outputs=outputs, residual=residual, out=out, stride=out.stride, width=out.width,
+            top_k=top_k, choice_slots=choice_slots, shares=shares,
+        )  # fmt: skip
+        return out
+
+    def rotate(self, x: Buffer, column: int, heads: int, size: int, norm: Norm | None) -> Buffer:
+        part = x.memory[:, column:]
+        self._call(rowwise.rotate, x=part, stride=x.stride, heads=heads, size=size, **_norm_arguments(norm))
+        return x
+
+    def store(self, x: Buffer, column: int, store: KvStore, layer: int) -> None:
+        _, _, kv_heads, _, size = store.keys.shape
+        self._call(
+            attention.store, x=x.memory[:, column:], stride=x.stride,
+            keys=store.keys[layer], values=store.values[layer], kv_heads=kv_heads, size=size,
+        )  # fmt: skip
+
+    def attend(
+        self, x: Buffer, heads: int, store: KvStore, layer: int, window: int = 0, memory: bool = False
+    ) -> Buffer:
+        _, _, kv_heads, _, size = store.keys.shape
+        out = self.buffer(heads * size)
+        self._call(
+            attention.attend, ("tile_count", 1, kv_heads),
+            x=x, stride=x.stride, out=out, out_stride=out.stride,
+            keys=store.keys[layer], values=store.values[layer], heads=heads, kv_heads=kv_heads, size=size,
+            window=window, memory=memory,
+        )  # fmt: skip
+        return out

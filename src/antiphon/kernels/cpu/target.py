@@ -1,0 +1,49 @@
+"""The processor to compile for."""
+
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # LLVM's spelling: "+avx2,-avx512f"
+
+    @classmethod
+    def host(cls) -> "Target":
+        try:
+            features = binding.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
+            features = ""
+        return cls(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def converts_half(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+    @property
+    def float_tile(self) -> int:
+        """How many 16-lane accumulators fit in registers beside their operands."""
+        if self.has("avx512bw"):
+            return 12
+        return 6 if self.has("avx") or self.is_arm else 2
+
+    @property
+    def int_tile(self) -> int:
+        """As `float_tile`. The portable dot product needs accumulators twice as wide."""
+        if self.has("avx2"):
+            return self.float_tile
+        return 3 if self.is_arm else 1

@@ -1,0 +1,63 @@
+"""What a network may do, and what a backend must supply.
+
+A network is a function of `(ops, rows)`. The torch backend runs it on tensors. The CPU backend runs
+it once on placeholders, and from then on replays the recording in a single native call.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from antiphon.kernels.paged import KvStore, Layout
+from antiphon.kernels.weights import Experts, Linear, Norm
+
+Rows = TypeVar("Rows")
+
+
+class Ops(Protocol[Rows]):
+    """Operations on (rows, width) activations. `rotate` and the activations may reuse their input."""
+
+    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+
+    def linear(self, x: Rows, linear: Linear, residual: Rows | None = None) -> Rows: ...
+
+    def gelu(self, x: Rows, tanh: bool) -> Rows: ...
+
+    def gated_silu(self, x: Rows) -> Rows:
+        """SiLU of the left half, times the right half."""
+
+    def experts(self, x: Rows, experts: Experts, residual: Rows) -> Rows: ...
+
+    def rotate(self, x: Rows, column: int, heads: int, size: int, norm: Norm | None) -> Rows:
+        """Normalise, then apply the layout's rotation to, the `heads` heads that begin at `column`."""
+
+    def store(self, x: Rows, column: int, store: KvStore, layer: int) -> None:
+        """Cache the keys that begin at `column`, and the values that follow them."""
+
+    def attend(
+        self, x: Rows, heads: int, store: KvStore, layer: int, window: int = 0, memory: bool = False
+    ) -> Rows:
+        """Attention of the queries at column 0, within the last `window` indices if that is not 0."""
+
+
+Network = Callable[[Ops[Any], Any], Any]
+
+
+class Compiled(Protocol):
+    def __call__(self, x: Tensor, layout: Layout | None = None) -> Tensor: ...
+
+
+class Backend(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # Of activations
+    cache_dtype: torch.dtype
+    quantized: bool
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Prepare (outputs, inputs) or (experts, outputs, inputs) weights."""
+
+    def kv_store(self, layers: int, pages: int, heads: int, size: int) -> KvStore: ...
+
+    def compile(self, network: Network) -> Compiled: ...

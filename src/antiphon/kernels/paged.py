@@ -1,0 +1,64 @@
+"""Paged keys and values, and where one step's rows sit in them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+PAGE = 16
+Indices = NDArray[np.int64]
+
+
+def pages_for(rows: int) -> int:
+    return -(-rows // PAGE)
+
+
+@dataclass(frozen=True, eq=False)
+class KvStore:
+    """Both tensors are shaped (layers, pages, heads, PAGE, head size); a backend picks the strides."""
+
+    keys: Tensor
+    values: Tensor
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.keys[:, target] = self.keys[:, source]
+        self.values[:, target] = self.values[:, source]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows of one sequence, which go to cache indices `start` onward."""
+
+    pages: Sequence[int]
+    start: int
+    rows: int
+
+
+class Layout:
+    """One step's rows: runs laid end to end.
+
+    Row i attends to its sequence's cache indices from `first[i]` up to `stop[i]`. Indices below
+    `first[i]` are its memory, which only cross-attention reads.
+    """
+
+    def __init__(self, runs: Sequence[Run], first: Indices, stop: Indices, rotation: Tensor | None = None):
+        self.runs = runs
+        self.first = first
+        self.stop = stop
+        self.rotation = rotation  # (rows, head size) float32: cosines, then sines
+        self.slots: Indices = np.array(
+            [
+                run.pages[index // PAGE] * PAGE + index % PAGE
+                for run in runs
+                for index in range(run.start, run.start + run.rows)
+            ],
+            dtype=np.int64,
+        )
+
+    @classmethod
+    def bidirectional(cls, rows: int) -> "Layout":
+        """One sequence that sees all of itself, on pages from 0 up."""
+        stop = np.full(rows, rows, dtype=np.int64)
+        return cls([Run(range(pages_for(rows)), 0, rows)], np.zeros_like(stop), stop)

@@ -1,0 +1,69 @@
+"""What a request produces. `Started` comes first, once nothing is left that could refuse it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from antiphon.types.parts import Samples
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    piece: bytes
+    logprob: float | None  # None for a prompt's first token
+    alternatives: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Started:
+    prompt_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Echo:
+    text: str
+    logprobs: tuple[Logprob, ...]
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """One sampled token, and whatever text and logprobs it released."""
+
+    choice: int
+    token_id: int
+    text: str
+    logprobs: tuple[Logprob, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class AudioDelta:
+    choice: int
+    samples: Samples
+    rate: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The end of one choice, after its last text and its last audio."""
+
+    choice: int
+    reason: FinishReason
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of transcript. Its text keeps any leading space, so that segments join as they are."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: tuple[int, ...]
+    language: str
+    mean_logprob: float
+    no_speech_probability: float
+
+
+Event = Started | Echo | TextDelta | AudioDelta | Finished | Segment
