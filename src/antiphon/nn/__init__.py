@@ -1,0 +1,1 @@
+"""Networks that several model families share, written once against `kernels.ops`."""

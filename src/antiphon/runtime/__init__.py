@@ -1,0 +1,1 @@
+"""Workers, streams and the lifetime of a request."""

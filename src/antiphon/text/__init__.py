@@ -1,0 +1,1 @@
+"""Tokenising, detokenising, stop strings and speakable text."""

@@ -1,0 +1,100 @@
+"""The compute loop: always run the network whose work is most urgent."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from antiphon.engine.owner import Owner
+from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
+from antiphon.nn.decoder import Decoder
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+# Turns of the event loop between steps: enough for a result to reach the stages downstream, and
+# for them to ask for their own work in time to be considered.
+_SETTLE_TURNS = 5
+_CALL_LEAD = 0.02  # A call usually finishes what a decoder began, so it wins a near tie.
+
+
+@dataclass(frozen=True, eq=False)
+class _Call(Generic[In, Out]):
+    item: In
+    deadline: float
+    done: asyncio.Future[Out]
+
+
+class Batcher(Generic[In, Out]):
+    """Queues calls to a network that keeps no cache, such as an encoder or a vocoder."""
+
+    def __init__(
+        self, run: Callable[[list[In]], Sequence[Out]], max_batch: int, wake: Callable[[], None]
+    ) -> None:
+        self._run = run
+        self._max_batch = max_batch
+        self._wake = wake
+        self._calls: list[_Call[In, Out]] = []
+
+    async def __call__(self, owner: Owner, item: In) -> Out:
+        call = _Call[In, Out](item, owner.deadline() - _CALL_LEAD, asyncio.get_running_loop().create_future())
+        self._calls.append(call)
+        self._wake()
+        return await call.done
+
+    def deadline(self) -> float | None:
+        self._calls = sorted(
+            (call for call in self._calls if not call.done.done()), key=lambda call: call.deadline
+        )
+        return self._calls[0].deadline if self._calls else None
+
+    def step(self) -> bool:
+        self._answer(self._calls[: self._max_batch])
+        return True
+
+    def _answer(self, calls: list[_Call[In, Out]]) -> None:
+        try:
+            answers = list(zip(calls, self._run([call.item for call in calls]), strict=True))
+        except Exception as error:
+            if len(calls) == 1:
+                calls[0].done.set_exception(error)
+            else:
+                for call in calls:  # Only the item at fault should fail.
+                    self._answer([call])
+        else:
+            for call, result in answers:
+                call.done.set_result(result)
+
+
+class Engine:
+    """Steps run on the event loop's own thread, so request logic never sees one half done."""
+
+    def __init__(self, max_sequences: int, chunk_rows: int) -> None:
+        self._max_sequences = max_sequences
+        self._chunk_rows = chunk_rows
+        self.schedulers: list[Scheduler] = []
+        self._queues: list[Scheduler | Batcher[Any, Any]] = []
+        self._work = asyncio.Event()
+
+    def add_decoder(self, decoder: Decoder) -> Scheduler:
+        scheduler = Scheduler(decoder, self._max_sequences, self._chunk_rows, self._work.set)
+        self.schedulers.append(scheduler)
+        self._queues.append(scheduler)
+        return scheduler
+
+    def add_network(self, run: Callable[[list[In]], Sequence[Out]], max_batch: int = 1) -> Batcher[In, Out]:
+        batcher = Batcher(run, max_batch, self._work.set)
+        self._queues.append(batcher)
+        return batcher
+
+    async def run(self) -> None:
+        while True:
+            for _ in range(_SETTLE_TURNS):
+                await asyncio.sleep(0)
+            deadlines = {queue: due for queue in self._queues if (due := queue.deadline()) is not None}
+            if not any(queue.step() for queue in sorted(deadlines, key=deadlines.__getitem__)):
+                self._work.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(STALLED_SECONDS / 4 if deadlines else None):
+                        await self._work.wait()

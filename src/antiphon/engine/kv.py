@@ -1,0 +1,125 @@
+"""The handle through which model code uses a decoder."""
+
+import asyncio
+from typing import Self
+
+from antiphon.engine.owner import Owner
+from antiphon.engine.scheduler import Feed, Output, Scheduler, missing_embeds
+from antiphon.engine.sequence import CachedSequence
+from antiphon.engine.span import Embeds, Mask, Span, rows_of
+from antiphon.kernels.paged import pages_for
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+
+
+class Kv:
+    """A growing sequence. It may lose its pages at any pause, and gets them back unnoticed."""
+
+    def __init__(self, scheduler: Scheduler, owner: Owner) -> None:
+        self._scheduler = scheduler
+        self._owner = owner
+        self._sequence = CachedSequence(scheduler.pool, scheduler.decoder.store, owner)
+        self.next_position = 0
+        self.cached_rows = 0  # How many rows of the first feed came from the prefix cache
+        scheduler.sequences.add(self._sequence)
+        owner.caches.add(self)
+
+    def __len__(self) -> int:
+        return len(self._sequence.rows)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._sequence.release()
+        self._scheduler.sequences.discard(self._sequence)
+        self._owner.caches.discard(self)
+        self._scheduler.wake()
+
+    async def feed(self, *spans: Span, outputs: int = 1) -> Output:
+        """Append the spans, and return the states and logits of their last `outputs` rows."""
+        before = len(self)
+        for span in spans:
+            self._append(span)
+        assert outputs <= len(self) - max(before, self._sequence.memory_rows)
+        return await self._compute(outputs, write_from=len(self), is_first=before == 0)
+
+    def fork(self) -> "Kv":
+        """A copy that shares pages with this one until either writes to them."""
+        other = Kv(self._scheduler, self._owner)
+        other._sequence.copy_from(self._sequence)
+        other.next_position, other.cached_rows = self.next_position, self.cached_rows
+        return other
+
+    async def cut(self, start: int, stop: int | None = None) -> None:
+        """Remove rows. Those after them keep their keys, values and positions: see `shift`."""
+        sequence, stop = self._sequence, len(self) if stop is None else stop
+        assert sequence.memory_rows <= start <= stop <= len(self)
+        assert start == 0 or not sequence.rows[start - 1].sees_ahead, "A full span is cut whole."
+        if start < stop < len(self):
+            await self._edit(start)
+            self._scheduler.decoder.move(sequence.pages, range(stop, len(self)), start)
+        del sequence.rows[start:stop]
+        sequence.rewind(len(self))
+        self._count_positions()
+
+    async def shift(self, start: int, distance: int) -> None:
+        """Add `distance` to the positions of the rows from `start` on, by rotating their keys."""
+        await self._edit(start)
+        sequence = self._sequence
+        self._scheduler.decoder.turn(sequence.pages, range(start, len(self)), distance)
+        sequence.rows[start:] = [
+            row._replace(position=row.position + distance) for row in sequence.rows[start:]
+        ]
+        self._count_positions()
+
+    def _count_positions(self) -> None:
+        self.next_position = max((row.position for row in self._sequence.rows), default=-1) + 1
+
+    async def _edit(self, start: int) -> None:
+        await self._compute(0, write_from=start)
+        self._sequence.edited = True
+
+    def _append(self, span: Span) -> None:
+        """Whatever could fail a batch is refused here, where it harms only its own request."""
+        decoder, sequence = self._scheduler.decoder, self._sequence
+        if span.embeds:
+            self._check_shape(span.embeds, len(span.tokens))
+        elif not all(0 <= token < decoder.vocabulary for token in span.tokens):
+            raise InvalidRequest(f"Token ids must be between 0 and {decoder.vocabulary - 1}.", "prompt")
+        rows = rows_of(span, self.next_position)
+        next_position = max([self.next_position, *(row.position + 1 for row in rows)])
+        # One page is spare, for copying a shared page before writing to it.
+        if next_position > decoder.max_positions or pages_for(len(self) + len(rows)) >= decoder.pages:
+            raise LimitExceeded(f"The sequence is over the limit of {decoder.max_positions} tokens.")
+        if span.mask is Mask.MEMORY:
+            assert len(self) == sequence.memory_rows, "Memory comes first."
+            sequence.memory_rows += len(rows)
+        sequence.rows += rows
+        self.next_position = next_position
+
+    def _check_shape(self, embeds: Embeds, rows: int) -> None:
+        expected = (rows, self._scheduler.decoder.width)
+        if embeds.rows is not None and embeds.rows.shape != expected:
+            raise ValueError(f"Embeds are shaped {tuple(embeds.rows.shape)}, not {expected}.")
+
+    async def _fill(self, embeds: Embeds) -> None:
+        assert embeds.compute
+        embeds.rows = await embeds.compute()
+        self._check_shape(embeds, 1 + max(row.source for row in self._sequence.rows if row.embeds is embeds))
+
+    async def _compute(self, outputs: int, write_from: int, is_first: bool = False) -> Output:
+        while True:
+            future = asyncio.get_running_loop().create_future()
+            feed = Feed(self._sequence, outputs, self._owner.deadline(), write_from, future)
+            self._scheduler.submit(feed)
+            output = await future
+            if is_first:
+                self.cached_rows, is_first = feed.cached, False
+            if output is not None:
+                return output
+            async with asyncio.TaskGroup() as together:
+                for embeds in missing_embeds(self._sequence):
+                    together.create_task(self._fill(embeds))

@@ -1,0 +1,219 @@
+"""Continuous batching for a decoder: schedule, run, answer."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.engine.pages import PagePool
+from antiphon.engine.sequence import CachedSequence
+from antiphon.engine.span import Embeds, Row
+from antiphon.kernels.paged import Run
+from antiphon.nn.decoder import Decoder
+from antiphon.types.errors import Unavailable
+
+STALLED_SECONDS = 1.0  # A sequence that asks for nothing this long loses its seniority.
+_LONG_PROMPT_CHUNKS = 4
+
+
+@dataclass(frozen=True)
+class Output:
+    hidden: Tensor  # (rows, width), after the final norm
+    logits: Tensor  # (rows, vocabulary), float32
+
+
+@dataclass(eq=False)
+class Feed:
+    """A wish to have all of a sequence's rows computed. It ends early, with None, if embeds are missing."""
+
+    sequence: CachedSequence
+    outputs: int  # How many of the last rows to return
+    deadline: float
+    write_from: int  # Pages from this row on must end up private
+    done: asyncio.Future[Output | None]
+    cached: int = 0
+    hidden: list[Tensor] = field(default_factory=list)
+
+    @property
+    def remaining(self) -> int:
+        return len(self.sequence.rows) - self.sequence.computed
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    feed: Feed
+    run: Run
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.feed.sequence.rows[self.run.start : self.run.start + self.run.rows]
+
+
+def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
+    rows = sequence.rows[sequence.computed :]
+    return list({row.embeds: None for row in rows if row.embeds and row.embeds.rows is None})
+
+
+class Scheduler:
+    def __init__(
+        self, decoder: Decoder, max_sequences: int, chunk_rows: int, wake: Callable[[], None]
+    ) -> None:
+        self.decoder = decoder
+        self.pool = PagePool(decoder.pages)
+        self.sequences: set[CachedSequence] = set()
+        self.wake = wake
+        self.prefix_queries = self.prefix_hits = self.preemptions = self.waiting = 0
+        self._max_sequences = max_sequences
+        self._chunk_rows = chunk_rows
+        self._feeds: list[Feed] = []
+
+    def submit(self, feed: Feed) -> None:
+        self._feeds.append(feed)
+        self.wake()
+
+    def deadline(self) -> float | None:
+        for feed in self._feeds:
+            if feed.sequence not in self.sequences:  # Closed while it waited
+                feed.done.cancel()
+        self._feeds = [feed for feed in self._feeds if not feed.done.done()]
+        self.waiting = min(self.waiting, len(self._feeds))
+        return min((feed.deadline for feed in self._feeds), default=None)
+
+    def step(self) -> bool:
+        """Run one batch. False if every feed is waiting for memory."""
+        started, chunks = time.monotonic(), self._schedule()
+        try:
+            self._answer(chunks, self._run(chunks))
+        except Exception as error:
+            for chunk in chunks:
+                if not chunk.feed.done.done():
+                    chunk.feed.done.set_exception(error)
+        now = time.monotonic()
+        for chunk in chunks:
+            chunk.feed.sequence.last_step = now
+        if chunks:
+            for feed in self._feeds:  # This decoder has had its turn, and other networks get theirs.
+                feed.deadline = max(feed.deadline, min(feed.deadline + STALLED_SECONDS, started))
+        return bool(chunks) or any(feed.done.done() for feed in self._feeds)
+
+    def _schedule(self) -> list[_Chunk]:
+        """Seniors go first, for seats and for memory, so the oldest sequence always finishes."""
+        feeds = sorted(self._feeds, key=lambda feed: feed.sequence.seniority)
+        seated = feeds[: self._max_sequences]
+        prompts = sum(feed.remaining > 1 for feed in seated)
+        # Those who are decoding wait for a chunk to end, so it is shorter when there are any.
+        budget = self._chunk_rows if prompts == len(seated) else -(-self._chunk_rows // 2)
+        chunks: list[_Chunk] = []
+        memory_is_short = False
+        for feed in seated:
+            sequence, is_prompt = feed.sequence, feed.remaining > 1
+            prompts -= is_prompt
+            if (is_prompt and budget <= 0) or (memory_is_short and not sequence.pages):
+                continue
+            if not self._admit(feed):
+                memory_is_short |= not feed.done.done()
+                continue
+            is_long = feed.remaining > _LONG_PROMPT_CHUNKS * self._chunk_rows
+            rows = min(feed.remaining, max(1, budget // 2 if is_long and prompts else budget))
+            if sequence.computed < sequence.memory_rows:
+                rows = sequence.memory_rows - sequence.computed  # One projection a row: too cheap to split.
+            elif rows:
+                rows += sequence.rows[sequence.computed + rows - 1].sees_ahead
+            budget -= rows * is_prompt
+            chunks.append(_Chunk(feed, Run(sequence.pages, sequence.computed, rows)))
+        self.waiting = len(feeds) - len(chunks)
+        return chunks
+
+    def _admit(self, feed: Feed) -> bool:
+        sequence = feed.sequence
+        is_new = not sequence.pages
+        if is_new:
+            sequence.adopt_prefix(len(sequence.rows) - feed.outputs)
+            feed.hidden.clear()
+        write_from = min(feed.write_from, sequence.computed)
+        if not self._make_room(feed, write_from):
+            if is_new:
+                sequence.rewind(0)
+            return False
+        sequence.reserve(write_from)
+        if is_new:
+            feed.cached = sequence.computed
+            self.prefix_queries += len(sequence.rows)
+            self.prefix_hits += sequence.computed
+        if missing_embeds(sequence):
+            sequence.last_step = time.monotonic()
+            feed.done.set_result(None)
+            return False
+        return True
+
+    def _make_room(self, feed: Feed, write_from: int) -> bool:
+        sequence = feed.sequence
+        while sequence.pages_lacking(write_from) > self.pool.available:
+            holders = [other for other in self.sequences if other.pages and other is not sequence]
+            movable = [other for other in holders if not other.edited]
+            if not movable:
+                feed.done.set_exception(
+                    Unavailable("The KV cache is full of sequences that cannot be moved.")
+                )
+                return False
+            active = {other.sequence for other in self._feeds}
+            stalled_since = time.monotonic() - STALLED_SECONDS
+            stalled = [other for other in movable if other not in active and other.last_step < stalled_since]
+            victims = stalled or [other for other in movable if other.seniority > sequence.seniority]
+            if not victims:
+                return False
+            max(victims, key=lambda other: other.seniority).release()
+            self.preemptions += 1
+        return True
+
+    def _inputs(self, chunks: list[_Chunk]) -> Tensor:
+        pieces = []
+        for embeds, rows in groupby((row for chunk in chunks for row in chunk.rows), lambda row: row.embeds):
+            sources = [row.source for row in rows]
+            if embeds is None:
+                pieces.append(self.decoder.embed(sources))
+            else:
+                assert embeds.rows is not None
+                pieces.append(embeds.rows[sources])
+        return torch.cat(pieces)
+
+    def _run(self, chunks: list[_Chunk]) -> dict[Feed, Tensor]:
+        chunks = [chunk for chunk in chunks if chunk.run.rows]
+        memories = [chunk for chunk in chunks if chunk.run.start < chunk.feed.sequence.memory_rows]
+        if memories:
+            self.decoder.remember(self._inputs(memories), [chunk.run for chunk in memories])
+        chunks = [chunk for chunk in chunks if chunk.run.start >= chunk.feed.sequence.memory_rows]
+        if not chunks:
+            return {}
+        places = [
+            (row.position, chunk.feed.sequence.memory_rows, index + 1 + row.sees_ahead)
+            for chunk in chunks
+            for index, row in enumerate(chunk.rows, chunk.run.start)
+        ]
+        positions, first, stop = np.array(places, dtype=np.int64).T.copy()
+        hidden = self.decoder.forward(
+            self._inputs(chunks), positions, [chunk.run for chunk in chunks], first, stop
+        )
+        parts = hidden.split([chunk.run.rows for chunk in chunks])
+        return {chunk.feed: part for chunk, part in zip(chunks, parts, strict=True)}
+
+    def _answer(self, chunks: list[_Chunk], hidden: dict[Feed, Tensor]) -> None:
+        for chunk in chunks:
+            feed = chunk.feed
+            feed.sequence.computed += chunk.run.rows
+            feed.sequence.publish()
+            if feed.outputs > feed.remaining:
+                feed.hidden.append(hidden[feed][feed.remaining - feed.outputs :])
+            if not feed.remaining and not feed.outputs:
+                feed.done.set_result(Output(torch.empty(0), torch.empty(0)))
+        finished = [chunk.feed for chunk in chunks if not chunk.feed.remaining and chunk.feed.outputs]
+        if finished:
+            states = torch.cat([part for feed in finished for part in feed.hidden])
+            logits, sizes = self.decoder.logits(states).float(), [feed.outputs for feed in finished]
+            for feed, *output in zip(finished, states.split(sizes), logits.split(sizes), strict=True):
+                feed.done.set_result(Output(*output))

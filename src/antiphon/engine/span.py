@@ -1,0 +1,80 @@
+"""What a prompt is made of."""
+
+import enum
+import hashlib
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+def content_hash(*parts: Any) -> bytes:
+    """A digest of byte strings or contiguous arrays."""
+    digest = hashlib.sha256()
+    for part in parts:
+        view = memoryview(part)
+        digest.update(repr(view.shape).encode())
+        digest.update(view)
+    return digest.digest()
+
+
+class Mask(enum.Enum):
+    CAUSAL = enum.auto()
+    FULL = enum.auto()  # The span's rows see each other, and all before them.
+    MEMORY = enum.auto()  # Rows that only cross-attention reads. They come first and take no positions.
+
+
+@dataclass(eq=False)
+class Embeds:
+    """Input rows that are not tokens. `compute` runs only if the prefix cache cannot supply them."""
+
+    rows: Tensor | None = None
+    compute: Callable[[], Awaitable[Tensor]] | None = None
+    digest: bytes | None = (
+        None  # Of what they are made from. Without it, they and later rows are never shared.
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    tokens: Sequence[int]  # With `embeds`, one stand-in a row, for usage counts and penalties
+    embeds: Embeds | None = None
+    positions: Sequence[int] | None = None  # By default, counting on from the largest so far
+    mask: Mask = Mask.CAUSAL
+
+    @classmethod
+    def of(cls, rows: Tensor, positions: Sequence[int] | None = None, mask: Mask = Mask.CAUSAL) -> "Span":
+        return cls([0] * len(rows), Embeds(rows), positions, mask)
+
+
+class Row(NamedTuple):
+    """All that is needed to compute one cache entry, again if it was preempted."""
+
+    source: int  # A token, or an index into `embeds`
+    embeds: Embeds | None
+    position: int
+    sees_ahead: int
+    key: Hashable | None  # What the prefix cache knows it by
+
+
+def rows_of(span: Span, next_position: int) -> list[Row]:
+    count, embeds = len(span.tokens), span.embeds
+    positions = span.positions
+    if positions is None:
+        positions = [-1] * count if span.mask is Mask.MEMORY else range(next_position, next_position + count)
+    full = span.mask is Mask.FULL
+    identity = embeds.digest if embeds else b""
+    if full and identity is not None:  # Each row depends on the whole span.
+        identity = content_hash(identity, repr((list(span.tokens), list(positions))).encode())
+    sources = range(count) if embeds else span.tokens
+    return [
+        Row(
+            source,
+            embeds,
+            position,
+            (count - 1 - index) * full,
+            None if identity is None else (identity, source, position),
+        )
+        for index, (source, position) in enumerate(zip(sources, positions, strict=True))
+    ]

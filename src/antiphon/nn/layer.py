@@ -1,0 +1,74 @@
+"""The one transformer layer: pre-norm attention, optional cross-attention, then an MLP or experts."""
+
+from dataclasses import dataclass
+
+from antiphon.kernels.ops import Ops, Rows
+from antiphon.kernels.paged import KvStore
+from antiphon.kernels.weights import Experts, Linear, Norm
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    norm: Norm
+    qkv: Linear
+    output: Linear
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    rotary: bool = False
+    window: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class CrossAttention:
+    norm: Norm
+    query: Linear
+    key_value: Linear
+    output: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class GatedMlp:
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class GeluMlp:
+    up: Linear
+    down: Linear
+    tanh: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    heads: Heads
+    attention: Attention
+    mlp_norm: Norm
+    mlp: GatedMlp | GeluMlp | Experts
+    cross: CrossAttention | None = None
+
+    def forward(self, ops: Ops[Rows], x: Rows, store: KvStore, index: int) -> Rows:
+        heads, attention, cross, mlp = self.heads, self.attention, self.cross, self.mlp
+        key_column = heads.queries * heads.size
+        qkv = ops.linear(ops.norm(x, attention.norm), attention.qkv)
+        if attention.rotary:
+            qkv = ops.rotate(qkv, 0, heads.queries, heads.size, attention.query_norm)
+            qkv = ops.rotate(qkv, key_column, heads.keys, heads.size, attention.key_norm)
+        ops.store(qkv, key_column, store, index)
+        x = ops.linear(ops.attend(qkv, heads.queries, store, index, attention.window), attention.output, x)
+        if cross:
+            queries = ops.linear(ops.norm(x, cross.norm), cross.query)
+            x = ops.linear(ops.attend(queries, heads.queries, store, index, memory=True), cross.output, x)
+        normed = ops.norm(x, self.mlp_norm)
+        if isinstance(mlp, Experts):
+            return ops.experts(normed, mlp, x)
+        if isinstance(mlp, GatedMlp):
+            return ops.linear(ops.gated_silu(ops.linear(normed, mlp.gate_up)), mlp.down, x)
+        return ops.linear(ops.gelu(ops.linear(normed, mlp.up), mlp.tanh), mlp.down, x)

@@ -1,0 +1,103 @@
+"""Loads Llama-style weights, which Qwen2, Qwen3 and their MoE forms share, into the decoder."""
+
+from typing import Any
+
+import torch
+
+from antiphon.kernels.weights import Experts
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.decoder import DecoderWeights
+from antiphon.nn.layer import Attention, GatedMlp, Heads, Layer
+from antiphon.nn.rotary import ROPE_TYPES, Rotary
+
+Config = Any  # A transformers configuration, which fills in what config.json leaves out.
+
+
+def heads_of(config: Config) -> Heads:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Heads(config.num_attention_heads, config.num_key_value_heads, size)
+
+
+def unsupported_feature(config: Config) -> str | None:
+    rope = config.rope_parameters
+    if rope["rope_type"] not in ROPE_TYPES:
+        return f"{rope['rope_type']} RoPE scaling"
+    if rope.get("partial_rotary_factor", 1.0) != 1.0:
+        return "partial RoPE"
+    return None if config.hidden_act == "silu" else f"the {config.hidden_act} activation"
+
+
+def _has_experts(config: Config, index: int) -> bool:
+    if not getattr(config, "num_experts", 0) or index in config.mlp_only_layers:
+        return False
+    return (index + 1) % config.decoder_sparse_step == 0
+
+
+def _window(config: Config, index: int) -> int:
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds[index] == "sliding_attention" if kinds else getattr(config, "use_sliding_window", False)
+    return (config.sliding_window or 0) if slides else 0
+
+
+def multiplied_parameters(config: Config) -> int:
+    """How many weights the linear layers hold, the head included."""
+    heads = heads_of(config)
+    widths = config.vocab_size
+    for index in range(config.num_hidden_layers):
+        sparse = _has_experts(config, index)
+        inner = config.num_experts * config.moe_intermediate_size if sparse else config.intermediate_size
+        widths += 2 * (heads.queries + heads.keys) * heads.size + 3 * inner
+    return widths * config.hidden_size
+
+
+def _load_experts(mlp: Checkpoint, config: Config) -> Experts:
+    if "experts.gate_up_proj" in mlp:
+        gate_up, down = mlp.read("experts.gate_up_proj"), mlp.read("experts.down_proj")
+    else:
+        each = [mlp / "experts" / index for index in range(config.num_experts)]
+        gate_up = torch.stack(
+            [torch.cat([e.read("gate_proj.weight"), e.read("up_proj.weight")]) for e in each]
+        )
+        down = torch.stack([expert.read("down_proj.weight") for expert in each])
+    gate_up_linear, down_linear = mlp.backend.linear(gate_up), mlp.backend.linear(down)
+    return Experts(
+        mlp.tensor("gate.weight"),
+        gate_up_linear,
+        down_linear,
+        config.num_experts_per_tok,
+        config.norm_topk_prob,
+    )
+
+
+def _load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
+    eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / "mlp"
+    normed_heads = "q_norm.weight" in attention
+    return Layer(
+        heads_of(config),
+        Attention(
+            layer.norm("input_layernorm", eps),
+            attention.linear("q_proj", "k_proj", "v_proj"),
+            attention.linear("o_proj"),
+            attention.norm("q_norm", eps) if normed_heads else None,
+            attention.norm("k_norm", eps) if normed_heads else None,
+            rotary=True,
+            window=_window(config, index),
+        ),
+        layer.norm("post_attention_layernorm", eps),
+        _load_experts(mlp, config)
+        if _has_experts(config, index)
+        else GatedMlp(mlp.linear("gate_proj", "up_proj"), mlp.linear("down_proj")),
+    )
+
+
+def load_decoder(root: Checkpoint, prefix: str, config: Config, positions: int) -> DecoderWeights:
+    """`root` holds `lm_head`, and `prefix` leads from it to the layers."""
+    body = root / prefix
+    tied = config.tie_word_embeddings and "lm_head.weight" not in root
+    return DecoderWeights(
+        body.table("embed_tokens"),
+        Rotary(config.rope_parameters, heads_of(config).size, positions, root.backend.device),
+        [_load_layer(body / "layers" / index, config, index) for index in range(config.num_hidden_layers)],
+        body.norm("norm", config.rms_norm_eps),
+        body.linear("embed_tokens") if tied else root.linear("lm_head"),
+    )

@@ -1,0 +1,42 @@
+"""The SigLIP vision encoder, for square pictures of its native size."""
+
+from typing import Any
+
+from torch import Tensor
+
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.encoder import Encoder
+from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
+
+
+def _load_layer(layer: Checkpoint, config: Any) -> Layer:
+    count, eps, attention = config.num_attention_heads, config.layer_norm_eps, layer / "self_attn"
+    return Layer(
+        Heads(count, count, config.hidden_size // count),
+        Attention(
+            layer.norm("layer_norm1", eps),
+            attention.linear("q_proj", "k_proj", "v_proj"),
+            attention.linear("out_proj"),
+        ),
+        layer.norm("layer_norm2", eps),
+        GeluMlp(layer.linear("mlp.fc1"), layer.linear("mlp.fc2"), tanh=config.hidden_act != "gelu"),
+    )
+
+
+class Siglip:
+    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+        backend = checkpoint.backend
+        self._patch = config.patch_size
+        patch_embedding = checkpoint.linear("embeddings.patch_embedding")
+        self._embed = backend.compile(lambda ops, patches: ops.linear(patches, patch_embedding))
+        self._positions = checkpoint.tensor("embeddings.position_embedding.weight")
+        layers = [
+            _load_layer(checkpoint / "encoder.layers" / i, config) for i in range(config.num_hidden_layers)
+        ]
+        norm = checkpoint.norm("post_layernorm", config.layer_norm_eps)
+        self._encoder = Encoder(layers, norm, backend, len(self._positions))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Normalised (height, width, 3) pixels to one row a patch."""
+        patches = pixels.unfold(0, self._patch, self._patch).unfold(1, self._patch, self._patch)
+        return self._encoder(self._embed(patches.flatten(2).flatten(0, 1)) + self._positions)

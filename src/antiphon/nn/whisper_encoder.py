@@ -1,0 +1,89 @@
+"""Whisper's log-mel features and audio encoder."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.encoder import Encoder
+from antiphon.nn.layer import Attention, CrossAttention, GeluMlp, Heads, Layer
+from antiphon.types.parts import INPUT_RATE, Samples
+
+HOP = 160
+NORM_EPS = 1e-5
+_FFT = 400
+
+
+def _mel_filters(bands: int) -> Tensor:
+    """Triangles of equal area on Slaney's scale: linear to 1 kHz, logarithmic above."""
+    log_step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(INPUT_RATE / 2 / 1000) / log_step, bands + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
+    bins = np.fft.rfftfreq(_FFT, 1 / INPUT_RATE)
+    corners = [edges[band : band + 3] for band in range(bands)]
+    return torch.tensor(
+        np.array([np.interp(bins, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
+    ).float()
+
+
+class LogMel:
+    def __init__(self, bands: int) -> None:
+        self._filters = _mel_filters(bands)
+        self._window = torch.hann_window(_FFT)
+
+    def __call__(self, samples: Samples) -> Tensor:
+        """(frames, bands), one frame for each `HOP` samples."""
+        spectrum = torch.stft(torch.tensor(samples), _FFT, HOP, window=self._window, return_complex=True)[
+            :, :-1
+        ]
+        levels = (self._filters @ (spectrum.real**2 + spectrum.imag**2)).clamp_min(1e-10).log10()
+        return (levels.clamp_min(levels.max() - 8).T + 4) / 4
+
+
+def load_layer(layer: Checkpoint, width: int, heads: int) -> Layer:
+    """An encoder layer or, if it has cross-attention, a decoder layer."""
+    own, other = layer / "self_attn", layer / "encoder_attn"
+    cross = None
+    if "q_proj.weight" in other:
+        norm = layer.norm("encoder_attn_layer_norm", NORM_EPS)
+        cross = CrossAttention(
+            norm, other.linear("q_proj"), other.linear("k_proj", "v_proj"), other.linear("out_proj")
+        )
+    return Layer(
+        Heads(heads, heads, width // heads),
+        Attention(
+            layer.norm("self_attn_layer_norm", NORM_EPS),
+            own.linear("q_proj", "k_proj", "v_proj"),
+            own.linear("out_proj"),
+        ),
+        layer.norm("final_layer_norm", NORM_EPS),
+        GeluMlp(layer.linear("fc1"), layer.linear("fc2"), tanh=False),
+        cross,
+    )
+
+
+class WhisperEncoder:
+    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+        backend = checkpoint.backend
+        first, second = checkpoint.linear("conv1"), checkpoint.linear("conv2")
+        self._convolutions = (
+            (1, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, first), tanh=False))),
+            (2, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, second), tanh=False))),
+        )
+        self._positions = checkpoint.tensor("embed_positions.weight")
+        layers = [
+            load_layer(checkpoint / "layers" / index, config.d_model, config.encoder_attention_heads)
+            for index in range(config.encoder_layers)
+        ]
+        self._encoder = Encoder(
+            layers, checkpoint.norm("layer_norm", NORM_EPS), backend, len(self._positions)
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Log-mel frames to one row for every two."""
+        for stride, convolve in self._convolutions:
+            x = convolve(pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1))
+        return self._encoder(x + self._positions[: len(x)])

@@ -1,0 +1,106 @@
+"""A worker's side of the conversation: runs each request in its own scope."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from antiphon.engine.engine import Engine
+from antiphon.runtime.protocol import WINDOW, AskLoad, Cancel, Emitted, Ended, HaveRead, Submit
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink
+from antiphon.types.config import Load, ModelInfo
+from antiphon.types.errors import AntiphonError
+from antiphon.types.events import Event
+from antiphon.types.requests import GenerationRequest, Request
+
+logger = logging.getLogger(__name__)
+
+
+class Model(Protocol):
+    info: ModelInfo
+
+    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None: ...
+
+    async def warm_up(self, scope: Scope) -> None: ...
+
+
+def _explain(error: BaseException) -> AntiphonError:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, AntiphonError):
+        return error
+    logger.error("A request failed", exc_info=error)
+    return AntiphonError(f"The request failed with {type(error).__name__}; the server's log has the details.")
+
+
+class _Job:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.window = asyncio.Semaphore(WINDOW)
+        self.task: asyncio.Task[None]
+
+
+class Host:
+    def __init__(self, model: Model, engine: Engine, send: Callable[[list[object]], None]) -> None:
+        self._model = model
+        self._engine = engine
+        self._send = send
+        self._jobs: dict[int, _Job] = {}
+        self._outbox: list[object] = []
+
+    async def warm_up(self) -> None:
+        async with Scope("warm-up") as scope:
+            await self._model.warm_up(scope)
+        for scheduler in self._engine.schedulers:
+            scheduler.prefix_queries = scheduler.prefix_hits = 0
+
+    def receive(self, message: Submit | HaveRead | Cancel | AskLoad) -> None:
+        match message:
+            case Submit(request_id, request):
+                salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
+                job = self._jobs[request_id] = _Job(Scope(salt))
+                job.task = asyncio.create_task(self._run(request_id, request, job))
+                job.task.add_done_callback(partial(self._end, request_id))
+            case HaveRead(request_id, events) if request_id in self._jobs:
+                for _ in range(events):
+                    self._jobs[request_id].window.release()
+            case Cancel(request_id) if request_id in self._jobs:
+                self._jobs[request_id].task.cancel()
+            case AskLoad():
+                self._post(self.load())
+
+    def load(self) -> Load:
+        schedulers = self._engine.schedulers
+        return Load(
+            requests=len(self._jobs),
+            waiting=min(len(self._jobs), sum(each.waiting for each in schedulers)),
+            open_streams=sum(len(job.scope.stages) for job in self._jobs.values()),
+            pages_held=sum(each.pool.size - each.pool.available for each in schedulers),
+            pages=sum(each.pool.size for each in schedulers),
+            prefix_queries=sum(each.prefix_queries for each in schedulers),
+            prefix_hits=sum(each.prefix_hits for each in schedulers),
+            preemptions=sum(each.preemptions for each in schedulers),
+        )
+
+    async def _run(self, request_id: int, request: Request, job: _Job) -> None:
+        async with job.scope as scope:
+            async for event in scope.stream(partial(self._model.run, scope, request), capacity=8):
+                await job.window.acquire()
+                self._post(Emitted(request_id, event))
+
+    def _end(self, request_id: int, task: asyncio.Task[None]) -> None:
+        del self._jobs[request_id]
+        error = None if task.cancelled() else task.exception()
+        self._post(Ended(request_id, _explain(error) if error else None))
+
+    def _post(self, message: object) -> None:
+        """A step's events leave in one write, so the API process wakes once for them."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        self._send(messages)

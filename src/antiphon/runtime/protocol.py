@@ -1,0 +1,66 @@
+"""What the API process and a worker say to each other: pickled messages over a pair of pipes."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+from antiphon.types.errors import AntiphonError
+from antiphon.types.events import Event
+from antiphon.types.requests import Request
+
+WINDOW = 64  # Events of one request that a worker sends before it must hear that some were read.
+
+
+@dataclass(frozen=True)
+class Submit:
+    request_id: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class HaveRead:
+    request_id: int
+    events: int
+
+
+@dataclass(frozen=True)
+class Cancel:
+    request_id: int
+
+
+@dataclass(frozen=True)
+class AskLoad:
+    pass
+
+
+@dataclass(frozen=True)
+class Emitted:
+    request_id: int
+    event: Event
+
+
+@dataclass(frozen=True)
+class Ended:
+    request_id: int
+    error: AntiphonError | None
+
+
+def write_message(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe, protocol=5)
+    pipe.flush()
+
+
+def read_messages(pipe: IO[bytes], deliver: Callable[[Any], object]) -> None:
+    """Deliver each message from a thread of its own, then None once the other side has gone."""
+
+    def read() -> None:
+        try:
+            with pipe:
+                while True:
+                    deliver(pickle.load(pipe))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            deliver(None)
+
+    threading.Thread(target=read, name="pipe", daemon=True).start()

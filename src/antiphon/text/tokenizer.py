@@ -1,0 +1,115 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import copy
+import inspect
+import re
+import secrets
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import AutoTokenizer
+
+from antiphon.types.errors import InvalidRequest
+
+# Byte-level BPE shows printable bytes as themselves, and the others as the characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self._core = self._wrapper.backend_tokenizer
+        self._core.no_truncation()
+        self._core.no_padding()
+        self.eos_id: int | None = self._wrapper.eos_token_id
+        self._added = self._core.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        specials = sorted(
+            (self._added[token_id].content for token_id in self.special_ids), key=len, reverse=True
+        )
+        self._special = re.compile("(" + ("|".join(map(re.escape, specials)) or "(?!)") + ")")
+        self._is_byte_level = b"ByteLevel" in self._core.decoder.__getstate__()
+
+    @cached_property
+    def _plain(self) -> Any:
+        plain = copy.deepcopy(self._core)
+        plain.encode_special_tokens = True
+        return plain
+
+    def token_id(self, token: str) -> int | None:
+        return self._core.token_to_id(token)
+
+    def has_special_token(self, text: str) -> bool:
+        return bool(self._special.search(text))
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Only the batch call releases the interpreter lock.
+        return self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokens for text that stays text, even where it spells a special token."""
+        core = self._plain if self.has_special_token(text) else self._core
+        return core.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def piece(self, token_id: int) -> bytes:
+        """A token's bytes, which may be only part of a character."""
+        token = self._core.id_to_token(token_id) or ""  # Models pad their vocabularies.
+        if token_id in self._added:
+            return token.encode()
+        if self._is_byte_level:
+            return bytes(_BYTE_OF[character] for character in token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes([int(token[3:5], 16)])
+        return token.replace("▁", " ").encode()
+
+    def encode_chat(
+        self, messages: list[dict[str, Any]], arguments: Mapping[str, Any], **options: bool
+    ) -> list[int]:
+        """Render the template. Only special tokens that the template itself writes become tokens."""
+        if not self._wrapper.chat_template:
+            raise InvalidRequest("This model has no chat template; use /v1/completions.", "messages")
+        # Those would not be variables for the template, but options: one of them replaces it.
+        if reserved := sorted(
+            arguments.keys() & inspect.signature(self._wrapper.apply_chat_template).parameters
+        ):
+            raise InvalidRequest(
+                f"`chat_template_kwargs` may not set `{reserved[0]}`.", "chat_template_kwargs"
+            )
+        mark = secrets.token_hex(8)
+        given = _map_strings(
+            [messages, dict(arguments)], self._special, lambda typed: f"{mark}{typed.encode().hex()}{mark}"
+        )
+        try:
+            text = self._wrapper.apply_chat_template(given[0], tokenize=False, **options, **given[1])
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InvalidRequest(
+                f"The model's chat template refused the request: {error}", "messages"
+            ) from error
+        if mark not in text:
+            return self.encode(text)
+        tokens: list[int] = []
+        for index, part in enumerate(self._special.split(text)):
+            restored = re.sub(
+                f"{mark}([0-9a-f]+?){mark}", lambda match: bytes.fromhex(match[1]).decode(), part
+            )
+            tokens += self.encode(part) if index % 2 else self.encode_plain(restored)
+        return tokens
+
+
+def _map_strings(value: Any, pattern: re.Pattern[str], replace: Any) -> Any:
+    if isinstance(value, str):
+        return pattern.sub(lambda match: replace(match[0]), value)
+    if isinstance(value, dict):
+        return {
+            _map_strings(key, pattern, replace): _map_strings(item, pattern, replace)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, pattern, replace) for item in value]
+    return value
