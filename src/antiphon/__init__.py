@@ -1,0 +1,19 @@
+"""Antiphon serves models that see, hear and speak. The names here are its whole Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from antiphon.types.errors import AntiphonError
+from antiphon.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from antiphon.omni.engines import AsyncOmni, Omni
+
+__all__ = ["AntiphonError", "AsyncOmni", "Omni", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, because the server's two processes each need only part of what these import.
+    if name in ("AsyncOmni", "Omni"):
+        return getattr(import_module("antiphon.omni.engines"), name)
+    raise AttributeError(f"module 'antiphon' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Wire formats to and from typed requests and events. Knows no model."""

@@ -1,0 +1,1 @@
+"""One folder a model family. No family imports another: `loading` puts them together."""

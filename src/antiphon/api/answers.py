@@ -1,0 +1,82 @@
+"""What chat and plain completions share in their replies."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from antiphon.api.fields import GenerationFields, Json
+from antiphon.types.events import Echo, Event, Finished, Logprob, TextDelta
+
+
+def logprob_number(logprob: Logprob) -> float | None:
+    return None if logprob.logprob is None else max(logprob.logprob, -9999.0)  # JSON has no infinity.
+
+
+def token_name(logprob: Logprob, as_id: bool) -> str:
+    return f"token_id:{logprob.token_id}" if as_id else logprob.piece.decode(errors="backslashreplace")
+
+
+@dataclass
+class Choice:
+    """A whole answer, gathered from its events."""
+
+    texts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, TextDelta | Echo):
+            self.texts.append(event.text)
+            self.logprobs += event.logprobs
+        if isinstance(event, TextDelta):
+            self.token_ids.append(event.token_id)
+        elif isinstance(event, Finished):
+            self.reason = event.reason
+
+
+class Envelope:
+    """Wraps choices in a reply or in chunks, and counts their tokens."""
+
+    def __init__(
+        self, id_prefix: str, model: str, body: GenerationFields, prompts: list[tuple[int, ...]]
+    ) -> None:
+        self._head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._options = body.stream_options
+        self._once: Json = {"prompt_token_ids": list(prompts[0])} if body.return_token_ids else {}
+        self._prompt_tokens = sum(map(len, prompts))
+        self._completion_tokens = self._cached_tokens = 0
+
+    def count(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            self._completion_tokens += 1
+        elif isinstance(event, Finished) and event.choice == 0:
+            self._cached_tokens += event.cached_tokens
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def whole(self, kind: str, choices: list[Json]) -> Json:
+        return self._head | {"object": kind, "choices": choices, "usage": self._usage()} | self._once
+
+    async def chunks(
+        self, kind: str, parts: AsyncIterator[tuple[Json, Json]], usage_extras: Json
+    ) -> AsyncIterator[Json]:
+        """Each part is one choice, and whatever goes beside it at the top level."""
+        head, once = self._head | {"object": kind}, self._once
+        async for choice, extras in parts:
+            usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
+            yield head | {"choices": [choice]} | extras | usage | once
+            once = {}
+        if self._options.include_usage:
+            yield head | {"choices": [], "usage": self._usage()} | usage_extras

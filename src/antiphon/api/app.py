@@ -1,0 +1,72 @@
+"""The HTTP application, and the routes that describe the server itself."""
+
+import functools
+import time
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from antiphon.api import chat, completions, speech, transcription
+from antiphon.api.exchange import Current, Lifetime, error_response
+from antiphon.api.fields import Json
+from antiphon.api.metrics import Metrics
+from antiphon.api.service import Service
+from antiphon.types.errors import AntiphonError, InvalidRequest
+
+router = APIRouter()
+_STARTED = int(time.time())
+
+
+def _model_card(service: Service, name: str) -> Json:
+    card = {"id": name, "object": "model", "created": _STARTED, "owned_by": "antiphon"}
+    return card | {"max_model_len": service.info.max_model_len}
+
+
+@router.get("/health")
+async def health(exchange: Current) -> Response:
+    exchange.service.worker.check()
+    return JSONResponse({"status": "healthy"})
+
+
+@router.get("/v1/models")
+async def models(exchange: Current) -> Json:
+    return {
+        "object": "list",
+        "data": [_model_card(exchange.service, name) for name in exchange.service.names],
+    }
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, exchange: Current) -> Json:
+    exchange.service.check_model(name)
+    return _model_card(exchange.service, name)
+
+
+@router.get("/metrics")
+async def metrics(exchange: Current) -> Response:
+    load = await exchange.service.worker.load()
+    return Response(exchange.metrics().render(load), media_type=CONTENT_TYPE_LATEST)
+
+
+def build_app(service: Service) -> FastAPI:
+    async def explain(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            status, error = (
+                error.status_code,
+                InvalidRequest(f"{error.detail}: {request.method} {request.url.path}"),
+            )
+            error.status = status
+        elif not isinstance(error, AntiphonError):
+            error = AntiphonError("The request failed; the server's log has the details.")
+        return error_response(error, service.omni)
+
+    handlers = dict.fromkeys((AntiphonError, HTTPException, Exception), explain)
+    app = FastAPI(title="Antiphon", openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
+    app.state.service = service
+    app.state.metrics = functools.cache(lambda: Metrics(service.names[0]))  # The name is known once loaded.
+    app.add_middleware(Lifetime, service=service)
+    for routes in (router, chat.router, completions.router, speech.router, transcription.router):
+        app.include_router(routes)
+    return app

@@ -1,0 +1,89 @@
+"""Decodes one request's media, and holds their total to the limits."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from antiphon.api.service import Service
+from antiphon.media.audio import audio_from_array, decode_audio
+from antiphon.media.fetch import fetch
+from antiphon.media.image import decode_image, image_from_pil
+from antiphon.media.video import decode_video, video_from_frames
+from antiphon.types.config import Sight
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.parts import Audio, Picture, Video
+
+
+class Attachments:
+    """A source is a URL or a file's bytes. From Python it may also be a path, or already decoded."""
+
+    def __init__(self, service: Service, video_sound: bool) -> None:
+        self._service = service
+        self._limits = service.limits
+        self._video_sound = video_sound
+        self._count = 0
+        self._audio_seconds = 0.0
+
+    def expect(self, count: int) -> None:
+        self._count += count
+        if self._count > (most := self._limits.max_media_parts):
+            raise LimitExceeded(
+                f"The request has {self._count} pictures, recordings and videos; the limit is {most}."
+            )
+
+    async def audio(self, source: Any) -> Audio:
+        if not self._service.info.hears:
+            raise InvalidRequest("This model cannot hear: start the server with --asr-model.")
+        source, most = await self._read(source), self._limits.max_chat_audio_seconds
+        if isinstance(source, bytes):
+            return self._count_audio(await self._service.decode(decode_audio, source, most))
+        if not (isinstance(source, tuple) and len(source) == 2):
+            raise InvalidRequest("Audio must be a file, or a pair of samples and their rate.")
+        return self._count_audio(await self._service.decode(audio_from_array, *source, most))
+
+    async def picture(self, source: Any, high_detail: bool = False) -> Picture:
+        sizes = self._limits.max_image_pixels, self._sight().image_side
+        source = await self._read(source)
+        if isinstance(source, bytes):
+            return Picture(await self._service.decode(decode_image, source, *sizes), high_detail)
+        image = source if isinstance(source, Image.Image) else Image.fromarray(np.asarray(source))
+        return Picture(await self._service.decode(image_from_pil, image, *sizes), high_detail)
+
+    async def video(self, source: Any) -> Video:
+        sight, source = self._sight(), await self._read(source)
+        sizes = {"max_frames": sight.video_frames, "max_side": sight.video_side}
+        if not isinstance(source, bytes):
+            return await self._service.decode(partial(video_from_frames, source, self._limits, **sizes))
+        decode = partial(
+            decode_video, source, self._limits, fps=sight.video_fps, with_sound=self._video_sound, **sizes
+        )
+        video = await self._service.decode(decode)
+        if video.sound:
+            self._count_audio(video.sound)
+        return video
+
+    def _sight(self) -> Sight:
+        if not (sight := self._service.info.sight):
+            raise InvalidRequest(
+                "This model cannot see pictures or video: start the server with --vision-model."
+            )
+        return sight
+
+    def _count_audio(self, audio: Audio) -> Audio:
+        self._audio_seconds += audio.seconds
+        if self._audio_seconds > (most := self._limits.max_chat_audio_seconds):
+            raise LimitExceeded(f"The conversation's recordings are over the limit of {most} seconds in all.")
+        return audio
+
+    async def _read(self, source: Any) -> Any:
+        if isinstance(source, str):
+            return await fetch(source, self._service.access, self._limits.max_body_bytes)
+        if not isinstance(source, Path):
+            return source
+        try:
+            return await self._service.decode(source.expanduser().read_bytes)
+        except OSError as error:
+            raise InvalidRequest(f"{source} could not be read: {error.strerror}.") from error

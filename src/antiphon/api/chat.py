@@ -1,0 +1,152 @@
+"""POST /v1/chat/completions: events become a reply, whole or streamed."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from antiphon.api.answers import Choice, Envelope, logprob_number, token_name
+from antiphon.api.chat_request import ChatBody
+from antiphon.api.exchange import Current
+from antiphon.api.fields import Json, read_json_body
+from antiphon.api.speech_output import Broadcast, Recording, to_base64
+from antiphon.api.transcripts import LIFETIME_SECONDS, Transcripts
+from antiphon.types.events import AudioDelta, Event, Finished, Logprob, TextDelta
+
+router = APIRouter()
+_Part = tuple[Json, Json]
+
+
+class _Answer:
+    """One choice. `message` gives it whole; `opening` and `parts` give it as a stream."""
+
+    def __init__(self, index: int, body: ChatBody, speaks: bool, transcripts: Transcripts) -> None:
+        self._index = index
+        self._body = body
+        self._speaks = speaks
+        self._transcripts = transcripts
+        self._choice = Choice()
+        self._audio_id = f"audio_{uuid.uuid4().hex}"
+        self._recording = Recording(body.audio.format)
+        self._broadcast = (
+            Broadcast(body.audio.format) if speaks and body.stream and body.in_openai_shape else None
+        )
+
+    def add(self, event: Event) -> None:
+        self._choice.add(event)
+        if isinstance(event, AudioDelta) and not self._broadcast:
+            self._recording.add(event)
+        elif isinstance(event, Finished) and self._speaks:
+            self._transcripts.add(self._audio_id, self._choice.text)
+
+    def _entry(self, logprob: Logprob) -> Json:
+        name = token_name(logprob, self._body.return_tokens_as_token_ids)
+        return {"token": name, "logprob": logprob_number(logprob), "bytes": list(logprob.piece)}
+
+    def _fields(self, logprobs: Sequence[Logprob], token_ids: list[int], reason: str | None = None) -> Json:
+        entries = [
+            self._entry(each) | {"top_logprobs": list(map(self._entry, each.alternatives))}
+            for each in logprobs
+        ]
+        has_logprobs = entries or (self._body.logprobs and not self._body.stream)
+        fields = {
+            "index": self._index,
+            "logprobs": {"content": entries} if has_logprobs else None,
+            "finish_reason": reason,
+        }
+        return fields | ({"token_ids": token_ids} if self._body.return_token_ids and token_ids else {})
+
+    def message(self) -> Json:
+        choice = self._choice
+        message: Json = {
+            "role": "assistant",
+            "content": choice.text if self._body.wants_text else None,
+            "refusal": None,
+        }
+        fields = self._fields(choice.logprobs, choice.token_ids, choice.reason) | {"message": message}
+        if self._speaks:
+            file, fields["audio_metadata"] = self._recording.take()
+            message["audio"] = {
+                "id": self._audio_id,
+                "data": to_base64(file),
+                "transcript": choice.text,
+            } | _expiry()
+        return fields
+
+    def _part(self, delta: Json, modality: str = "text", reason: str | None = None) -> _Part:
+        return self._fields((), [], reason) | {"delta": delta}, {"modality": modality}
+
+    def opening(self) -> _Part:
+        # The stock client joins repeated strings, so the role and the id are sent only here.
+        if self._broadcast:
+            return self._part({"role": "assistant", "audio": {"id": self._audio_id, "transcript": ""}})
+        return self._part({"role": "assistant", "content": ""})
+
+    def parts(self, event: Event) -> Iterator[_Part]:
+        self.add(event)
+        if isinstance(event, TextDelta):
+            delta: Json = (
+                {"audio": {"transcript": event.text}} if self._broadcast else {"content": event.text}
+            )
+            if not (self._broadcast or self._body.wants_text):
+                delta = {}
+            if (delta and event.text) or event.logprobs or self._body.return_token_ids:
+                yield self._fields(event.logprobs, [event.token_id]) | {"delta": delta}, {"modality": "text"}
+        elif isinstance(event, AudioDelta):
+            yield from self._audio_parts(event)
+        elif isinstance(event, Finished):
+            if self._speaks:
+                yield from self._audio_parts(None)
+            yield self._part({}, "audio" if self._speaks else "text", event.reason)
+
+    def _audio_parts(self, delta: AudioDelta | None) -> Iterator[_Part]:
+        """None stands for the end."""
+        if self._broadcast:
+            for piece in self._broadcast.add(delta) if delta else self._broadcast.close() or [b""]:
+                yield self._part({"audio": {"data": to_base64(piece)}}, "audio")
+            if not delta:
+                yield self._part({"audio": _expiry()}, "audio")
+            return
+        file, facts = self._recording.take(is_last=not delta)
+        if facts["frame_count"]:
+            choice, extras = self._part({"content": to_base64(file)}, "audio")
+            yield choice | {"audio_metadata": facts}, extras
+
+
+def _expiry() -> Json:
+    return {"expires_at": int(time.time()) + LIFETIME_SECONDS}
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(exchange: Current) -> Response:
+    service, body = exchange.service, ChatBody.read(read_json_body(await exchange.http.body()))
+    service.check_model(body.model)
+    request = await body.typed(service)
+    started, events = await exchange.start(request)
+    envelope = Envelope("chatcmpl", service.names[0], body, [started.prompt_token_ids])
+    answers = [
+        _Answer(index, body, bool(request.voice), service.transcripts) for index in range(request.sampling.n)
+    ]
+
+    async def addressed() -> AsyncIterator[tuple[_Answer, Event]]:
+        async for event in events:
+            assert isinstance(event, TextDelta | AudioDelta | Finished)
+            envelope.count(event)
+            yield answers[event.choice], event
+
+    async def parts() -> AsyncIterator[_Part]:
+        for answer in answers:
+            yield answer.opening()
+        async for answer, event in addressed():
+            for part in answer.parts(event):
+                yield part
+
+    if body.stream:
+        return exchange.event_stream(envelope.chunks("chat.completion.chunk", parts(), {"modality": "text"}))
+    async for answer, event in addressed():
+        answer.add(event)
+    choices = await asyncio.to_thread(lambda: [answer.message() for answer in answers])
+    return JSONResponse(envelope.whole("chat.completion", choices))

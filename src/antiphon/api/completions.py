@@ -1,0 +1,111 @@
+"""POST /v1/completions."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from itertools import accumulate
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from antiphon.api.answers import Choice, Envelope, logprob_number, token_name
+from antiphon.api.exchange import Current
+from antiphon.api.fields import GenerationFields, Json, read_json_body
+from antiphon.api.merging import merge
+from antiphon.api.service import Service
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.events import Echo, Event, Finished, Logprob, TextDelta
+from antiphon.types.requests import CompletionRequest
+from antiphon.types.sampling import MAX_CHOICES
+
+router = APIRouter()
+
+
+class _Body(GenerationFields):
+    unsupported = {**GenerationFields.unsupported, "suffix": (), "modalities": (["text"],)}  # noqa: RUF012
+
+    prompt: str | list[int] | list[str] | list[list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    def typed(self, service: Service) -> list[CompletionRequest]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts: list[str | list[int]] = self.prompt if is_batch else [self.prompt]  # type: ignore[assignment,list-item]
+        max_tokens = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
+        sampling = self.sampling(max_tokens=max_tokens, logprobs=self.logprobs)
+        if sampling.max_tokens == 0 and not self.echo:
+            raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is true.", "max_tokens")
+        if len(prompts) * sampling.n > MAX_CHOICES:
+            raise LimitExceeded(f"Prompts times `n` is over the limit of {MAX_CHOICES} choices.", "prompt")
+        for prompt in prompts:
+            service.check_prompt_size(
+                "prompt", **{"chars" if isinstance(prompt, str) else "tokens": len(prompt)}
+            )
+        return [
+            CompletionRequest(
+                prompt=prompt if isinstance(prompt, str) else tuple(prompt),
+                sampling=sampling,
+                cache_salt=self.cache_salt,
+                add_special_tokens=self.add_special_tokens,
+                echo=self.echo,
+            )
+            for prompt in prompts
+        ]
+
+
+def _logprobs(logprobs: Sequence[Logprob], offset: int, as_ids: bool) -> Json:
+    lengths = (len(each.piece.decode(errors="ignore")) for each in logprobs)
+    return {
+        "tokens": [token_name(each, as_ids) for each in logprobs],
+        "token_logprobs": [logprob_number(each) for each in logprobs],
+        "top_logprobs": [
+            None
+            if each.logprob is None
+            else {token_name(other, as_ids): logprob_number(other) for other in (*each.alternatives, each)}
+            for each in logprobs
+        ],
+        "text_offset": list(accumulate(lengths, initial=offset))[:-1],
+    }
+
+
+@router.post("/v1/completions")
+async def completions(exchange: Current) -> Response:
+    service, body = exchange.service, _Body.read(read_json_body(await exchange.http.body()))
+    service.check_model(body.model)
+    requests = body.typed(service)
+    runs = [await exchange.start(request) for request in requests]
+    prompts, n = [started.prompt_token_ids for started, _ in runs], requests[0].sampling.n
+    envelope = Envelope("cmpl", service.names[0], body, prompts)
+    events = await exchange.cleanup.enter_async_context(aclosing(merge([events for _, events in runs])))
+    offsets = [0] * (len(runs) * n)
+
+    async def addressed() -> AsyncIterator[tuple[int, Event]]:
+        async for prompt, event in events:
+            assert isinstance(event, Echo | TextDelta | Finished)
+            envelope.count(event)
+            for choice in range(n) if isinstance(event, Echo) else [event.choice]:
+                yield prompt * n + choice, event
+
+    def render(index: int, choice: Choice) -> Json:
+        fields: Json = {"index": index, "text": choice.text, "logprobs": None, "finish_reason": choice.reason}
+        if body.logprobs is not None:
+            fields["logprobs"] = _logprobs(choice.logprobs, offsets[index], body.return_tokens_as_token_ids)
+        offsets[index] += len(choice.text)
+        if body.return_token_ids:
+            fields |= {"token_ids": choice.token_ids} | (
+                {} if body.stream else {"prompt_token_ids": prompts[index // n]}
+            )
+        return fields
+
+    async def parts() -> AsyncIterator[tuple[Json, Json]]:
+        async for index, event in addressed():
+            piece = Choice()
+            piece.add(event)
+            yield render(index, piece), {}
+
+    if body.stream:
+        return exchange.event_stream(envelope.chunks("text_completion", parts(), {}))
+    choices = [Choice() for _ in offsets]
+    async for index, event in addressed():
+        choices[index].add(event)
+    return JSONResponse(envelope.whole("text_completion", [render(*pair) for pair in enumerate(choices)]))

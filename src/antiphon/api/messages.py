@@ -1,0 +1,132 @@
+"""OpenAI's and vLLM-Omni's message lists, as typed messages."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from antiphon.api.attachments import Attachments
+from antiphon.api.fields import Fields, blaming
+from antiphon.api.service import Service
+from antiphon.media.audio import decode_pcm16
+from antiphon.media.fetch import decode_base64
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.limits import MAX_MESSAGES
+from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Message, Part
+
+
+class _Link(Fields):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class _InlineAudio(Fields):
+    data: str
+    format: str | None = None  # Only headerless PCM needs it: every other format shows in its bytes.
+
+
+class _Part(Fields):
+    type: Literal["text", "refusal", "image_url", "audio_url", "video_url", "input_audio"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: _Link | str | None = None
+    audio_url: _Link | str | None = None
+    video_url: _Link | str | None = None
+    input_audio: _InlineAudio | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.type in ("text", "refusal")
+
+
+class _SpokenAnswer(Fields):
+    id: str | None = None
+    transcript: str | None = None
+
+
+class _Message(Fields):
+    unsupported = {"tool_calls": (), "function_call": (), "tool_call_id": ()}  # noqa: RUF012
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Any] | None = None
+    name: str | None = None
+    audio: _SpokenAnswer | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+def read_video_sound(options: Any) -> bool:
+    """The one processor option that there is."""
+    if not isinstance(options, dict) or options.keys() - {"use_audio_in_video"}:
+        raise InvalidRequest(
+            "`mm_processor_kwargs` supports only `use_audio_in_video`.", "mm_processor_kwargs"
+        )
+    return bool(options.get("use_audio_in_video"))
+
+
+def _content(service: Service, message: _Message, where: str) -> list[_Part]:
+    content = message.content
+    if not content and message.audio:
+        content = service.transcripts.get(message.audio.id or "")
+        content = message.audio.transcript if content is None else content
+        if content is None:
+            raise InvalidRequest(
+                "That audio id is unknown or has expired: send its transcript.", f"{where}.audio.id"
+            )
+    if content is None and message.role != "assistant":
+        raise InvalidRequest(f"`{where}.content` is required.", f"{where}.content")
+    if not isinstance(content, list):
+        return [_Part(type="text", text=content or "")]
+    if len(content) > MAX_MESSAGES:
+        raise LimitExceeded(f"A message is over the limit of {MAX_MESSAGES} parts.", f"{where}.content")
+    return [_Part.read(part, f"{where}.content.{index}") for index, part in enumerate(content)]
+
+
+async def _decode(service: Service, part: _Part, attachments: Attachments) -> Part:
+    value = getattr(part, part.type)
+    if value is None:
+        raise InvalidRequest(f"A part of type {part.type} needs a `{part.type}` field.")
+    if part.is_text:
+        return value
+    if isinstance(value, _InlineAudio):
+        if value.data.startswith("data:"):
+            return await attachments.audio(value.data)
+        data = await service.decode(decode_base64, value.data)
+        if value.format in ("pcm", "pcm16") and not data.startswith(b"RIFF"):
+            audio = await service.decode(
+                decode_pcm16, data, OUTPUT_RATE, service.limits.max_chat_audio_seconds
+            )
+            return await attachments.audio((audio.samples, INPUT_RATE))
+        return await attachments.audio(data)
+    link = value if isinstance(value, _Link) else _Link(url=value)
+    if part.type == "image_url":
+        return await attachments.picture(link.url, link.detail in ("high", "original"))
+    return await (attachments.audio if part.type == "audio_url" else attachments.video)(link.url)
+
+
+async def read_messages(
+    service: Service, given: Sequence[Any], attachments: Attachments
+) -> tuple[Message, ...]:
+    """Everything cheap is checked before anything is fetched or decoded."""
+    if not given:
+        raise InvalidRequest("`messages` must hold at least one message.", "messages")
+    if len(given) > MAX_MESSAGES:
+        raise LimitExceeded(f"`messages` is over the limit of {MAX_MESSAGES} messages.", "messages")
+    messages = [_Message.read(message, f"messages.{index}") for index, message in enumerate(given)]
+    contents = [_content(service, message, f"messages.{index}") for index, message in enumerate(messages)]
+    parts = [part for content in contents for part in content]
+    texts = [getattr(part, part.type) for part in parts if part.is_text]
+    texts += [text for each in messages for text in (each.name, each.reasoning, each.reasoning_content)]
+    service.check_prompt_size("messages", chars=sum(len(text or "") for text in texts))
+    with blaming("messages"):
+        attachments.expect(sum(not part.is_text for part in parts))
+
+    typed = []
+    for index, (message, content) in enumerate(zip(messages, contents, strict=True)):
+        decoded = []
+        for place, part in enumerate(content):
+            with blaming(f"messages.{index}.content.{place}"):
+                decoded.append(await _decode(service, part, attachments))
+        role = "system" if message.role == "developer" else message.role
+        typed.append(
+            Message(role, tuple(decoded), message.name, message.reasoning or message.reasoning_content)
+        )
+    return tuple(typed)

@@ -1,0 +1,75 @@
+"""The served model as the routes and the Python API see it."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from antiphon.api.transcripts import Transcripts
+from antiphon.runtime.client import WorkerClient
+from antiphon.types.config import ModelInfo
+from antiphon.types.errors import InvalidRequest, LimitExceeded, NotFound
+from antiphon.types.limits import CHARS_PER_TOKEN, Limits, MediaAccess
+
+Result = TypeVar("Result")
+
+# The names that OpenAI's clients send when nobody has changed them.
+_STOCK_MODEL = re.compile(r"(chat)?gpt-.+|o\d(-.+)?|whisper-1|tts-1(-.+)?")
+_STOCK_VOICE = re.compile(
+    "default|alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse"
+)
+
+
+@dataclass
+class Service:
+    worker: WorkerClient
+    limits: Limits = field(default_factory=Limits)
+    access: MediaAccess = field(default_factory=MediaAccess)
+    served_names: tuple[str, ...] = ()
+    omni: bool = False  # Where a request gives no clue, answer as vLLM-Omni would, not as OpenAI would.
+    transcripts: Transcripts = field(default_factory=Transcripts)
+    # Few threads, since each decode may briefly hold hundreds of megabytes.
+    _decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "media"))
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.worker.info
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_names or (self.info.name,)
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (self.info.name, *self.names, None, "") and not _STOCK_MODEL.fullmatch(name or ""):
+            message = f"The model {str(name)[:100]!r} does not exist; this server has {self.names[0]!r}."
+            raise NotFound(message, "model", "model_not_found")
+
+    def voice(self, name: str | None, param: str) -> str:
+        voices = self.info.voices
+        if not voices:
+            raise InvalidRequest("This model cannot speak: start the server with --tts-voice.", param)
+        if name is None or _STOCK_VOICE.fullmatch(name.lower()):
+            return voices[0]
+        for voice in voices:
+            if voice.lower() == name.lower():
+                return voice
+        raise InvalidRequest(f"`{param}` {name[:100]!r} is not a known voice: see /v1/audio/voices.", param)
+
+    def check_prompt_size(self, param: str, chars: int = 0, tokens: int = 0) -> None:
+        """Refuse what cannot fit without tokenising it. The exact count is checked later."""
+        context = self.info.max_model_len
+        if not context:
+            raise InvalidRequest("This model writes no answers: start the server with --text-model.", "model")
+        if chars > CHARS_PER_TOKEN * context or tokens > context:
+            size = f"{chars:,} characters" if chars else f"{tokens:,} tokens"
+            raise LimitExceeded(
+                f"The prompt's {size} are over this model's maximum context length, a limit of {context} "
+                "tokens (--max-model-len).",
+                param,
+                "context_length_exceeded",
+            )
+
+    async def decode(self, decoder: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._decoders, decoder, *arguments)

@@ -1,0 +1,87 @@
+"""POST /v1/audio/speech and GET /v1/audio/voices."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from fastapi import APIRouter
+from fastapi.responses import Response, StreamingResponse
+from pydantic import Field
+
+from antiphon.api.chat_request import AudioFormat, VoiceId, voice_name
+from antiphon.api.exchange import Current
+from antiphon.api.fields import Fields, Json, read_json_body
+from antiphon.api.speech_output import Broadcast, Recording, to_base64
+from antiphon.media.encode import FORMATS
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.events import AudioDelta
+from antiphon.types.parts import OUTPUT_RATE
+from antiphon.types.requests import SpeechRequest
+
+router = APIRouter()
+
+
+class _Body(Fields):
+    unsupported = {  # noqa: RUF012
+        "language": ("auto", "Auto"),
+        **dict.fromkeys(("instructions", "ref_audio", "ref_text", "task_type", "max_new_tokens"), ()),
+    }
+
+    model: str | None = None
+    input: str
+    voice: str | VoiceId | None = None
+    speaker: str | None = None
+    response_format: AudioFormat | None = None
+    speed: float = Field(1.0, ge=0.25, le=4)
+    sample_rate: int = Field(OUTPUT_RATE, ge=8000, le=48_000)
+    seed: int | None = None
+    stream: bool = False
+    stream_format: Literal["sse", "audio"] | None = None
+
+
+@router.post("/v1/audio/speech")
+async def speech(exchange: Current) -> Response:
+    service, body = exchange.service, _Body.read(read_json_body(await exchange.http.body()))
+    service.check_model(body.model)
+    if not body.input.strip():
+        raise InvalidRequest("`input` is empty.", "input")
+    if len(body.input) > (most := service.limits.max_speech_chars):
+        raise LimitExceeded(
+            f"`input` is over the limit of {most:,} characters (--max-speech-chars).", "input"
+        )
+    voice = service.voice(body.speaker if body.voice is None else voice_name(body.voice), "voice")
+    format = body.response_format or ("wav" if service.omni else "mp3")
+    _, events = await exchange.start(SpeechRequest(text=body.input, voice=voice, seed=body.seed))
+    deltas = (event async for event in events if isinstance(event, AudioDelta))
+
+    async def pieces() -> AsyncIterator[bytes]:
+        broadcast = Broadcast(format, body.sample_rate, body.speed)
+        async for delta in deltas:
+            for piece in await asyncio.to_thread(broadcast.add, delta):
+                yield piece
+        for piece in broadcast.close():
+            yield piece
+
+    async def payloads() -> AsyncIterator[Json]:
+        async for piece in pieces():
+            yield {"type": "speech.audio.delta", "audio": to_base64(piece)}
+        characters = len(body.input)  # A voice has no tokens of its own to count.
+        yield {
+            "type": "speech.audio.done",
+            "usage": {"input_tokens": characters, "output_tokens": 0, "total_tokens": characters},
+        }
+
+    if body.stream_format == "sse" or (body.stream and not body.stream_format):
+        return exchange.event_stream(payloads(), ends_with_done=False)
+    if body.stream_format == "audio" or format.startswith("pcm"):  # Raw samples have no size to wait for.
+        return StreamingResponse(pieces(), media_type=FORMATS[format].media_type)
+    recording = Recording(format, body.sample_rate, body.speed)
+    async for delta in deltas:
+        recording.add(delta)
+    file, _ = await asyncio.to_thread(recording.take)
+    return Response(file, media_type=FORMATS[format].media_type)
+
+
+@router.get("/v1/audio/voices")
+async def voices(exchange: Current) -> Json:
+    return {"voices": list(exchange.service.info.voices), "uploaded_voices": []}

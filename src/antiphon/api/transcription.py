@@ -1,0 +1,153 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+
+import html
+import math
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from pydantic import Field
+from starlette.datastructures import UploadFile
+
+from antiphon.api.exchange import Current, Exchange
+from antiphon.api.fields import Fields, Json, blaming
+from antiphon.media.audio import decode_audio
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.events import Segment
+from antiphon.types.requests import TranscriptionRequest
+
+router = APIRouter()
+
+
+class _Form(Fields):
+    unsupported = {  # noqa: RUF012
+        "chunking_strategy": ("auto",),
+        "to_language": ("en",),
+        **dict.fromkeys(
+            """include keywords languages known_speaker_names known_speaker_references top_p top_k min_p
+            frequency_penalty presence_penalty repetition_penalty max_completion_tokens""".split(),  # noqa: SIM905
+            (),
+        ),
+    }
+
+    model: str | None = None
+    language: str | None = None
+    prompt: str = ""
+    temperature: float = Field(0.0, ge=0, le=2)
+    seed: int | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    timestamp_granularities: list[Literal["segment"]] | None = None
+    stream: bool = False
+
+
+def _clock(seconds: float, decimal_mark: str) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
+
+
+def _cue(segment: Segment, decimal_mark: str) -> tuple[str, str]:
+    times = f"{_clock(segment.start, decimal_mark)} --> {_clock(segment.end, decimal_mark)}"
+    return times, " ".join(segment.text.split()).replace("-->", "->")
+
+
+def _srt(segments: Sequence[Segment]) -> str:
+    cues = (_cue(segment, ",") for segment in segments)
+    return "".join(f"{number}\n{times}\n{text}\n\n" for number, (times, text) in enumerate(cues, 1))
+
+
+def _vtt(segments: Sequence[Segment]) -> str:
+    cues = (_cue(segment, ".") for segment in segments)
+    return "WEBVTT\n\n" + "".join(f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in cues)
+
+
+def _describe(index: int, segment: Segment, temperature: float) -> Json:
+    spelled = segment.text.encode()
+    return {
+        "id": index,
+        "seek": int(segment.start * 100),
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": segment.token_ids,
+        "temperature": temperature,
+        "avg_logprob": segment.mean_logprob,
+        "compression_ratio": len(spelled) / len(zlib.compress(spelled)),
+        "no_speech_prob": segment.no_speech_probability,
+    }
+
+
+async def _read_form(exchange: Exchange) -> tuple[_Form, bytes]:
+    async with exchange.http.form() as form:
+        given: dict[str, Any] = {}
+        for key in form:  # A list's name ends in "[]", and an object's fields are "name[field]".
+            name = key.partition("[")[0]
+            given[name] = (
+                form.getlist(key) if name != key or name == "timestamp_granularities" else form[key] or None
+            )
+        if not isinstance(file := given.get("file"), UploadFile):
+            raise InvalidRequest("`file` is required, as a file in a multipart form.", "file")
+        return _Form.read(given), await file.read()
+
+
+async def _stream(segments: AsyncIterator[Segment]) -> AsyncIterator[Json]:
+    texts: list[str] = []
+    async for segment in segments:
+        texts.append(segment.text if texts else segment.text.lstrip())
+        yield {"type": "transcript.text.delta", "delta": texts[-1]}
+    yield {"type": "transcript.text.done", "text": "".join(texts)}
+
+
+async def _listen(exchange: Exchange, translate: bool) -> Response:
+    service, (form, file) = exchange.service, await _read_form(exchange)
+    service.check_model(form.model)
+    if not service.info.hears:
+        raise InvalidRequest("This model cannot hear: start the server with --asr-model.", "model")
+    timestamps = form.response_format not in ("json", "text")
+    if form.stream and timestamps:
+        raise InvalidRequest("`stream` needs `response_format` to be json or text.", "stream")
+    if form.timestamp_granularities and not timestamps:
+        message = "`timestamp_granularities` needs `response_format` to be verbose_json."
+        raise InvalidRequest(message, "timestamp_granularities")
+    with blaming("file"):
+        audio = await service.decode(decode_audio, file, service.limits.max_audio_seconds)
+    settings = form.model_dump(include={"language", "prompt", "temperature", "seed"})
+    _, events = await exchange.start(
+        TranscriptionRequest(audio=audio, translate=translate, timestamps=timestamps, **settings)
+    )
+    seconds = audio.seconds
+    del audio, file  # A long recording need not stay in two processes.
+    arriving = (event async for event in events if isinstance(event, Segment))
+    if form.stream:
+        return exchange.event_stream(_stream(arriving))
+
+    segments = [segment async for segment in arriving]
+    text = "".join(segment.text for segment in segments).lstrip()
+    reply: Json = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    match form.response_format:
+        case "text":
+            return PlainTextResponse(text + "\n")
+        case "srt":
+            return PlainTextResponse(_srt(segments))
+        case "vtt":
+            return PlainTextResponse(_vtt(segments), media_type="text/vtt")
+        case "verbose_json":
+            heard = segments[0].language if segments else form.language or ""
+            reply |= {
+                "task": "translate" if translate else "transcribe",
+                "language": "english" if translate else heard,
+                "duration": seconds,
+                "segments": [_describe(*pair, form.temperature) for pair in enumerate(segments)],
+            }
+    return JSONResponse(reply)
+
+
+@router.post("/v1/audio/transcriptions")
+async def transcriptions(exchange: Current) -> Response:
+    return await _listen(exchange, translate=False)
+
+
+@router.post("/v1/audio/translations")
+async def translations(exchange: Current) -> Response:
+    return await _listen(exchange, translate=True)

@@ -1,0 +1,54 @@
+"""`antiphon ask`."""
+
+import asyncio
+from argparse import Namespace
+
+import numpy as np
+
+from antiphon.cli.flags import values_for
+from antiphon.media.encode import FORMATS, encode_audio
+from antiphon.omni.engines import AsyncOmni
+from antiphon.types.config import EngineConfig
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.sampling import SamplingParams
+
+
+def _check(flags: Namespace) -> None:
+    """What can be refused is refused before the model loads."""
+    files = [*flags.image, *flags.audio, *flags.video]
+    if not (flags.question.strip() or files):
+        raise InvalidRequest("Give a question, or a file with --audio, --image or --video.")
+    for path in files:
+        if not path.is_file():
+            raise InvalidRequest(f"There is no file {path}.")
+    if flags.speak and flags.speak.suffix[1:].lower() not in FORMATS:
+        raise InvalidRequest(f"The name given to --speak must end in one of .{', .'.join(FORMATS)}.")
+    if flags.speak and not flags.speak.parent.is_dir():
+        raise InvalidRequest(f"There is no folder {flags.speak.parent}.")
+
+
+async def _converse(omni: AsyncOmni, flags: Namespace, sampling: SamplingParams) -> None:
+    prompt = {
+        "messages": [{"role": "user", "content": flags.question}],
+        "multi_modal_data": {"image": flags.image, "audio": flags.audio, "video": flags.video},
+        "mm_processor_kwargs": {"use_audio_in_video": not flags.model or bool(flags.asr_model)},
+        "modalities": ["text", "audio"] if flags.speak else ["text"],
+    }
+    printed = 0
+    async for output in omni.generate(prompt, sampling):
+        answer = output.outputs[0]
+        print(answer.text[printed:], end="", flush=True)
+        printed = len(answer.text)
+        if output.final_output_type == "audio" and output.finished:
+            samples = np.concatenate(
+                [np.zeros(0, np.float32), *(piece.numpy() for piece in answer.multimodal_output["audio"])]
+            )
+            flags.speak.write_bytes(encode_audio(samples, flags.speak.suffix[1:].lower()))
+    print()
+
+
+def ask(flags: Namespace) -> None:
+    _check(flags)
+    sampling = SamplingParams(**values_for(SamplingParams, flags))
+    with AsyncOmni(**values_for(EngineConfig, flags)) as omni:
+        asyncio.run(_converse(omni, flags, sampling))

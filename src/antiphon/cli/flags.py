@@ -1,0 +1,104 @@
+"""Command-line flags, each named after the field that it fills."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, get_args
+
+from antiphon.types.config import Dtype, EngineConfig, Quantization
+from antiphon.types.limits import Limits
+
+
+def values_for(kind: Any, flags: Namespace) -> dict[str, Any]:
+    """The given flags that are fields of this dataclass."""
+    return {
+        field.name: value for field in fields(kind) if (value := getattr(flags, field.name, None)) is not None
+    }
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def _add_model_flags(parser: ArgumentParser) -> None:
+    parts = parser.add_argument_group(
+        "parts",
+        "Without MODEL, each replaces a part of the default cascade, and `none` removes it. "
+        "With MODEL, each adds one.",
+    )
+    parts.add_argument("--asr-model", metavar="NAME", help="a Whisper checkpoint, to hear with")
+    parts.add_argument("--text-model", metavar="NAME", help="an LLM, for conversations with nothing to see")
+    parts.add_argument("--vision-model", metavar="NAME", help="a SmolVLM checkpoint, to see with")
+    parts.add_argument(
+        "--tts-voice", metavar="NAME", help="a Piper voice's name or .onnx file, to speak with"
+    )
+    engine = parser.add_argument_group("engine")
+    engine.add_argument("--dtype", choices=get_args(Dtype), help="auto: float32 on a CPU, bfloat16 on a GPU")
+    engine.add_argument(
+        "--quantization", choices=get_args(Quantization), help="auto: int8 on a CPU, unless --dtype is given"
+    )
+    engine.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    engine.add_argument(
+        "--max-model-len", type=_positive, metavar="N", help="tokens of context; the model's own if it fits"
+    )
+    engine.add_argument(
+        "--max-num-seqs",
+        type=_positive,
+        metavar="N",
+        help=f"sequences in a batch ({EngineConfig.max_num_seqs})",
+    )
+    engine.add_argument(
+        "--kv-cache-memory-bytes", type=_positive, metavar="N", help="overrides the cache's own sizing"
+    )
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser("antiphon", description="Serve models that see, hear and speak.")
+    parser.add_argument("--version", action="version", version=version("antiphon"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    model_help = "a Hugging Face name or a folder; by default, Whisper, SmolVLM and Piper together"
+
+    serve = commands.add_parser("serve", help="start an OpenAI-compatible server")
+    serve.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+    serve.add_argument("--host", default="127.0.0.1", help="(%(default)s)")
+    serve.add_argument("--port", type=int, default=8000, help="(%(default)s; 0 picks a free one)")
+    serve.add_argument(
+        "--served-model-name", nargs="+", default=[], metavar="NAME", help="what /v1/models lists"
+    )
+    serve.add_argument(
+        "--omni", action="store_true", help="use vLLM-Omni's defaults where they differ from OpenAI's"
+    )
+    serve.add_argument(
+        "--allowed-local-media-path", metavar="FOLDER", help="permit file: URLs under this folder"
+    )
+    serve.add_argument(
+        "--allowed-media-domains",
+        nargs="+",
+        metavar="HOST",
+        help="fetch media only from these hosts, public or not",
+    )
+    _add_model_flags(serve)
+    limits = serve.add_argument_group("limits")
+    for field in fields(Limits):
+        limits.add_argument(
+            "--" + field.name.replace("_", "-"), type=_positive, metavar="N", help=f"({field.default:,})"
+        )
+
+    ask = commands.add_parser("ask", help="answer one question, with no server")
+    ask.add_argument("question", nargs="?", default="")
+    for kind in ("image", "audio", "video"):
+        ask.add_argument(
+            f"--{kind}", type=Path, action="append", default=[], metavar="FILE", help="may be repeated"
+        )
+    ask.add_argument(
+        "--speak", type=Path, metavar="FILE", help="save the spoken answer, in the format of its suffix"
+    )
+    ask.add_argument("--model", help=model_help)
+    ask.add_argument("--max-tokens", type=_positive, metavar="N")
+    ask.add_argument("--temperature", type=float)
+    ask.add_argument("--seed", type=int)
+    _add_model_flags(ask)
+    return parser

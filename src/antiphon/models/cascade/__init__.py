@@ -1,0 +1,1 @@
+"""Ears, a language model and a voice, served as one model."""

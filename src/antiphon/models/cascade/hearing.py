@@ -1,0 +1,67 @@
+"""Puts the words of each recording into the prompt, in the recording's place."""
+
+from dataclasses import replace
+
+from antiphon.models.language import LanguageModel
+from antiphon.models.roles import Ears
+from antiphon.runtime.scope import Scope
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.parts import Audio, Message, Part, Video
+from antiphon.types.requests import ChatRequest, CompletionRequest, TranscriptionRequest
+
+NO_EARS = "This model cannot hear: start the server with --asr-model."
+
+
+class Hearing:
+    def __init__(self, ears: Ears | None, scope: Scope, language: str | None) -> None:
+        self._ears = ears
+        self._scope = scope
+        self._language = language
+
+    async def _words(self, audio: Audio) -> str:
+        if not self._ears:
+            raise InvalidRequest(NO_EARS, "messages")
+        segments = self._ears.transcribe(
+            self._scope, TranscriptionRequest(audio=audio, language=self._language)
+        )
+        return "".join([segment.text async for segment in segments]).strip()
+
+    async def _parts(self, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        """Speech alone is what the person says. Beside typed text, it is something that they show."""
+        is_typed = any(isinstance(part, str) and part.strip() for part in parts)
+        heard: list[Part] = []
+        for part in parts:
+            if isinstance(part, Audio):
+                words = await self._words(part)
+                heard.append(f'The recording says: "{words}"' if is_typed else words)
+            else:
+                heard.append(part)
+                if isinstance(part, Video) and part.sound and (words := await self._words(part.sound)):
+                    heard.append(f'The video says: "{words}"')
+        return tuple(heard)
+
+    async def chat(self, request: ChatRequest) -> ChatRequest:
+        messages = [replace(message, parts=await self._parts(message.parts)) for message in request.messages]
+        return replace(request, messages=tuple(messages))
+
+    async def completion(
+        self, request: CompletionRequest, model: LanguageModel
+    ) -> ChatRequest | CompletionRequest:
+        if not request.media or not isinstance(request.prompt, str):
+            return request
+        if not model.tokenizer.has_special_token(request.prompt):
+            # No template has been applied, and so none marks where the media go.
+            message = Message("user", (*request.media, request.prompt) if request.prompt else request.media)
+            shared = {"sampling": request.sampling, "voice": request.voice, "cache_salt": request.cache_salt}
+            return await self.chat(ChatRequest(messages=(message,), **shared))  # type: ignore[arg-type]
+        parts = await self._parts(request.media)
+        tokens = model.tokenizer.encode(request.prompt, request.add_special_tokens)
+        if words := [part for part in parts if isinstance(part, str)]:
+            # These templates have no mark for sound, so the words close the last finished turn.
+            place = max(
+                (index for index, token in enumerate(tokens) if token in model.eos), default=len(tokens)
+            )
+            tokens[place:place] = model.tokenizer.encode_plain(" " + "\n".join(words))
+        return replace(
+            request, prompt=tuple(tokens), media=tuple(part for part in parts if not isinstance(part, str))
+        )

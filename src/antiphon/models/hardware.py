@@ -1,0 +1,64 @@
+"""Chooses the backend for this machine, and says how much memory it has free."""
+
+import logging
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from antiphon.kernels.cpu.backend import CpuBackend
+from antiphon.kernels.ops import Backend
+from antiphon.kernels.twins import TorchBackend
+from antiphon.types.config import EngineConfig
+from antiphon.types.errors import LoadError
+
+
+def _container_limit(name: str) -> list[int]:
+    """A cgroup's limit, which the system's own totals do not show. Empty if there is none."""
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else ["max"]
+    return [] if "max" in words else [int(word) for word in words]
+
+
+def compute_threads() -> int:
+    """One for each physical core that we may use, or OMP_NUM_THREADS if that is fewer."""
+    counts = [torch.get_num_threads()]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    if share := _container_limit("cpu.max"):
+        counts.append(max(1, share[0] // share[1]))
+    return min(counts)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    limits = [limit - psutil.Process().memory_info().rss for limit in _container_limit("memory.max")]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
+        raise LoadError(f"--device must be auto, cpu, cuda or cuda:N, not {name}.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise LoadError(f"--device {name} was asked for, but torch finds no such GPU.")
+    return torch.device(name)
+
+
+def choose_backend(config: EngineConfig, threads: int) -> Backend:
+    device = _choose_device(config.device)
+    on_cpu = device.type == "cpu"
+    quantized = config.quantization == "int8" or (config.quantization == config.dtype == "auto" and on_cpu)
+    if quantized and on_cpu:
+        if config.dtype == "bfloat16":
+            raise LoadError(
+                "int8 on a CPU computes in float32, so it cannot be joined with --dtype bfloat16."
+            )
+        logging.getLogger(__name__).info("Compiling int8 kernels for %d threads of this CPU", threads)
+        return CpuBackend(threads)
+    is_bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
+    return TorchBackend(device, torch.bfloat16 if is_bfloat16 else torch.float32, quantized)

@@ -1,0 +1,72 @@
+"""Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its configuration first."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from transformers import AutoConfig
+
+from antiphon.types.errors import LoadError
+
+_WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+
+
+@contextmanager
+def explaining(failure: str) -> Iterator[None]:
+    """The hub and transformers raise many kinds of error, all with pages of advice."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise LoadError(f"{failure} ({cause}).") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A checkpoint's optional settings file."""
+    with explaining(f"{path} is not valid JSON"):
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+class Source:
+    def __init__(self, name: str, supported: Collection[str]) -> None:
+        self.name = name
+        self._folder = Path(name).expanduser()
+        self._is_local = self._folder.is_dir()
+        path = self._folder / "config.json"
+        if not self._is_local:
+            with explaining(f"{name} is neither a folder nor a model that Hugging Face lets us download"):
+                path = Path(hf_hub_download(name, "config.json"))
+        if not path.exists():
+            raise LoadError(f"The folder {name} holds no config.json.")
+        settings = read_json(path)
+        self.kind: str = settings.pop("model_type", "unknown")
+        if self.kind not in supported:
+            raise LoadError(
+                f"{name} is a {self.kind} model, which is not supported here (only {', '.join(supported)})."
+            )
+        if settings.get("quantization_config"):
+            raise LoadError(
+                f"{name} is already quantised, which is not supported: use the original checkpoint."
+            )
+        with explaining(f"The config.json of {name} is not valid"):
+            self.config = AutoConfig.for_model(self.kind, **settings)
+
+    def download(self) -> Path:
+        if self._is_local:
+            return self._folder
+        with explaining(f"{self.name} could not be downloaded"):
+            return Path(snapshot_download(self.name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    paths = [folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+    for path in paths:
+        if not path.exists():
+            raise LoadError(f"{folder} has no {path.name}; only safetensors weights are supported.")
+    return paths

@@ -1,0 +1,99 @@
+"""A model that answers in text: its decoder, its tokenizer, and how it renders a prompt."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from antiphon.engine.span import Span
+from antiphon.models.hub import explaining, read_json
+from antiphon.models.roles import Footprint, Materials
+from antiphon.nn import llama
+from antiphon.nn.decoder import Decoder, DecoderWeights
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.writing import Prompt
+from antiphon.text.tokenizer import Tokenizer
+from antiphon.types.config import Sight
+from antiphon.types.errors import InvalidRequest, LoadError
+from antiphon.types.parts import Message, Part, Picture, Video
+from antiphon.types.requests import ChatRequest, CompletionRequest
+
+
+def decoder_footprint(config: Any, other_parameters: int = 0) -> Footprint:
+    if feature := llama.unsupported_feature(config):
+        raise LoadError(f"This checkpoint uses {feature}, which is not supported.")
+    heads = llama.heads_of(config)
+    return Footprint(
+        llama.multiplied_parameters(config) + other_parameters,
+        config.vocab_size * config.hidden_size,
+        2 * config.num_hidden_layers * heads.keys * heads.size,
+        config.max_position_embeddings,
+    )
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    return {name: generation[name] for name in names if generation.get(name) is not None}
+
+
+def _join_texts(parts: Sequence[Part]) -> list[Part]:
+    joined: list[Part] = []
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        joined += ["\n".join(map(str, run))] if is_text else run
+    return joined
+
+
+class LanguageModel:
+    """Reads text only. A family that sees overrides `content` and `spans`."""
+
+    sight: Sight | None = None
+    default_max_tokens: int | None = None  # None means as many as the context has room for.
+
+    def __init__(self, materials: Materials, weights: DecoderWeights) -> None:
+        with explaining(f"The tokenizer in {materials.folder} could not be loaded"):
+            self.tokenizer = Tokenizer(materials.folder)
+        self.scheduler = materials.engine.add_decoder(
+            Decoder(weights, materials.checkpoint.backend, materials.pages)
+        )
+        self.context = materials.context
+        generation = read_json(materials.folder / "generation_config.json")
+        self.sampling_defaults = _sampling_defaults(generation)
+        listed = generation.get("eos_token_id", getattr(materials.config, "eos_token_id", None))
+        candidates = [self.tokenizer.eos_id, *(listed if isinstance(listed, list) else [listed])]
+        self.eos = {token for token in candidates if token is not None and token < len(weights.embeddings)}
+
+    def content(self, parts: Sequence[Part]) -> Any:
+        """A message's content, as the chat template takes it."""
+        return "".join(map(str, parts))
+
+    def spans(self, scope: Scope, tokens: Sequence[int], visuals: Sequence[Picture | Video]) -> list[Span]:
+        return [Span(tokens)]
+
+    def render(self, scope: Scope, request: ChatRequest | CompletionRequest) -> Prompt:
+        """Slow for a long prompt, so call it on a thread. Audio must have become text already."""
+        if isinstance(request, CompletionRequest):
+            text, parts = request.prompt, request.media
+            tokens = (
+                self.tokenizer.encode(text, request.add_special_tokens) if isinstance(text, str) else text
+            )
+            return Prompt(self.spans(scope, tokens, self._visuals(parts)))
+        visuals = self._visuals([part for message in request.messages for part in message.parts])
+        tokens = self.tokenizer.encode_chat(
+            [self._template_message(message) for message in request.messages],
+            request.template_arguments,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+        )
+        ends_in_space = bool(tokens) and self.tokenizer.piece(tokens[-1])[-1:].isspace()
+        return Prompt(self.spans(scope, tokens, visuals), request.add_generation_prompt and not ends_in_space)
+
+    def _template_message(self, message: Message) -> dict[str, Any]:
+        fields = {"role": message.role, "content": self.content(_join_texts(message.parts))}
+        optional = {"name": message.name, "reasoning_content": message.reasoning}
+        return fields | {name: value for name, value in optional.items() if value}
+
+    def _visuals(self, parts: Sequence[Part]) -> list[Picture | Video]:
+        visuals = [part for part in parts if isinstance(part, Picture | Video)]
+        if visuals and not self.sight:
+            raise InvalidRequest("This model cannot see pictures or video.", "messages")
+        return visuals

@@ -1,0 +1,15 @@
+"""These families differ only in which tensors a layer has, so the shared loader covers them all."""
+
+from antiphon.models.language import LanguageModel, decoder_footprint
+from antiphon.models.roles import Materials
+from antiphon.nn.llama import load_decoder
+
+KINDS = ("llama", "qwen2", "qwen3", "qwen3_moe")
+
+footprint = decoder_footprint
+
+
+def load(materials: Materials) -> LanguageModel:
+    return LanguageModel(
+        materials, load_decoder(materials.checkpoint, "model", materials.config, materials.context)
+    )

@@ -1,0 +1,106 @@
+"""The only module that imports `piper-tts`, which is under the GPL."""
+
+import asyncio
+import logging
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from piper import PiperConfig, PiperVoice, SynthesisConfig
+
+from antiphon.engine.engine import Engine
+from antiphon.models.hub import explaining, read_json
+from antiphon.models.roles import Speaker
+from antiphon.runtime.scope import Scope
+from antiphon.types.errors import InvalidRequest, LoadError
+from antiphon.types.parts import Samples
+
+_REPOSITORY = "rhasspy/piper-voices"
+_OTHER_VOICES_KEPT = 4
+_VOLUME = 0.9  # Headroom for resampling
+
+logging.getLogger("piper").setLevel(logging.ERROR)  # It warns of every phoneme that a voice lacks.
+
+_Utterance = tuple[PiperVoice, str, SynthesisConfig]
+
+
+class Catalogue:
+    """Where each voice's files are. The default may also be a local `.onnx` file."""
+
+    def __init__(self, default: str) -> None:
+        self._local = Path(default).expanduser() if default.endswith(".onnx") else None
+        self._remote: dict[str, str] = {}
+        if self._local:
+            default = self._local.stem
+            if not (self._local.is_file() and Path(f"{self._local}.json").is_file()):
+                raise LoadError(f"A local voice needs both {self._local} and {self._local}.json.")
+        else:
+            with explaining("The list of Piper voices could not be downloaded"):
+                listing = read_json(Path(hf_hub_download(_REPOSITORY, "voices.json")))
+            self._remote = {
+                name: file
+                for name, voice in listing.items()
+                for file in voice["files"]
+                if file.endswith(".onnx")
+            }
+            if default not in self._remote:
+                raise LoadError(f"{default} is not a Piper voice: see https://huggingface.co/{_REPOSITORY}.")
+        self.names = (default, *sorted(self._remote.keys() - {default}))
+
+    def files(self, name: str) -> tuple[Path, Path]:
+        if self._local:
+            return self._local, Path(f"{self._local}.json")
+        settings = Path(hf_hub_download(_REPOSITORY, f"{self._remote[name]}.json"))
+        return Path(hf_hub_download(_REPOSITORY, self._remote[name])), settings
+
+
+def _synthesize(utterances: list[_Utterance]) -> list[Samples]:
+    nothing = np.zeros(0, dtype=np.float32)
+    return [
+        np.concatenate([nothing, *(chunk.audio_float_array for chunk in voice.synthesize(text, settings))])
+        for voice, text, settings in utterances
+    ]
+
+
+class PiperVoices:
+    def __init__(self, catalogue: Catalogue, engine: Engine, threads: int) -> None:
+        self.names = catalogue.names
+        self._catalogue = catalogue
+        self._threads = threads
+        self._default = self._load(self.names[0])
+        self._load_other = lru_cache(_OTHER_VOICES_KEPT)(self._load)
+        self._loading = asyncio.Lock()
+        self._synthesize = engine.add_network(_synthesize)
+
+    def _load(self, name: str) -> PiperVoice:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.add_session_config_entry(
+            "session.force_spinning_stop", "1"
+        )  # The kernels need the cores next.
+        options.enable_cpu_mem_arena = False  # It would keep the longest sentence's memory for good.
+        with explaining(f"The voice {name} could not be loaded"):
+            network, settings = self._catalogue.files(name)
+            session = onnxruntime.InferenceSession(str(network), options, providers=["CPUExecutionProvider"])
+            voice = PiperVoice(session, PiperConfig.from_dict(read_json(settings)))
+            voice.phonemize("a")  # Some languages need packages that may be missing.
+        return voice
+
+    async def speaker(self, scope: Scope, name: str, repeatable: bool) -> Speaker:
+        voice = self._default
+        if name != self.names[0]:
+            try:
+                async with self._loading:
+                    voice = await asyncio.to_thread(self._load_other, name)
+            except LoadError as error:
+                raise InvalidRequest(error.message, "voice") from error
+        # The graph draws its own noise and takes no seed, so the only way to repeat it is to have none.
+        noise = 0.0 if repeatable else None
+        settings = SynthesisConfig(noise_scale=noise, noise_w_scale=noise, volume=_VOLUME)
+
+        async def speak(clause: str) -> tuple[Samples, int]:
+            return await self._synthesize(scope, (voice, clause, settings)), voice.config.sample_rate
+
+        return speak

@@ -1,0 +1,53 @@
+"""What a family supplies so that it can be sized, loaded and put to work beside others."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from antiphon.engine.engine import Engine
+from antiphon.kernels.paged import pages_for
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.runtime.scope import Scope
+from antiphon.types.events import Segment
+from antiphon.types.parts import Samples
+from antiphon.types.requests import TranscriptionRequest
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A checkpoint's needs, from its configuration alone."""
+
+    multiplied_parameters: int
+    embedding_parameters: int
+    cache_values_per_token: int
+    positions: int
+    fixed_cache_tokens: int = 0  # If 0, the cache is sized to the context length and the free memory.
+
+
+@dataclass(frozen=True)
+class Materials:
+    folder: Path
+    config: Any
+    checkpoint: Checkpoint
+    engine: Engine
+    context: int
+    cache_tokens: int
+
+    @property
+    def pages(self) -> int:
+        return pages_for(self.cache_tokens) + 1  # One spare, for copying a shared page.
+
+
+class Ears(Protocol):
+    def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
+        """Refuses a bad request when called, before it is iterated."""
+
+
+Speaker = Callable[[str], Awaitable[tuple[Samples, int]]]  # A clause to its samples and their rate
+
+
+class Voices(Protocol):
+    names: tuple[str, ...]
+
+    async def speaker(self, scope: Scope, name: str, repeatable: bool) -> Speaker: ...

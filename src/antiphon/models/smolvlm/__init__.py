@@ -1,0 +1,1 @@
+"""SmolVLM: a SigLIP encoder in front of a Llama decoder."""

@@ -1,0 +1,193 @@
+"""Loads Whisper, and transcribes a recording piece by piece."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from antiphon.engine.kv import Kv
+from antiphon.engine.sampler import Sampler, log_softmax
+from antiphon.engine.span import Embeds, Mask, Span, content_hash
+from antiphon.models.hub import explaining
+from antiphon.models.roles import Footprint, Materials
+from antiphon.models.voice_activity import VoiceActivity
+from antiphon.models.whisper.pieces import WINDOW, Piece, next_piece
+from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP, Controls
+from antiphon.nn.decoder import Decoder, DecoderWeights
+from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.writing import next_logits
+from antiphon.text.tokenizer import Tokenizer
+from antiphon.types.events import Segment
+from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.types.requests import TranscriptionRequest
+from antiphon.types.sampling import SamplingParams
+
+KINDS = ("whisper",)
+_WINDOWS_CACHED = 4
+
+# The encoder's cost follows its window, so the int8 path tries a short one first. The model was
+# trained on 30 s, and when a short window confuses it, it repeats itself or loses confidence.
+_SHORTEST_WINDOW, _SILENCE_AFTER = 8 * INPUT_RATE, 2 * INPUT_RATE
+_CONFIDENT_LOGPROB = -0.6
+_LOOP_TEMPERATURES = (0.4, 0.8)
+
+
+def footprint(config: Any) -> Footprint:
+    width, positions = config.d_model, config.max_target_positions
+    encoder = config.encoder_layers * (4 * width + 2 * config.encoder_ffn_dim)
+    decoder = config.decoder_layers * (8 * width + 2 * config.decoder_ffn_dim) + config.vocab_size
+    cached = _WINDOWS_CACHED * (config.max_source_positions + positions)
+    return Footprint(
+        (encoder + decoder) * width,
+        config.vocab_size * width,
+        2 * config.decoder_layers * width,
+        positions,
+        cached,
+    )
+
+
+@dataclass(frozen=True)
+class _Reading:
+    tokens: list[int]
+    language: str
+    mean_logprob: float
+    no_speech_probability: float
+    ended: bool
+
+    @property
+    def is_silence(self) -> bool:
+        return self.no_speech_probability > 0.6 and self.mean_logprob < -1
+
+    @property
+    def is_doubtful(self) -> bool:
+        triples = list(zip(self.tokens, self.tokens[1:], self.tokens[2:], strict=False))
+        repeats = len(set(triples)) < 0.85 * len(triples)
+        return repeats or not self.ended or self.mean_logprob < _CONFIDENT_LOGPROB
+
+
+class Whisper:
+    def __init__(self, materials: Materials) -> None:
+        config, root, backend = materials.config, materials.checkpoint, materials.checkpoint.backend
+        with explaining(f"The tokenizer in {materials.folder} could not be loaded"):
+            self._tokenizer = Tokenizer(materials.folder)
+        self._controls = Controls(materials.folder)
+        self._activity = VoiceActivity()
+        self._log_mel = LogMel(config.num_mel_bins)
+        self._encoder = WhisperEncoder(root / "model.encoder", config)
+        self._encode = materials.engine.add_network(self._encode_windows)
+        decoder = root / "model.decoder"
+        weights = DecoderWeights(
+            decoder.table("embed_tokens"),
+            decoder.tensor("embed_positions.weight"),
+            [
+                load_layer(decoder / "layers" / index, config.d_model, config.decoder_attention_heads)
+                for index in range(config.decoder_layers)
+            ],
+            decoder.norm("layer_norm", NORM_EPS),
+            root.linear("proj_out") if "proj_out.weight" in root else decoder.linear("embed_tokens"),
+        )
+        self._scheduler = materials.engine.add_decoder(Decoder(weights, backend, materials.pages))
+        self._positions: int = config.max_target_positions
+        self._takes_shortcuts = backend.quantized
+
+    def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
+        language = self._controls.language_code(request.language) if request.language else None
+        # Timestamps show how far the model got, so that a long recording loses nothing between pieces.
+        timestamps = request.timestamps or len(request.audio.samples) > WINDOW
+        return self._transcribe(scope, replace(request, language=language, timestamps=timestamps))
+
+    async def _transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
+        recording, start = request.audio.samples, 0
+        while piece := await asyncio.to_thread(
+            next_piece, self._activity, recording, start, self._takes_shortcuts
+        ):
+            reading, start = await self._read_well(scope, request, piece.samples), piece.end
+            if reading.is_silence:
+                continue
+            request = replace(request, language=reading.language)
+            segments = self._segments(reading, piece)
+            for segment in segments:
+                yield segment
+            reached = int(segments[-1].end * INPUT_RATE) if segments else piece.end
+            if piece.start + INPUT_RATE < reached < piece.speech_end - INPUT_RATE:
+                start = reached
+
+    async def _read_well(self, scope: Scope, request: TranscriptionRequest, samples: Samples) -> _Reading:
+        window = max(_SHORTEST_WINDOW, len(samples) + _SILENCE_AFTER)
+        if self._takes_shortcuts and window < WINDOW // 2:
+            most_tokens = 24 + 8 * len(samples) // INPUT_RATE
+            reading = await self._read(scope, request, self._memory(scope, samples, window), most_tokens)
+            if not reading.is_doubtful:
+                return reading
+        memory = self._memory(scope, samples, WINDOW)
+        reading = await self._read(scope, request, memory, self._positions)
+        for temperature in _LOOP_TEMPERATURES:  # Filling every position means that it is in a loop.
+            if not reading.ended:
+                shaken = replace(request, temperature=temperature, seed=request.seed or 0)
+                reading = await self._read(scope, shaken, memory, self._positions)
+        return reading
+
+    def _memory(self, scope: Scope, samples: Samples, window: int) -> Span:
+        rows = window // (2 * HOP)
+        padded = np.pad(samples, (0, rows * 2 * HOP - len(samples)))
+        embeds = Embeds(compute=lambda: self._encode(scope, padded), digest=content_hash(padded))
+        return Span([0] * rows, embeds, mask=Mask.MEMORY)
+
+    def _encode_windows(self, windows: list[Samples]) -> list[Tensor]:
+        return [self._encoder(self._log_mel(window)) for window in windows]
+
+    async def _read(
+        self, scope: Scope, request: TranscriptionRequest, memory: Span, most_tokens: int
+    ) -> _Reading:
+        controls = self._controls
+        sampler = Sampler(SamplingParams(temperature=request.temperature, seed=request.seed), stage=1)
+        with Kv(self._scheduler, scope) as kv:
+            logits = await next_logits(kv, memory, Span([controls.start]))
+            no_speech = float(np.exp(log_softmax(logits)[controls.no_speech]))
+            language = request.language or controls.detect_language(logits)
+            unfed = controls.task(language, request.translate, request.timestamps)
+            if prompt := request.prompt.strip():
+                hint = self._tokenizer.encode_plain(" " + prompt[-4096:])[1 - self._positions // 2 :]
+                await kv.cut(len(memory.tokens))
+                unfed = [controls.previous_text, *hint, controls.start, *unfed]
+            tokens: list[int] = []
+            total, ended = 0.0, False
+            for _ in range(min(most_tokens, self._positions - kv.next_position - len(unfed))):
+                if unfed:
+                    logits = await next_logits(kv, Span(unfed))
+                controls.constrain(logits, tokens, request.timestamps)
+                unfed = [sampler.sample(logits)]
+                total += float(log_softmax(logits)[unfed[0]])
+                if ended := unfed == [controls.end]:
+                    break
+                tokens += unfed
+        return _Reading(tokens, language, total / (len(tokens) + 1), no_speech, ended)
+
+    def _segments(self, reading: _Reading, piece: Piece) -> list[Segment]:
+        """Text runs from the time before it to the time after it, or else to the piece's ends."""
+        zero, offset, limit = self._controls.first_timestamp, piece.start / INPUT_RATE, piece.end / INPUT_RATE
+        runs = [list(run) for _, run in groupby(reading.tokens, lambda token: token >= zero)]
+        language = self._controls.language_name(reading.language)
+
+        def seconds(timestamp: int) -> float:
+            return round(min(offset + (timestamp - zero) * SECONDS_A_TIMESTAMP, limit), 3)
+
+        segments = []
+        for index, run in enumerate(runs):
+            if (
+                run[0] < zero
+                and (text := b"".join(map(self._tokenizer.piece, run)).decode(errors="ignore")).strip()
+            ):
+                start = seconds(runs[index - 1][-1] if index else zero)
+                end = seconds(runs[index + 1][0]) if index + 1 < len(runs) else round(limit, 3)
+                scores = reading.mean_logprob, reading.no_speech_probability
+                segments.append(Segment(start, end, text, tuple(run), language, *scores))
+        return segments
+
+
+load = Whisper

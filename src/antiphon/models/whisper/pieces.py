@@ -1,0 +1,62 @@
+"""Chooses the stretches of a recording to transcribe: those with speech, cut at pauses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from antiphon.models.voice_activity import FRAME, VoiceActivity
+from antiphon.types.parts import INPUT_RATE, Samples
+
+WINDOW = 30 * INPUT_RATE
+_SPEECH_CHANCE = 0.3
+_SHORTEST_SPEECH = 3  # Frames
+_MARGIN = int(0.6 * INPUT_RATE)  # Kept around speech, for soft beginnings and endings
+_QUIET, _LOUD = 0.05, 1.5
+
+
+@dataclass(frozen=True)
+class Piece:
+    start: int
+    samples: Samples
+    speech_end: int  # Like `start`, a sample of the whole recording
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.samples)
+
+
+def _level(samples: Samples) -> Samples:
+    """Ordinary loudness is left exactly as it is. A click does not count as loudness."""
+    peak = float(np.quantile(np.abs(samples), 0.999))
+    if _QUIET <= peak <= _LOUD or peak < 1e-7:
+        return samples
+    return np.clip(samples * np.float32(0.3 / peak), -1, 1)
+
+
+def next_piece(activity: VoiceActivity, recording: Samples, start: int, trim: bool) -> Piece | None:
+    """The next window's worth of speech from `start` on. Without `trim`, a short recording stays whole."""
+    while start < len(recording):
+        samples = _level(recording[start : start + WINDOW])
+        chances = activity(samples)
+        lasting = np.convolve(chances > _SPEECH_CHANCE, np.ones(_SHORTEST_SPEECH)) >= _SHORTEST_SPEECH
+        speech = np.flatnonzero(lasting)
+        is_last = start + WINDOW >= len(recording)
+        if not len(speech):
+            if is_last:
+                return None
+            start += WINDOW - _MARGIN
+            continue
+        if not trim and len(recording) <= WINDOW:
+            return Piece(start, samples, start + (speech[-1] + 1) * FRAME)
+        lead = max(0, (speech[0] + 1 - _SHORTEST_SPEECH) * FRAME - _MARGIN)
+        if lead > INPUT_RATE and not is_last:
+            start += lead
+            continue
+        cut = len(samples)
+        if not is_last:  # End at the clearest pause of the last third.
+            calm = np.convolve(chances, np.hanning(11), "same")
+            earliest = len(chances) * 2 // 3
+            cut = (earliest + int(calm[earliest:-5].argmin())) * FRAME
+        speech_end = min(cut, (speech[speech * FRAME < cut][-1] + 1) * FRAME)
+        return Piece(start + lead, samples[lead : min(cut, speech_end + _MARGIN)], start + speech_end)
+    return None

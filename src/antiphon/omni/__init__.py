@@ -1,0 +1,1 @@
+"""The Python API: the same worker as the server, with no HTTP."""

@@ -1,0 +1,147 @@
+"""`Omni` and `AsyncOmni`."""
+
+import asyncio
+import logging
+import threading
+import uuid
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from concurrent.futures import as_completed
+from contextlib import aclosing
+from dataclasses import fields
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from antiphon.api.service import Service
+from antiphon.omni.outputs import Gatherer, OmniOutput
+from antiphon.omni.prompts import Prompt, read_prompt
+from antiphon.runtime.client import WorkerClient
+from antiphon.types.config import EngineConfig
+from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.limits import Limits, MediaAccess
+from antiphon.types.sampling import SamplingParams
+
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _first_stage(sampling: Sampling) -> SamplingParams:
+    first, *later = [sampling] if isinstance(sampling, SamplingParams) else sampling or [SamplingParams()]
+    if any(stage != SamplingParams() for stage in later):
+        raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
+    return first
+
+
+class _Base:
+    def __init__(self, model: str | None = None, **flags: Any) -> None:
+        """Loads the model. `flags` are those of `antiphon serve`, with underscores."""
+        limits, access = (
+            kind(**{field.name: flags.pop(field.name) for field in fields(kind) if field.name in flags})
+            for kind in (Limits, MediaAccess)
+        )
+        worker = WorkerClient(EngineConfig(model and str(model), **flags))
+        self._service = Service(worker, limits, access)  # type: ignore[arg-type]
+        try:
+            worker.ready.result()
+        except BaseException:
+            worker.close()
+            raise
+
+    def close(self) -> None:
+        self._service.worker.close()
+
+    def shutdown(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncOmni(_Base):
+    def __init__(self, model: str | None = None, **flags: Any) -> None:
+        super().__init__(model, **flags)
+        self._aborts: dict[str, asyncio.Future[None]] = {}
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: Sampling = None,
+        request_id: str = "",
+        *,
+        sampling_params_list: Sampling = None,
+        output_modalities: Sequence[str] | None = None,
+    ) -> AsyncGenerator[OmniOutput, None]:
+        """Yields the text so far, or the list of audio pieces so far; last, each modality `finished`."""
+        request_id = request_id or uuid.uuid4().hex
+        if request_id in self._aborts:
+            raise InvalidRequest(f"The request {request_id!r} is already running.", "request_id")
+        aborted = self._aborts[request_id] = asyncio.get_running_loop().create_future()
+        try:
+            sampling = _first_stage(sampling_params_list or sampling_params)
+            request, modalities = await read_prompt(self._service, prompt, sampling, output_modalities)
+            gatherer = Gatherer(request_id, sampling.n, modalities)
+            async with aclosing(self._service.worker.run(request, aborted)) as events:
+                async for event in events:
+                    if kind := gatherer.add(event):
+                        yield gatherer.output(kind)
+            for output in gatherer.final_outputs(join_audio=False):
+                yield output
+        finally:
+            del self._aborts[request_id]
+
+    async def abort(self, request_id: str) -> None:
+        """Stops the work. The request's generator ends with what it has so far."""
+        if (aborted := self._aborts.get(request_id)) and not aborted.done():
+            aborted.set_result(None)
+
+
+class Omni(_Base):
+    def __init__(self, model: str | None = None, **flags: Any) -> None:
+        super().__init__(model, **flags)
+        # A loop of its own, so that it also works where one is already running, as in a notebook.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="omni", daemon=True).start()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params_list: Sampling = None,
+        *,
+        py_generator: bool = False,
+        use_tqdm: bool = True,
+    ) -> list[OmniOutput] | Iterator[OmniOutput]:
+        """One output for each prompt and modality. A prompt that fails gets one output, with `error` set."""
+        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        outputs = self._outputs(batch, _first_stage(sampling_params_list), use_tqdm)
+        if py_generator:
+            return outputs
+        return sorted(outputs, key=lambda output: int(output.request_id.partition("_")[0]))
+
+    def _outputs(
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, use_tqdm: bool
+    ) -> Iterator[OmniOutput]:
+        answers = [
+            asyncio.run_coroutine_threadsafe(
+                self._answer(f"{index}_{uuid.uuid4()}", prompt, sampling), self._loop
+            )
+            for index, prompt in enumerate(prompts)
+        ]
+        try:
+            for answer in tqdm(as_completed(answers), "Prompts", len(answers), disable=not use_tqdm):
+                yield from answer.result()
+        finally:
+            for answer in answers:
+                answer.cancel()
+
+    async def _answer(self, request_id: str, prompt: Prompt, sampling: SamplingParams) -> list[OmniOutput]:
+        try:
+            request, modalities = await read_prompt(self._service, prompt, sampling, None)
+            gatherer = Gatherer(request_id, sampling.n, modalities)
+            async for event in self._service.worker.run(request):
+                gatherer.add(event)
+        except AntiphonError as error:
+            logging.getLogger(__name__).warning("Prompt %s failed: %s", request_id, error.message)
+            return [OmniOutput(request_id, error=error.message)]
+        return list(gatherer.final_outputs(join_audio=True))
