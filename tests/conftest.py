@@ -4,6 +4,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from antiphon.models.hub import Source
+from antiphon.types.errors import LoadError
+from tests.tiny import save_text_model
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -12,12 +16,35 @@ settings.load_profile("seeded")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def _missing(reason):
+    if os.environ.get("ANTIPHON_REQUIRE_DATA"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real recordings and reference checkpoints that sits beside the checkout."""
     if not (SHARED / "media").is_dir():
-        reason = "needs the recordings and checkpoints in ../shared"
-        if os.environ.get("ANTIPHON_REQUIRE_SHARED"):
-            pytest.fail(reason)
-        pytest.skip(reason)
+        _missing("needs the recordings and checkpoints in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Downloads a real checkpoint, and returns its folder."""
+
+    def download(name):
+        try:
+            return Source(name, ("llama", "idefics3", "whisper")).download()
+        except LoadError as error:
+            _missing(f"needs a model from Hugging Face: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    save_text_model(folder)
+    return folder

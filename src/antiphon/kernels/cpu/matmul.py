@@ -23,7 +23,7 @@ from antiphon.kernels.cpu.values import (
 from antiphon.kernels.weights import DEPTH_STEP, GROUP, PANEL
 
 ROW_BLOCK = 96  # Rows whose activations stay in cache while weights stream past.
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1024
 
 
 def _multiply_pairs(emit: Emitter, weights: Value, pair: Value) -> Value:
@@ -84,8 +84,8 @@ def matmul(
                     totals[row * PANEL] = emit.number(0.0, PANEL)
                 for group in emit.range(0, groups):
                     sums = [emit.variable(constant(emit.builder, I32, 0, sum_lanes)) for _ in lines]
-                    # Tall tiles fill the registers, and unrolling them would spill.
-                    step = DEPTH_STEP if count <= 2 else 2
+                    # Tall tiles fill the registers, and unrolling them as far would spill.
+                    step = DEPTH_STEP if count <= 2 else 4
                     for at in emit.range(group * GROUP, ((group + 1) * GROUP).min(depth), step):
                         for line in range(0, step * PANEL, 64):
                             (panel_weights + (ahead.value + line)).prefetch()
