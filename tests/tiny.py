@@ -39,7 +39,8 @@ def save_text_model(folder, kind="llama", max_shard_size="1GB", **settings):
     """Returns the transformers model, which is the oracle for the checkpoint in `folder`."""
     torch.manual_seed(0)
     sizes = SIZES | ({"hidden_size": 54} if kind == "llama" else {})  # Llama wants a multiple of its heads.
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | settings)).eval()
+    config = AutoConfig.for_model(kind, **sizes | settings)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     model.requires_grad_(False)
     for name, parameter in model.named_parameters():
         if "norm" in name or "bias" in name:  # Their initial ones and zeros would hide mistakes.

@@ -66,11 +66,14 @@ class CachedSequence:
         ]
 
     def pages_lacking(self, write_from: int) -> int:
-        return pages_for(len(self.rows)) - len(self.pages) + len(self._shared_from(write_from))
+        holders = [self._pool.holders[self.pages[at]] for at in self._shared_from(write_from)]
+        # A page that only the prefix cache shares is available again as soon as it is copied.
+        kept = pages_for(len(self.rows)) - len(self.pages) + sum(count > 1 for count in holders)
+        return max(kept, 1 in holders)
 
     def reserve(self, write_from: int) -> None:
         """Hold pages for every row, with private copies of those that will be written."""
-        for at in self._shared_from(write_from):
+        for at in sorted(self._shared_from(write_from), key=lambda at: self._pool.holders[self.pages[at]]):
             shared, self.pages[at] = self.pages[at], self._pool.take()
             self._store.copy_page(shared, self.pages[at])
             self._pool.release(shared)

@@ -31,6 +31,14 @@ class FloatLinear:
     weight: Tensor  # (experts, outputs, inputs); a dense layer is one expert
     bias: Tensor | None
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[2]
+
     def matrix(self, expert: int) -> Tensor:
         return self.weight[expert]
 

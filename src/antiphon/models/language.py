@@ -5,13 +5,12 @@ from itertools import groupby
 from typing import Any
 
 from antiphon.engine.span import Span
-from antiphon.models.hub import explaining, read_json
+from antiphon.models.hub import read_json
 from antiphon.models.roles import Footprint, Materials
 from antiphon.nn import llama
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import Prompt
-from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest, LoadError
 from antiphon.types.parts import Message, Part, Picture, Video
@@ -50,8 +49,7 @@ class LanguageModel:
     default_max_tokens: int | None = None  # None means as many as the context has room for.
 
     def __init__(self, materials: Materials, weights: DecoderWeights) -> None:
-        with explaining(f"The tokenizer in {materials.folder} could not be loaded"):
-            self.tokenizer = Tokenizer(materials.folder)
+        self.tokenizer = materials.tokenizer
         self.scheduler = materials.engine.add_decoder(
             Decoder(weights, materials.checkpoint.backend, materials.pages)
         )

@@ -13,12 +13,13 @@ from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.models import hardware, sizing
 from antiphon.models.cascade.pipeline import Cascade
-from antiphon.models.hub import Source, weight_files
+from antiphon.models.hub import Source, explaining, weight_files
 from antiphon.models.llm import model as llm
 from antiphon.models.roles import Materials
 from antiphon.models.smolvlm import model as smolvlm
 from antiphon.models.whisper import model as whisper
 from antiphon.nn.checkpoint import Checkpoint
+from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
 
@@ -57,12 +58,14 @@ def _find_sources(config: EngineConfig) -> dict[str, Source]:
 def _load_part(role: str, source: Source, size: sizing.Size, backend: Backend, engine: Engine) -> Any:
     folder = source.download()
     paths = weight_files(folder)
+    with explaining(f"The tokenizer in {folder} could not be loaded"):
+        tokenizer = Tokenizer(folder, source.config)
     total = sum(path.stat().st_size for path in paths)
     logger.info("Loading %s (context %d tokens, cache %d)", source.name, size.context, size.cache_tokens)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         checkpoint = Checkpoint(paths, backend, bar.update)
         return FAMILIES[role].load(
-            Materials(folder, source.config, checkpoint, engine, size.context, size.cache_tokens)
+            Materials(folder, source.config, tokenizer, checkpoint, engine, size.context, size.cache_tokens)
         )
 
 

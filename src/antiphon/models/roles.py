@@ -9,6 +9,7 @@ from antiphon.engine.engine import Engine
 from antiphon.kernels.paged import pages_for
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.runtime.scope import Scope
+from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.events import Segment
 from antiphon.types.parts import Samples
 from antiphon.types.requests import TranscriptionRequest
@@ -29,6 +30,7 @@ class Footprint:
 class Materials:
     folder: Path
     config: Any
+    tokenizer: Tokenizer
     checkpoint: Checkpoint
     engine: Engine
     context: int

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from antiphon.kernels.ops import Ops, Rows
 from antiphon.kernels.paged import KvStore
 from antiphon.kernels.weights import Experts, Linear, Norm
+from antiphon.types.errors import LoadError
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ class Layer:
     mlp_norm: Norm
     mlp: GatedMlp | GeluMlp | Experts
     cross: CrossAttention | None = None
+
+    def __post_init__(self) -> None:
+        # Native kernels would read past the end of a row.
+        heads, attention = self.heads, self.attention
+        expected = ((heads.queries + 2 * heads.keys) * heads.size, heads.queries * heads.size)
+        if (attention.qkv.outputs, attention.output.inputs) != expected or heads.queries % heads.keys:
+            raise LoadError("The checkpoint's attention weights do not match the heads in its config.json.")
 
     def forward(self, ops: Ops[Rows], x: Rows, store: KvStore, index: int) -> Rows:
         heads, attention, cross, mlp = self.heads, self.attention, self.cross, self.mlp

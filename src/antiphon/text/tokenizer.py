@@ -22,8 +22,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    def __init__(self, folder: Path, config: Any = None) -> None:
+        self._wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         self._core = self._wrapper.backend_tokenizer
         self._core.no_truncation()
         self._core.no_padding()

@@ -12,7 +12,6 @@ from torch import Tensor
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Sampler, log_softmax
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
-from antiphon.models.hub import explaining
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.voice_activity import VoiceActivity
 from antiphon.models.whisper.pieces import WINDOW, Piece, next_piece
@@ -21,7 +20,6 @@ from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import next_logits
-from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.events import Segment
 from antiphon.types.parts import INPUT_RATE, Samples
 from antiphon.types.requests import TranscriptionRequest
@@ -73,8 +71,7 @@ class _Reading:
 class Whisper:
     def __init__(self, materials: Materials) -> None:
         config, root, backend = materials.config, materials.checkpoint, materials.checkpoint.backend
-        with explaining(f"The tokenizer in {materials.folder} could not be loaded"):
-            self._tokenizer = Tokenizer(materials.folder)
+        self._tokenizer = materials.tokenizer
         self._controls = Controls(materials.folder)
         self._activity = VoiceActivity()
         self._log_mel = LogMel(config.num_mel_bins)

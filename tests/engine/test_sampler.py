@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from antiphon.engine.sampler import Sampler, likeliest
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.sampling import SamplingParams
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 23).astype(np.float32)
+
+
+def draw(count, logits=LOGITS, prompt=(), end_tokens=(), choice=0, **params):
+    sampler = Sampler(SamplingParams(**params), prompt, end_tokens, choice)
+    return [sampler.sample(np.array(logits, dtype=np.float32)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("params", "warpers"),
+    [
+        ({}, []),
+        ({"temperature": 0.5, "top_k": -1}, [TemperatureLogitsWarper(0.5)]),
+        ({"top_k": 4}, [TopKLogitsWarper(4)]),
+        ({"top_p": 0.6}, [TopPLogitsWarper(0.6)]),
+        ({"top_p": 0.0}, [TopKLogitsWarper(1)]),
+        ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+        (
+            {"temperature": 2, "top_k": 9, "top_p": 0.7},
+            [TemperatureLogitsWarper(2.0), TopKLogitsWarper(9), TopPLogitsWarper(0.7)],
+        ),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_gives(params, warpers):
+    scores = torch.tensor(LOGITS)[None]
+    for warper in warpers:
+        scores = warper(None, scores)
+    expected, count = scores.softmax(-1)[0].numpy(), 4000
+    shares = np.bincount(draw(count, seed=1, **params), minlength=len(LOGITS)) / count
+    assert (np.abs(shares - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / count)).all()
+
+
+def test_randomness_comes_from_the_seed_and_the_choice():
+    assert draw(30, seed=-7) == draw(30, seed=-7)
+    others = [draw(30, seed=7), draw(30, seed=-7, choice=1), draw(30), draw(30), draw(30, seed=-7)]
+    assert len(set(map(tuple, others))) == 5
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({}, [0, 0, 0, 0, 0]),
+        ({"presence_penalty": 1.5, "prompt": [0]}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.6}, [0, 0, 1, 0, 1]),
+        ({"repetition_penalty": 2.5, "prompt": [0]}, [1, 0, 0, 0, 0]),
+        ({"logit_bias": {2: 5}}, [2, 2, 2, 2, 2]),
+        ({"min_tokens": 2, "end_tokens": [0]}, [1, 1, 0, 0, 0]),
+    ],
+)
+def test_penalties_bias_and_min_tokens(params, expected):
+    assert draw(5, [3, 2, -1], temperature=0, **params) == expected
+
+
+def test_the_repetition_penalty_lowers_negative_logits_too():
+    assert draw(2, [-1, -1.5], temperature=0, repetition_penalty=2) == [0, 1]
+
+
+def test_alternatives_come_likeliest_first():
+    assert likeliest(LOGITS, 3) == np.argsort(-LOGITS)[:3].tolist()
+    assert likeliest(LOGITS, 0) == []
+
+
+@pytest.mark.parametrize(
+    "bad", [{"temperature": float("nan")}, {"top_p": 1.1}, {"n": 0}, {"logit_bias": {1: 101}}]
+)
+def test_a_value_out_of_range_is_named(bad):
+    with pytest.raises(InvalidRequest) as refusal:
+        SamplingParams(**bad)
+    assert [refusal.value.param] == list(bad)

@@ -1,0 +1,136 @@
+import asyncio
+
+import pytest
+import torch
+
+from antiphon.engine.owner import Owner
+from antiphon.engine.span import Embeds, Span
+from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
+from tests.engine.rig import Rig, logits_alone
+
+
+def text(start, length):
+    return Span([3 + (start + index) % 250 for index in range(length)])
+
+
+async def generate(rig, prompt, steps, owner=None):
+    with rig.kv(owner) as kv:
+        output = await kv.feed(*prompt)
+        for step in range(steps):
+            output = await kv.feed(text(step, 1))
+        return kv.cached_rows, output.logits[0]
+
+
+async def together(*work):
+    return await asyncio.gather(*work, return_exceptions=True)
+
+
+def test_a_long_prompt_is_chunked_and_decoding_goes_on_beside_it(tiny_llama):
+    rig = Rig(tiny_llama, chunk_rows=32)
+    rig.run(together(generate(rig, [text(0, 2)], 9), generate(rig, [text(50, 94)], 1)))
+    assert rig.batches[:6] == [[2, 30], [1, 16], [1, 16], [1, 16], [1, 16], [1, 1]]
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(tiny_llama):
+    rig = Rig(tiny_llama, chunk_rows=32)
+    rig.run(together(generate(rig, [text(0, 400)], 0), generate(rig, [text(50, 10)], 0)))
+    assert rig.batches[0] == [16, 10]
+
+
+def test_the_prefix_cache_is_exact_to_the_token_and_keeps_salts_apart(tiny_llama):
+    rig = Rig(tiny_llama)
+
+    async def scenario():
+        prompts = [[text(0, 40)], [text(0, 21), text(99, 5)], [text(0, 40)]]
+        hits = [(await generate(rig, prompt, 0))[0] for prompt in prompts]
+        return [*hits, (await generate(rig, [text(0, 40)], 0, Owner("another")))[0]]
+
+    assert rig.run(scenario()) == [0, 21, 39, 0]
+
+
+def test_media_are_encoded_once_and_told_apart_by_content(tiny_llama):
+    rig, encoded = Rig(tiny_llama), []
+
+    def picture(name):
+        async def compute():
+            encoded.append(name)
+            return torch.ones(20, 54) * len(name)
+
+        return Span([0] * 20, Embeds(compute=compute, digest=name.encode()))
+
+    async def scenario():
+        for name, question in [("cat", 1), ("cat", 2), ("rocket", 1)]:
+            await generate(rig, [text(0, 3), picture(name), text(question, 4)], 0)
+
+    rig.run(scenario())
+    assert encoded == ["cat", "rocket"]
+
+
+def test_the_youngest_is_preempted_and_resumes_unchanged(tiny_llama):
+    rig = Rig(tiny_llama, pages=8)
+    results = rig.run(together(*(generate(rig, [text(start, 20)], 60) for start in (0, 50, 100))))
+    assert rig.scheduler.preemptions >= 2
+    expected = logits_alone(tiny_llama, *([text(start, 20), text(0, 60)] for start in (0, 50, 100)))
+    assert all(torch.equal(logits, alone) for (_, logits), alone in zip(results, expected, strict=True))
+    rig.assert_idle()
+
+
+def test_a_stalled_sequence_gives_way_even_to_a_younger_one(tiny_llama):
+    rig = Rig(tiny_llama, pages=8)
+
+    async def scenario():
+        with rig.kv() as stalled:
+            await stalled.feed(text(0, 100))
+            await generate(rig, [text(50, 100)], 0)
+            return (await stalled.feed(text(100, 1))).logits[0]
+
+    assert torch.equal(rig.run(scenario()), logits_alone(tiny_llama, [text(0, 101)])[0])
+
+
+def test_memory_that_cannot_be_freed_is_an_error_and_not_a_wait(tiny_llama):
+    rig = Rig(tiny_llama, pages=8)
+
+    async def scenario():
+        with rig.kv() as edited:
+            await edited.feed(text(0, 100))
+            await edited.shift(0, 1)
+            with pytest.raises(Unavailable):
+                await generate(rig, [text(50, 100)], 0)
+
+    rig.run(scenario())
+    rig.assert_idle()
+
+
+def test_bad_requests_fail_alone(tiny_llama):
+    rig = Rig(tiny_llama, pages=8)
+
+    async def broken():
+        raise OSError("the encoder broke")
+
+    prompts = [
+        Span([9999]),
+        text(0, 200),
+        Span.of(torch.ones(2, 7)),
+        Span([0], Embeds(compute=broken)),
+        text(0, 5),
+    ]
+    *failures, (_, logits) = rig.run(together(*(generate(rig, [prompt], 0) for prompt in prompts)))
+    assert list(map(type, failures)) == [InvalidRequest, LimitExceeded, ValueError, ExceptionGroup]
+    assert torch.equal(logits, logits_alone(tiny_llama, [text(0, 5)])[0])
+    rig.assert_idle()
+
+
+def test_calls_are_batched_by_urgency_and_one_failure_spares_the_rest(tiny_llama):
+    rig, batches = Rig(tiny_llama), []
+
+    def invert(numbers):
+        batches.append(numbers)
+        return [1 / number for number in numbers]
+
+    network = rig.engine.add_network(invert, max_batch=2)
+    buffered, reader, waiting = Owner(), Owner(), Owner()
+    buffered.plays(10)
+    waiting.plays(0)
+    results = rig.run(together(network(buffered, 4), network(reader, 0), network(waiting, 2)))
+    assert batches == [[2, 0], [2], [0], [4]]
+    assert (results[0], type(results[1]), results[2]) == (0.25, ZeroDivisionError, 0.5)

@@ -1,0 +1,136 @@
+"""Each native kernel against its torch twin, for this processor and for one with no vector extensions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from antiphon.kernels.cpu.backend import CpuBackend
+from antiphon.kernels.cpu.machine import build
+from antiphon.kernels.cpu.target import Target
+from antiphon.kernels.paged import Layout, Run, pages_for
+from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.weights import Experts, Norm
+
+TWIN = TorchBackend(torch.device("cpu"), torch.float32)
+ROWS, WIDTHS = st.integers(1, 30) | st.just(101), st.integers(1, 70) | st.sampled_from([128, 300])
+few = settings(max_examples=30)
+
+
+@pytest.fixture(scope="module", params=["host", "portable"])
+def cpu(request):
+    host = Target.host()
+    return CpuBackend(3, host if request.param == "host" else replace(host, cpu="generic", features=""))
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def assert_twins(cpu, network, x, layout=None, tolerance=1e-5):
+    expected = TWIN.compile(network)(x.clone(), layout)
+    scale = max(1.0, float(expected.abs().max()))
+    torch.testing.assert_close(cpu.compile(network)(x, layout), expected, rtol=0, atol=tolerance * scale)
+
+
+@few
+@given(ROWS, WIDTHS, WIDTHS, st.booleans())
+def test_linear(cpu, rows, inputs, outputs, biased):
+    linear = cpu.linear(randn(outputs, inputs), randn(outputs) if biased else None)
+
+    def network(ops, x):
+        return ops.linear(x, linear, ops.linear(x, linear))
+
+    assert_twins(cpu, network, randn(rows, inputs), tolerance=1e-4)
+
+
+def test_the_largest_sums_do_not_overflow(cpu):
+    linear = cpu.linear(torch.ones(3, 20_000))
+    y = cpu.compile(lambda ops, x: ops.linear(x, linear))(
+        torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 20_000)
+    )
+    torch.testing.assert_close(y[:, 0], torch.tensor([20_000.0, -20_000.0, 0.0]), rtol=1e-5, atol=0)
+
+
+def test_quantising_keeps_each_weight_within_half_a_step_of_its_group(cpu):
+    weight = randn(37, 300)
+    weight[:, 0] = 50
+    error = (cpu.linear(weight).matrix(0) - weight).abs()
+    assert error[:, :128].max() <= 50 / 254 + 1e-6
+    assert error[:, 128:].max() <= weight[:, 128:].abs().max() / 254 + 1e-6
+
+
+@few
+@given(ROWS, WIDTHS, st.booleans())
+def test_norm(cpu, rows, width, centred):
+    norm = Norm(randn(width), randn(1, width)[0] if centred else None, 1e-2)
+    assert_twins(cpu, lambda ops, x: ops.norm(x, norm), randn(rows, width) + 1)
+
+
+@few
+@given(ROWS, WIDTHS, st.sampled_from([1, 5, 300]))
+def test_activations(cpu, rows, width, size):
+    x = randn(rows, 2 * width) * size
+    assert_twins(cpu, lambda ops, x: ops.gated_silu(x), x)
+    assert_twins(cpu, lambda ops, x: ops.gelu(x, tanh=True), x)
+    assert_twins(cpu, lambda ops, x: ops.gelu(x, tanh=False), x)
+
+
+@few
+@given(ROWS, st.integers(1, 4), st.integers(1, 40), st.booleans())
+def test_rotate(cpu, rows, heads, half, normed):
+    size, layout = 2 * half, Layout.bidirectional(rows)
+    layout.rotation = randn(rows, size)
+    norm = Norm(randn(size), None, 1e-6) if normed else None
+    assert_twins(
+        cpu, lambda ops, x: ops.rotate(x, 3, heads, size, norm), randn(rows, heads * size + 5), layout
+    )
+
+
+@few
+@given(ROWS, WIDTHS, st.integers(1, 20), st.integers(1, 4), st.booleans())
+def test_experts(cpu, rows, width, count, top_k, renormalise):
+    gate_up, down = cpu.linear(randn(count, 42, width)), cpu.linear(randn(count, width, 21))
+    experts = Experts(randn(count, width) / 4, gate_up, down, min(top_k, count), renormalise)
+    assert_twins(cpu, lambda ops, x: ops.experts(x, experts, x), randn(rows, width), tolerance=3e-4)
+
+
+@few
+@given(
+    st.lists(st.integers(2, 40) | st.just(290), min_size=1, max_size=3),
+    st.sampled_from([(1, 1), (4, 4), (6, 2), (7, 1)]),
+    st.sampled_from([2, 10, 64, 72]),
+    st.sampled_from([{}, {"window": 5}, {"window": 140}, {"memory": True}]),
+)
+def test_attention(cpu, lengths, heads, size, mode):
+    queries, keys = heads
+    pages = np.random.default_rng(0).permutation(60).tolist()
+    runs = [Run(pages[20 * index :][: pages_for(length)], 0, length) for index, length in enumerate(lengths)]
+    stop = np.concatenate([np.arange(1, length + 1) for length in lengths])
+    layout = Layout(runs, np.maximum(stop // 3, 1) if "memory" in mode else stop // 3, stop)
+    store = cpu.kv_store(2, 60, keys, size)
+
+    def network(ops, x):
+        store.keys.fill_(torch.nan)  # What a page's last holder left there must not matter.
+        store.values.fill_(torch.nan)
+        ops.store(x, queries * size, store, 1)
+        return ops.attend(x, queries, store, 1, **mode)
+
+    assert_twins(cpu, network, 2 * randn(sum(lengths), (queries + 2 * keys) * size), layout)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma"), "vpmaddwd"),
+        (Target("x86_64-pc-windows-msvc", "znver4", "+avx,+avx2,+f16c,+avx512bw,+avx512vnni"), "vpdpwssd"),
+        (Target("arm64-apple-darwin", "apple-m1", ""), "smlal"),
+    ],
+    ids=["avx2", "avx512-vnni", "neon"],
+)
+def test_other_processors_get_their_own_dot_product(target, instruction):
+    module, machine = build(target)
+    assert instruction in machine.emit_assembly(module)
