@@ -13,7 +13,7 @@ from antiphon.api.exchange import Current, Lifetime, error_response
 from antiphon.api.fields import Json
 from antiphon.api.metrics import Metrics
 from antiphon.api.service import Service
-from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.errors import AntiphonError, InvalidRequest, NotFound
 
 router = APIRouter()
 _STARTED = int(time.time())
@@ -24,7 +24,7 @@ def _model_card(service: Service, name: str) -> Json:
     return card | {"max_model_len": service.info.max_model_len}
 
 
-@router.get("/health")
+@router.api_route("/health", methods=["GET", "HEAD"])
 async def health(exchange: Current) -> Response:
     exchange.service.worker.check()
     return JSONResponse({"status": "healthy"})
@@ -53,10 +53,8 @@ async def metrics(exchange: Current) -> Response:
 def build_app(service: Service) -> FastAPI:
     async def explain(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            status, error = (
-                error.status_code,
-                InvalidRequest(f"{error.detail}: {request.method} {request.url.path}"),
-            )
+            status, kind = error.status_code, NotFound if error.status_code == 404 else InvalidRequest
+            error = kind(f"{request.method} {request.url.path}: {error.detail.rstrip('.')}.")
             error.status = status
         elif not isinstance(error, AntiphonError):
             error = AntiphonError("The request failed; the server's log has the details.")

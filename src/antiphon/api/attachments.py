@@ -1,16 +1,14 @@
 """Decodes one request's media, and holds their total to the limits."""
 
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from PIL import Image
 
 from antiphon.api.service import Service
 from antiphon.media.audio import audio_from_array, decode_audio
 from antiphon.media.fetch import fetch
-from antiphon.media.image import decode_image, image_from_pil
+from antiphon.media.image import as_pil, decode_image, image_from_pil
 from antiphon.media.video import decode_video, video_from_frames
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest, LimitExceeded
@@ -40,7 +38,7 @@ class Attachments:
         source, most = await self._read(source), self._limits.max_chat_audio_seconds
         if isinstance(source, bytes):
             return self._count_audio(await self._service.decode(decode_audio, source, most))
-        if not (isinstance(source, tuple) and len(source) == 2):
+        if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real)):
             raise InvalidRequest("Audio must be a file, or a pair of samples and their rate.")
         return self._count_audio(await self._service.decode(audio_from_array, *source, most))
 
@@ -49,7 +47,7 @@ class Attachments:
         source = await self._read(source)
         if isinstance(source, bytes):
             return Picture(await self._service.decode(decode_image, source, *sizes), high_detail)
-        image = source if isinstance(source, Image.Image) else Image.fromarray(np.asarray(source))
+        image = await self._service.decode(as_pil, source)
         return Picture(await self._service.decode(image_from_pil, image, *sizes), high_detail)
 
     async def video(self, source: Any) -> Video:

@@ -141,7 +141,9 @@ async def chat_completions(exchange: Current) -> Response:
         for answer in answers:
             yield answer.opening()
         async for answer, event in addressed():
-            for part in answer.parts(event):
+            made = answer.parts(event)
+            # Compressing a clause takes long enough to make other streams stutter.
+            for part in await asyncio.to_thread(list, made) if isinstance(event, AudioDelta) else made:
                 yield part
 
     if body.stream:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from antiphon.api.attachments import Attachments
-from antiphon.api.fields import Fields, GenerationFields
-from antiphon.api.messages import read_messages, read_video_sound
+from antiphon.api.fields import Fields, GenerationFields, Items, Language
+from antiphon.api.messages import ProcessorOptions, read_messages
 from antiphon.api.service import Service
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.requests import ChatRequest
@@ -34,12 +34,15 @@ class ChatBody(GenerationFields):
         "function_call": ("none", "auto"),
         "verbosity": ("medium",),
         "include_reasoning": (True,),
+        "service_tier": ("auto", "default"),
+        "prompt_cache_retention": ("in_memory",),
+        "web_search_options": (),  # Even an empty object asks for a search.
         **dict.fromkeys(
-            """tools functions prediction web_search_options moderation store echo documents chat_template
+            """tools functions prediction prompt_cache_options moderation store echo documents chat_template
             add_special_tokens ref_audio ref_text instructions height width size num_inference_steps
             negative_prompt guidance_scale think max_think_tokens cfg_text_scale cfg_img_scale cfg_interval
             timestep_shift""".split(),  # noqa: SIM905
-            (False,),
+            (False, {}),
         ),
     }
 
@@ -48,14 +51,14 @@ class ChatBody(GenerationFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
+    modalities: Items[Literal["text", "audio"]] | None = Field(None, min_length=1)
     audio: _AudioOptions = _AudioOptions()
     voice: str | None = None
     speaker: str | None = None
-    language: str | None = None
+    language: Language = None
     reasoning_effort: Literal["none"] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -90,12 +93,12 @@ class ChatBody(GenerationFields):
         )
         voice = self._voice(service)
         service.check_prompt_size("chat_template_kwargs", chars=len(str(self.chat_template_kwargs)))
-        attachments = Attachments(service, read_video_sound(self.mm_processor_kwargs))
+        attachments = Attachments(service, self.mm_processor_kwargs.use_audio_in_video)
         return ChatRequest(
             messages=await read_messages(service, self.messages, attachments),
             sampling=sampling,
             voice=voice,
-            language=None if (self.language or "").lower() == "auto" else self.language,
+            language=self.language,
             cache_salt=self.cache_salt,
             template_arguments=({"enable_thinking": False} if self.reasoning_effort else {})
             | self.chat_template_kwargs,

@@ -1,5 +1,6 @@
 """POST /v1/completions."""
 
+import codecs
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from itertools import accumulate
@@ -9,7 +10,7 @@ from fastapi.responses import JSONResponse, Response
 
 from antiphon.api.answers import Choice, Envelope, logprob_number, token_name
 from antiphon.api.exchange import Current
-from antiphon.api.fields import GenerationFields, Json, read_json_body
+from antiphon.api.fields import GenerationFields, Items, Json, read_json_body
 from antiphon.api.merging import merge
 from antiphon.api.service import Service
 from antiphon.types.errors import InvalidRequest, LimitExceeded
@@ -21,9 +22,13 @@ router = APIRouter()
 
 
 class _Body(GenerationFields):
-    unsupported = {**GenerationFields.unsupported, "suffix": (), "modalities": (["text"],)}  # noqa: RUF012
+    unsupported = {  # noqa: RUF012
+        **GenerationFields.unsupported,
+        "modalities": (["text"],),
+        **dict.fromkeys(("suffix", "max_completion_tokens", "top_logprobs", "audio", "voice"), ()),
+    }
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -54,7 +59,8 @@ class _Body(GenerationFields):
 
 
 def _logprobs(logprobs: Sequence[Logprob], offset: int, as_ids: bool) -> Json:
-    lengths = (len(each.piece.decode(errors="ignore")) for each in logprobs)
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # A character may span several tokens.
+    lengths = (len(decoder.decode(each.piece)) for each in logprobs)
     return {
         "tokens": [token_name(each, as_ids) for each in logprobs],
         "token_logprobs": [logprob_number(each) for each in logprobs],
@@ -78,6 +84,7 @@ async def completions(exchange: Current) -> Response:
     envelope = Envelope("cmpl", service.names[0], body, prompts)
     events = await exchange.cleanup.enter_async_context(aclosing(merge([events for _, events in runs])))
     offsets = [0] * (len(runs) * n)
+    unsent_prompts = {index: prompts[index // n] for index in range(len(offsets))}
 
     async def addressed() -> AsyncIterator[tuple[int, Event]]:
         async for prompt, event in events:
@@ -92,9 +99,9 @@ async def completions(exchange: Current) -> Response:
             fields["logprobs"] = _logprobs(choice.logprobs, offsets[index], body.return_tokens_as_token_ids)
         offsets[index] += len(choice.text)
         if body.return_token_ids:
-            fields |= {"token_ids": choice.token_ids} | (
-                {} if body.stream else {"prompt_token_ids": prompts[index // n]}
-            )
+            fields["token_ids"] = choice.token_ids
+            if index in unsent_prompts:
+                fields["prompt_token_ids"] = unsent_prompts.pop(index)
         return fields
 
     async def parts() -> AsyncIterator[tuple[Json, Json]]:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -32,6 +32,14 @@ def error_response(error: AntiphonError, omni: bool) -> Response:
 def _event(payload: Json) -> str:
     # ASCII, because some clients take U+2028 and its like for the end of a line.
     return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+class ByteStream(StreamingResponse):
+    """Raw bytes have no way to tell of an error, except to stop short of the response's end."""
+
+    async def stream_response(self, send: Send) -> None:
+        with suppress(AntiphonError):
+            await super().stream_response(send)
 
 
 @dataclass(frozen=True)
@@ -91,11 +99,13 @@ class Lifetime:
         async def answer() -> None:
             async with AsyncExitStack() as scope["cleanup"]:
                 await self._app(scope, replay.get, noting_the_end)
+            listening.cancel()  # A response that broke off has had no end.
 
         async def noting_the_end(message: Message) -> None:
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 listening.cancel()  # The end of a response looks like a hang-up too.
             await send(message)
+            await asyncio.sleep(0)  # Sending need not pause, and a lost connection shows only in a pause.
 
         async def listen() -> None:
             await receive()

@@ -1,12 +1,13 @@
 """Validates request bodies. A field that we know is honoured or refused, never dropped."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_JSON_VALUES
@@ -14,6 +15,9 @@ from antiphon.types.sampling import SamplingParams
 
 Json = dict[str, Any]
 Unsupported = Mapping[str, tuple[Any, ...]]  # A field, and the values that ask for nothing
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million bad items make a million errors.
+Language = Annotated[str | None, AfterValidator(lambda name: None if name.lower() in ("auto", "") else name)]
 
 _UNSUPPORTED_SAMPLING: Unsupported = {
     "response_format": ({"type": "text"},),
@@ -24,11 +28,13 @@ _UNSUPPORTED_SAMPLING: Unsupported = {
     **dict.fromkeys(
         """structured_outputs guided_json guided_regex guided_choice guided_grammar use_beam_search bad_words
         allowed_token_ids logits_processors truncate_prompt_tokens thinking_token_budget vllm_xargs
-        kv_transfer_params return_stage_metrics prompt_embeds media_io_kwargs""".split(),  # noqa: SIM905
-        (False,),
+        kv_transfer_params return_stage_metrics prompt_embeds media_io_kwargs spaces_between_special_tokens
+        request_id""".split(),  # noqa: SIM905
+        (False, {}),
     ),
     "prompt_logprobs": (),
 }
+_UNION_MEMBER = re.compile(r"\[|^_?[A-Z]|^(str|int)$")  # pydantic puts these among the names of fields.
 
 
 @contextmanager
@@ -54,27 +60,33 @@ class Fields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[Unsupported] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
     @classmethod
     def read(cls, given: Any, where: str = "") -> Self:
-        """Null means absent. `where` is the path to these fields, for messages."""
+        """`where` is the path to these fields, for messages."""
         if not isinstance(given, Mapping):
             raise InvalidRequest(f"`{where or 'The body'}` must be a JSON object.", where or None)
         prefix = f"{where}." if where else ""
         nested = given.get("extra_body")  # Some clients send the SDK's argument as a field.
         given = {**(nested if isinstance(nested, Mapping) else {}), **given}
-        given = {name: value for name, value in given.items() if value is not None}
         for name in sorted(given.keys() & cls.unsupported.keys()):
-            if given[name] not in ("", [], {}, *cls.unsupported[name]):
+            if given[name] not in (None, "", [], *cls.unsupported[name]):
                 raise InvalidRequest(
                     f"`{prefix}{name}` is not supported.", prefix + name, "unsupported_parameter"
                 )
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            problem = error.errors()[0]
-            steps = [
-                str(step) for step in problem["loc"] if "[" not in str(step) and step not in ("str", "int")
-            ]
+            # Of a union's members, the one that got furthest is the one that was meant.
+            problems = error.errors(include_url=False, include_input=False)
+            problem = max(problems, key=lambda each: len(each["loc"]))
+            steps = [str(step)[:100] for step in problem["loc"] if not _UNION_MEMBER.search(str(step))]
             param = prefix + ".".join(steps)
             raise InvalidRequest(f"`{param}`: {problem['msg']}.", param) from error
 
@@ -82,6 +94,7 @@ class Fields(BaseModel):
 class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: Literal[False] = False
 
 
 class SamplingFields(Fields):
@@ -100,8 +113,8 @@ class SamplingFields(Fields):
     max_tokens: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
 
@@ -116,7 +129,7 @@ class GenerationFields(SamplingFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    sampling_params_list: list[dict[str, Any]] = []  # pydantic copies defaults.
+    sampling_params_list: Items[dict[str, Any]] = []  # pydantic copies defaults.
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str = ""

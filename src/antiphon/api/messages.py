@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from pydantic import ConfigDict
+
 from antiphon.api.attachments import Attachments
 from antiphon.api.fields import Fields, blaming
 from antiphon.api.service import Service
@@ -11,6 +13,8 @@ from antiphon.media.fetch import decode_base64
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_MESSAGES
 from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Message, Part
+
+_MAX_PARTS = 4 * MAX_MESSAGES
 
 
 class _Link(Fields):
@@ -47,23 +51,21 @@ class _Message(Fields):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Any] | None = None
+    refusal: str | None = None
     name: str | None = None
     audio: _SpokenAnswer | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-def read_video_sound(options: Any) -> bool:
-    """The one processor option that there is."""
-    if not isinstance(options, dict) or options.keys() - {"use_audio_in_video"}:
-        raise InvalidRequest(
-            "`mm_processor_kwargs` supports only `use_audio_in_video`.", "mm_processor_kwargs"
-        )
-    return bool(options.get("use_audio_in_video"))
+class ProcessorOptions(Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    use_audio_in_video: bool = False
 
 
 def _content(service: Service, message: _Message, where: str) -> list[_Part]:
-    content = message.content
+    content = message.content or message.refusal or message.content
     if not content and message.audio:
         content = service.transcripts.get(message.audio.id or "")
         content = message.audio.transcript if content is None else content
@@ -75,8 +77,6 @@ def _content(service: Service, message: _Message, where: str) -> list[_Part]:
         raise InvalidRequest(f"`{where}.content` is required.", f"{where}.content")
     if not isinstance(content, list):
         return [_Part(type="text", text=content or "")]
-    if len(content) > MAX_MESSAGES:
-        raise LimitExceeded(f"A message is over the limit of {MAX_MESSAGES} parts.", f"{where}.content")
     return [_Part.read(part, f"{where}.content.{index}") for index, part in enumerate(content)]
 
 
@@ -111,6 +111,8 @@ async def read_messages(
     if len(given) > MAX_MESSAGES:
         raise LimitExceeded(f"`messages` is over the limit of {MAX_MESSAGES} messages.", "messages")
     messages = [_Message.read(message, f"messages.{index}") for index, message in enumerate(given)]
+    if sum(len(each.content) for each in messages if isinstance(each.content, list)) > _MAX_PARTS:
+        raise LimitExceeded(f"`messages` is over the limit of {_MAX_PARTS} content parts.", "messages")
     contents = [_content(service, message, f"messages.{index}") for index, message in enumerate(messages)]
     parts = [part for content in contents for part in content]
     texts = [getattr(part, part.type) for part in parts if part.is_text]

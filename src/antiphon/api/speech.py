@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from fastapi import APIRouter
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import Response
 from pydantic import Field
 
 from antiphon.api.chat_request import AudioFormat, VoiceId, voice_name
-from antiphon.api.exchange import Current
+from antiphon.api.exchange import ByteStream, Current
 from antiphon.api.fields import Fields, Json, read_json_body
 from antiphon.api.speech_output import Broadcast, Recording, to_base64
 from antiphon.media.encode import FORMATS
@@ -24,7 +24,11 @@ router = APIRouter()
 class _Body(Fields):
     unsupported = {  # noqa: RUF012
         "language": ("auto", "Auto"),
-        **dict.fromkeys(("instructions", "ref_audio", "ref_text", "task_type", "max_new_tokens"), ()),
+        **dict.fromkeys(
+            """instructions ref_audio ref_text task_type max_new_tokens speaker_embedding x_vector_only_mode
+            extra_params""".split(),  # noqa: SIM905
+            (False, {}),
+        ),
     }
 
     model: str | None = None
@@ -49,7 +53,8 @@ async def speech(exchange: Current) -> Response:
         raise LimitExceeded(
             f"`input` is over the limit of {most:,} characters (--max-speech-chars).", "input"
         )
-    voice = service.voice(body.speaker if body.voice is None else voice_name(body.voice), "voice")
+    is_speaker = body.voice is None and body.speaker is not None
+    voice = service.voice(*((body.speaker, "speaker") if is_speaker else (voice_name(body.voice), "voice")))
     format = body.response_format or ("wav" if service.omni else "mp3")
     _, events = await exchange.start(SpeechRequest(text=body.input, voice=voice, seed=body.seed))
     deltas = (event async for event in events if isinstance(event, AudioDelta))
@@ -74,7 +79,7 @@ async def speech(exchange: Current) -> Response:
     if body.stream_format == "sse" or (body.stream and not body.stream_format):
         return exchange.event_stream(payloads(), ends_with_done=False)
     if body.stream_format == "audio" or format.startswith("pcm"):  # Raw samples have no size to wait for.
-        return StreamingResponse(pieces(), media_type=FORMATS[format].media_type)
+        return ByteStream(pieces(), media_type=FORMATS[format].media_type)
     recording = Recording(format, body.sample_rate, body.speed)
     async for delta in deltas:
         recording.add(delta)

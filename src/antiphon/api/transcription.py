@@ -1,6 +1,7 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations."""
 
 import html
+import logging
 import math
 import zlib
 from collections.abc import AsyncIterator, Sequence
@@ -12,28 +13,30 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from antiphon.api.exchange import Current, Exchange
-from antiphon.api.fields import Fields, Json, blaming
+from antiphon.api.fields import Fields, Json, Language, blaming
 from antiphon.media.audio import decode_audio
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import Segment
 from antiphon.types.requests import TranscriptionRequest
 
 router = APIRouter()
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # A bad form is told to its sender.
 
 
 class _Form(Fields):
     unsupported = {  # noqa: RUF012
         "chunking_strategy": ("auto",),
-        "to_language": ("en",),
         **dict.fromkeys(
             """include keywords languages known_speaker_names known_speaker_references top_p top_k min_p
-            frequency_penalty presence_penalty repetition_penalty max_completion_tokens""".split(),  # noqa: SIM905
+            frequency_penalty presence_penalty repetition_penalty max_completion_tokens hotwords
+            vllm_xargs""".split(),  # noqa: SIM905
             (),
         ),
     }
 
     model: str | None = None
-    language: str | None = None
+    language: Language = None
+    to_language: Literal["en"] | None = None
     prompt: str = ""
     temperature: float = Field(0.0, ge=0, le=2)
     seed: int | None = None
@@ -104,6 +107,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
     service.check_model(form.model)
     if not service.info.hears:
         raise InvalidRequest("This model cannot hear: start the server with --asr-model.", "model")
+    translate = translate or bool(form.to_language)
     timestamps = form.response_format not in ("json", "text")
     if form.stream and timestamps:
         raise InvalidRequest("`stream` needs `response_format` to be json or text.", "stream")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import ExifTags, Image
 
 from antiphon.media.sniff import unreadable
@@ -36,6 +37,23 @@ def decode_image(data: bytes, max_pixels: int, max_side: int) -> Pixels:
             return _to_pixels(image, size)
     except (*_DECODER_ERRORS, ArithmeticError, struct.error) as error:
         raise unreadable(data, "picture", "JPEG, PNG, WebP, GIF, AVIF, TIFF or BMP") from error
+
+
+def as_pil(picture: ArrayLike | Image.Image) -> Image.Image:
+    """An array may be grey, RGB or RGBA, with values to 255 or floats to 1."""
+    if isinstance(picture, Image.Image):
+        return picture
+    expected = "A picture or a video frame must be numbers shaped (height, width, 3)"
+    try:
+        values = np.asarray(picture)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"{expected}.") from error
+    is_shaped = values.ndim == 2 or values.shape[2:] in ((3,), (4,))
+    if not is_shaped or values.dtype.kind not in "fiu" or not values.size:
+        raise InvalidRequest(f"{expected}, not {values.shape}.")
+    if values.dtype.kind == "f":
+        values = np.nan_to_num(values * 255 if values.max() <= 1 else values).round()
+    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
 
 
 def image_from_pil(image: Image.Image, max_pixels: int, max_side: int) -> Pixels:

@@ -1,7 +1,7 @@
 """Samples frames evenly from a video."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 
 import av
@@ -11,7 +11,7 @@ from PIL import Image
 
 from antiphon.media.audio import decode_sound_track
 from antiphon.media.container import decode_packet, open_container, read_packets
-from antiphon.media.image import fit_within, image_from_pil
+from antiphon.media.image import as_pil, fit_within, image_from_pil
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.limits import Limits
 from antiphon.types.parts import Pixels, Video
@@ -65,26 +65,15 @@ def video_from_frames(
     frames: np.ndarray | Sequence[np.ndarray | Image.Image], limits: Limits, *, max_frames: int, max_side: int
 ) -> Video:
     """Takes PIL images or arrays shaped (height, width, 3), with values to 255 or floats to 1."""
-    if not len(frames):
+    if not isinstance(frames, Sized) or not len(frames):
         raise InvalidRequest("The video has no frames.")
     _check_frame_count(len(frames), limits)
     count = max(1, min(len(frames), max_frames))
     chosen = [frames[(2 * span + 1) * len(frames) // (2 * count)] for span in range(count)]
-    kept = tuple(image_from_pil(_to_image(frame), limits.max_video_pixels, max_side) for frame in chosen)
+    kept = tuple(image_from_pil(as_pil(frame), limits.max_video_pixels, max_side) for frame in chosen)
     if len({pixels.shape for pixels in kept}) > 1:
         raise InvalidRequest("The frames of a video must all be the same size.")
     return Video(kept, len(frames) / BARE_FRAMES_PER_SECOND)
-
-
-def _to_image(frame: np.ndarray | Image.Image) -> Image.Image:
-    if isinstance(frame, Image.Image):
-        return frame
-    values = np.asarray(frame)
-    if values.ndim != 3 or values.shape[2] not in (3, 4) or values.dtype.kind not in "fiu" or not values.size:
-        raise InvalidRequest(f"A video frame must be numbers shaped (height, width, 3), not {values.shape}.")
-    if values.dtype.kind == "f":
-        values = np.nan_to_num(values * 255 if values.max() <= 1 else values).round()
-    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
 
 
 def _video_stream(container: InputContainer) -> av.VideoStream:

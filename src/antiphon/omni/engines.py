@@ -4,9 +4,10 @@ import asyncio
 import logging
 import threading
 import uuid
+import weakref
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import fields
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from antiphon.omni.outputs import Gatherer, OmniOutput
 from antiphon.omni.prompts import Prompt, read_prompt
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
-from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.errors import AntiphonError, InvalidRequest, LoadError
 from antiphon.types.limits import Limits, MediaAccess
 from antiphon.types.sampling import SamplingParams
 
@@ -26,9 +27,16 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 def _first_stage(sampling: Sampling) -> SamplingParams:
     first, *later = [sampling] if isinstance(sampling, SamplingParams) else sampling or [SamplingParams()]
+    if not isinstance(first, SamplingParams):
+        raise InvalidRequest("Sampling must be given as `SamplingParams`.", "sampling_params_list")
     if any(stage != SamplingParams() for stage in later):
         raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
     return first
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    with closing(loop):
+        loop.run_forever()
 
 
 class _Base:
@@ -38,6 +46,8 @@ class _Base:
             kind(**{field.name: flags.pop(field.name) for field in fields(kind) if field.name in flags})
             for kind in (Limits, MediaAccess)
         )
+        if unknown := sorted(flags.keys() - {field.name for field in fields(EngineConfig)}):
+            raise LoadError(f"`{unknown[0]}` is not a supported flag.")
         worker = WorkerClient(EngineConfig(model and str(model), **flags))
         self._service = Service(worker, limits, access)  # type: ignore[arg-type]
         try:
@@ -102,7 +112,8 @@ class Omni(_Base):
         super().__init__(model, **flags)
         # A loop of its own, so that it also works where one is already running, as in a notebook.
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="omni", daemon=True).start()
+        threading.Thread(target=_run_until_stopped, args=[self._loop], name="omni", daemon=True).start()
+        weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
 
     def generate(
         self,
@@ -113,7 +124,7 @@ class Omni(_Base):
         use_tqdm: bool = True,
     ) -> list[OmniOutput] | Iterator[OmniOutput]:
         """One output for each prompt and modality. A prompt that fails gets one output, with `error` set."""
-        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         outputs = self._outputs(batch, _first_stage(sampling_params_list), use_tqdm)
         if py_generator:
             return outputs

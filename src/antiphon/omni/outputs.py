@@ -77,9 +77,10 @@ class Gatherer:
         for index, (choice, audio) in enumerate(zip(self._choices, self._audio, strict=True)):
             sound = torch.cat([torch.zeros(0), *audio]) if join_audio else list(audio)
             extras = {"audio": sound, "sr": OUTPUT_RATE} if kind == "audio" else {}
+            reason = choice.reason or ("abort" if finished else None)
             outputs.append(
                 CompletionOutput(
-                    index, choice.text, list(choice.token_ids), list(choice.logprobs), choice.reason, extras
+                    index, choice.text, list(choice.token_ids), list(choice.logprobs), reason, extras
                 )
             )
         return OmniOutput(self._request_id, kind, _STAGES[kind], finished, outputs, self._prompt)
