@@ -5,9 +5,9 @@ from argparse import Namespace
 
 import numpy as np
 
+import antiphon
 from antiphon.cli.flags import values_for
 from antiphon.media.encode import FORMATS, encode_audio
-from antiphon.omni.engines import AsyncOmni
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.sampling import SamplingParams
@@ -19,19 +19,22 @@ def _check(flags: Namespace) -> None:
     if not (flags.question.strip() or files):
         raise InvalidRequest("Give a question, or a file with --audio, --image or --video.")
     for path in files:
-        if not path.is_file():
+        if not path.exists():
             raise InvalidRequest(f"There is no file {path}.")
     if flags.speak and flags.speak.suffix[1:].lower() not in FORMATS:
         raise InvalidRequest(f"The name given to --speak must end in one of .{', .'.join(FORMATS)}.")
+    if flags.speak and flags.speak.is_dir():
+        raise InvalidRequest(f"{flags.speak} is a folder.")
     if flags.speak and not flags.speak.parent.is_dir():
         raise InvalidRequest(f"There is no folder {flags.speak.parent}.")
 
 
-async def _converse(omni: AsyncOmni, flags: Namespace, sampling: SamplingParams) -> None:
+async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: SamplingParams) -> None:
+    hears = flags.asr_model != "none" if flags.asr_model else not flags.model
     prompt = {
         "messages": [{"role": "user", "content": flags.question}],
         "multi_modal_data": {"image": flags.image, "audio": flags.audio, "video": flags.video},
-        "mm_processor_kwargs": {"use_audio_in_video": not flags.model or bool(flags.asr_model)},
+        "mm_processor_kwargs": {"use_audio_in_video": hears},
         "modalities": ["text", "audio"] if flags.speak else ["text"],
     }
     printed = 0
@@ -50,5 +53,5 @@ async def _converse(omni: AsyncOmni, flags: Namespace, sampling: SamplingParams)
 def ask(flags: Namespace) -> None:
     _check(flags)
     sampling = SamplingParams(**values_for(SamplingParams, flags))
-    with AsyncOmni(**values_for(EngineConfig, flags)) as omni:
+    with antiphon.AsyncOmni(**values_for(EngineConfig, flags)) as omni:
         asyncio.run(_converse(omni, flags, sampling))

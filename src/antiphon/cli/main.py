@@ -1,5 +1,6 @@
 """The entry point."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -14,5 +15,10 @@ def main() -> None:
         getattr(import_module(f"antiphon.cli.{flags.command}"), flags.command)(flags)
     except AntiphonError as error:
         sys.exit(f"antiphon: {error.message}")
+    except BrokenPipeError:  # As under `head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        sys.exit(f"antiphon: {error}.")
     except KeyboardInterrupt:
         sys.exit(130)

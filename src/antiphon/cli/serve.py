@@ -14,8 +14,10 @@ from antiphon.api.service import Service
 from antiphon.cli.flags import values_for
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
-from antiphon.types.errors import LoadError
+from antiphon.types.errors import AntiphonError, LoadError
 from antiphon.types.limits import Limits, MediaAccess
+
+_GRACE_SECONDS = 3  # For requests under way to finish
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -24,16 +26,16 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
-    except (OSError, OverflowError) as error:
-        raise LoadError(f"Cannot listen on {host}, port {port}: {error}.") from error
-    listener.setsockopt(
-        socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-    )  # Connections inherit it; tokens are small.
+    except (OSError, OverflowError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0].rstrip(".")
+        raise LoadError(f"Cannot listen on {host}, port {port}: {cause}.") from error
+    # Connections inherit it; tokens are small.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
-def _greeting(service: Service, listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
+def _greeting(service: Service, address: tuple[str, int]) -> str:
+    host, port = address[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def post(route: str, body: object) -> str:
@@ -53,30 +55,41 @@ def _greeting(service: Service, listener: socket.socket) -> str:
     return "\n".join([f"\nAntiphon is serving {service.names[0]} at {url}/v1", "Try:", *examples, ""])
 
 
-async def _run(service: Service, listener: socket.socket) -> None:
-    config = uvicorn.Config(
-        build_app(service), log_level="warning", lifespan="off", timeout_graceful_shutdown=5
-    )
-    server = uvicorn.Server(config)
+class _Server(uvicorn.Server):
+    """Answers while the model loads. When told to stop, it ends requests by ways that print nothing."""
 
-    async def announce() -> None:
+    def __init__(self, service: Service) -> None:
+        super().__init__(uvicorn.Config(build_app(service), log_level="warning", lifespan="off"))
+        self._service = service
+        self.failure: AntiphonError | None = None
+
+    async def _announce(self) -> None:
         try:
-            await asyncio.wrap_future(service.worker.ready)
-            print(_greeting(service, listener), flush=True)
-        except Exception:
-            server.should_exit = True
-            raise
+            await asyncio.wrap_future(self._service.worker.ready)
+            print(_greeting(self._service, self.servers[0].sockets[0].getsockname()), flush=True)
+        except AntiphonError as error:
+            self.failure, self.should_exit = error, True
 
-    announcing = asyncio.create_task(announce())
-    await server.serve([listener])
-    if announcing.done():
-        announcing.result()
+    async def main_loop(self) -> None:
+        announcing = asyncio.create_task(self._announce())
+        await super().main_loop()
+        announcing.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=_GRACE_SECONDS)
+        self._service.worker.close()  # Whoever still reads gets an error.
+        await asyncio.wait([draining], timeout=1)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([draining, *self.server_state.tasks])
 
 
 def serve(flags: Namespace) -> None:
     config, listener = EngineConfig(**values_for(EngineConfig, flags)), _listen(flags.host, flags.port)
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
     with contextlib.closing(WorkerClient(config)) as worker:
-        asyncio.run(
-            _run(Service(worker, limits, access, tuple(flags.served_model_name), flags.omni), listener)
-        )
+        server = _Server(Service(worker, limits, access, tuple(flags.served_model_name), flags.omni))
+        asyncio.run(server.serve([listener]))
+    if server.failure:
+        raise server.failure
