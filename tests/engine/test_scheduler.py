@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 import torch
@@ -134,3 +135,16 @@ def test_calls_are_batched_by_urgency_and_one_failure_spares_the_rest(tiny_llama
     results = rig.run(together(network(buffered, 4), network(reader, 0), network(waiting, 2)))
     assert batches == [[2, 0], [2], [0], [4]]
     assert (results[0], type(results[1]), results[2]) == (0.25, ZeroDivisionError, 0.5)
+
+
+def test_a_backlog_of_calls_does_not_stop_decoding(tiny_llama):
+    rig, steps_before = Rig(tiny_llama), []
+
+    def encode(tiles):
+        steps_before.append(len(rig.batches))
+        time.sleep(0.02)
+        return tiles
+
+    network, owner = rig.engine.add_network(encode), Owner()
+    rig.run(together(generate(rig, [text(0, 2)], 400), *(network(owner, tile) for tile in range(5))))
+    assert steps_before[0] < steps_before[-1]

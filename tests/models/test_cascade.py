@@ -141,7 +141,7 @@ def test_speech_after_long_pauses_is_heard_and_timed(cascade):
     first, second, last = (
         "Good morning to you all.",
         "The train is late again.",
-        "The secret word is elephant.",
+        "My secret word is elephant.",
     )
     sounds = [
         say(cascade, first),

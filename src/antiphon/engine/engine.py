@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -19,7 +20,7 @@ _SETTLE_TURNS = 5
 _CALL_LEAD = 0.02  # A call usually finishes what a decoder began, so it wins a near tie.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Call(Generic[In, Out]):
     item: In
     deadline: float
@@ -43,13 +44,12 @@ class Batcher(Generic[In, Out]):
         self._wake()
         return await call.done
 
-    def deadline(self) -> float | None:
-        self._calls = sorted(
-            (call for call in self._calls if not call.done.done()), key=lambda call: call.deadline
-        )
-        return self._calls[0].deadline if self._calls else None
+    def pending(self) -> list[_Call[In, Out]]:
+        self._calls = [call for call in self._calls if not call.done.done()]
+        return self._calls
 
     def step(self) -> bool:
+        self._calls.sort(key=lambda call: call.deadline)
         self._answer(self._calls[: self._max_batch])
         return True
 
@@ -92,9 +92,22 @@ class Engine:
         while True:
             for _ in range(_SETTLE_TURNS):
                 await asyncio.sleep(0)
-            deadlines = {queue: due for queue in self._queues if (due := queue.deadline()) is not None}
-            if not any(queue.step() for queue in sorted(deadlines, key=deadlines.__getitem__)):
+            busy = [queue for queue in self._queues if queue.pending()]
+            busy.sort(key=lambda queue: min(work.deadline for work in queue.pending()))
+            if not any(map(_take_turn, busy)):
                 self._work.clear()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(STALLED_SECONDS / 4 if deadlines else None):
+                with contextlib.suppress(TimeoutError):  # Memory also comes free when its holder stalls.
+                    async with asyncio.timeout(STALLED_SECONDS / 4 if busy else None):
                         await self._work.wait()
+
+
+def _take_turn(queue: Scheduler | Batcher[Any, Any]) -> bool:
+    """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
+    started = time.monotonic()
+    if not queue.step():
+        return False
+    now = time.monotonic()
+    spent = now - started
+    for work in queue.pending():
+        work.deadline = max(work.deadline, min(work.deadline + 2 * spent, now + spent))
+    return True

@@ -76,17 +76,17 @@ class Scheduler:
         self._feeds.append(feed)
         self.wake()
 
-    def deadline(self) -> float | None:
+    def pending(self) -> list[Feed]:
         for feed in self._feeds:
             if feed.sequence not in self.sequences:  # Closed while it waited
                 feed.done.cancel()
         self._feeds = [feed for feed in self._feeds if not feed.done.done()]
         self.waiting = min(self.waiting, len(self._feeds))
-        return min((feed.deadline for feed in self._feeds), default=None)
+        return self._feeds
 
     def step(self) -> bool:
         """Run one batch. False if every feed is waiting for memory."""
-        started, chunks = time.monotonic(), self._schedule()
+        chunks = self._schedule()
         try:
             self._answer(chunks, self._run(chunks))
         except Exception as error:
@@ -96,9 +96,6 @@ class Scheduler:
         now = time.monotonic()
         for chunk in chunks:
             chunk.feed.sequence.last_step = now
-        if chunks:
-            for feed in self._feeds:  # This decoder has had its turn, and other networks get theirs.
-                feed.deadline = max(feed.deadline, min(feed.deadline + STALLED_SECONDS, started))
         return bool(chunks) or any(feed.done.done() for feed in self._feeds)
 
     def _schedule(self) -> list[_Chunk]:

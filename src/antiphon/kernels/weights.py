@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 PANEL = 16  # Output columns stored side by side: one vector of results.
 GROUP = 128  # Inputs that share a scale.
 DEPTH_STEP = 8  # Inputs that the innermost loop takes at once.
-_SLAB_VALUES = 2**20  # Quantising in slabs keeps the float copy small.
+_SLAB_VALUES = 2**18  # Quantising in slabs keeps the float copy small.
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -77,7 +77,11 @@ def quantize(weight: Tensor, bias: Tensor | None, allocate: Callable[[int], Tens
     panels, depth = round_up(outputs, PANEL) // PANEL, round_up(inputs, DEPTH_STEP)
     groups = round_up(depth, GROUP) // GROUP
     values = allocate(experts * panels * depth * PANEL).view(experts, panels, depth // 2, PANEL, 2)
-    scales = torch.empty(experts, panels, groups, PANEL, device=values.device)
+    scales = (
+        allocate(experts * panels * groups * PANEL * 4)
+        .view(torch.float32)
+        .view(experts, panels, groups, PANEL)
+    )
     slab_panels = max(1, _SLAB_VALUES // (depth * PANEL))
     for expert in range(experts):
         for start in range(0, panels, slab_panels):

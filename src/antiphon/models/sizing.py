@@ -10,7 +10,7 @@ from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
 
 _WORKING_BYTES = 400 * 2**20  # Activations, media and a voice
-_CPU_CACHE_BYTES = 768 * 2**20  # A laptop has other uses for its memory.
+_CPU_CACHE_BYTES = 512 * 2**20  # A laptop has other uses for its memory.
 _SHORTEST_CONTEXT = 512
 
 
@@ -46,7 +46,8 @@ def plan(
     if needed > free:
         raise LoadError(
             f"{name} does not fit: it needs {_gigabytes(needed)} of memory "
-            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free."
+            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free"
+            + ("." if backend.device.type == "cpu" else " on the GPU; --device cpu may have more.")
         )
     room = (config.kv_cache_memory_bytes or max(least, 0.8 * (free - fixed))) / max(len(flexible), 1)
 

@@ -64,8 +64,10 @@ class Checkpoint:
         return self.read(name).to(self.backend.device, self.backend.dtype, copy=True)
 
     def table(self, name: str) -> Tensor:
-        """An embedding table. It is only looked up, so it keeps the size that it was stored in."""
-        return self.read(f"{name}.weight").to(self.backend.device, copy=True)
+        """An embedding table. It is only looked up, so it is never widened to the activations' type."""
+        table = self.read(f"{name}.weight")
+        dtype = torch.float16 if self.backend.quantized and table.dtype == torch.float32 else table.dtype
+        return table.to(self.backend.device, dtype, copy=True)
 
     def norm(self, name: str, eps: float) -> Norm:
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self else None

@@ -10,7 +10,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
-from antiphon.engine.engine import Engine
+from antiphon.engine.engine import Batcher, Engine
 from antiphon.models.hub import explaining, read_json
 from antiphon.models.roles import Speaker
 from antiphon.runtime.scope import Scope
@@ -19,6 +19,7 @@ from antiphon.types.parts import Samples
 
 _REPOSITORY = "rhasspy/piper-voices"
 _OTHER_VOICES_KEPT = 4
+_SENTENCE_PAUSE = 0.2  # Seconds
 _VOLUME = 0.9  # Headroom for resampling
 
 logging.getLogger("piper").setLevel(logging.ERROR)  # It warns of every phoneme that a voice lacks.
@@ -56,12 +57,11 @@ class Catalogue:
         return Path(hf_hub_download(_REPOSITORY, self._remote[name])), settings
 
 
-def _synthesize(utterances: list[_Utterance]) -> list[Samples]:
-    nothing = np.zeros(0, dtype=np.float32)
-    return [
-        np.concatenate([nothing, *(chunk.audio_float_array for chunk in voice.synthesize(text, settings))])
-        for voice, text, settings in utterances
-    ]
+def _synthesize(voice: PiperVoice, clause: str, settings: SynthesisConfig) -> Samples:
+    # The network stops with the last sound, so sentences would otherwise run into each other.
+    pause = _SENTENCE_PAUSE if clause.rstrip("\"'”’)").endswith((*".!?…。！？",)) else 0
+    sentences = [chunk.audio_float_array for chunk in voice.synthesize(clause, settings)]
+    return np.concatenate([*sentences, np.zeros(int(pause * voice.config.sample_rate), dtype=np.float32)])
 
 
 class PiperVoices:
@@ -72,7 +72,9 @@ class PiperVoices:
         self._default = self._load(self.names[0])
         self._load_other = lru_cache(_OTHER_VOICES_KEPT)(self._load)
         self._loading = asyncio.Lock()
-        self._synthesize = engine.add_network(_synthesize)
+        self._synthesize: Batcher[_Utterance, Samples] = engine.add_network(
+            lambda utterances: [_synthesize(*each) for each in utterances]
+        )
 
     def _load(self, name: str) -> PiperVoice:
         options = onnxruntime.SessionOptions()
