@@ -39,7 +39,7 @@ def decode_image(data: bytes, max_pixels: int, max_side: int) -> Pixels:
         raise unreadable(data, "picture", "JPEG, PNG, WebP, GIF, AVIF, TIFF or BMP") from error
 
 
-def as_pil(picture: ArrayLike | Image.Image) -> Image.Image:
+def as_pil(picture: ArrayLike | Image.Image, allow_grey: bool = True) -> Image.Image:
     """An array may be grey, RGB or RGBA, with values to 255 or floats to 1."""
     if isinstance(picture, Image.Image):
         return picture
@@ -48,7 +48,7 @@ def as_pil(picture: ArrayLike | Image.Image) -> Image.Image:
         values = np.asarray(picture)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"{expected}.") from error
-    is_shaped = values.ndim == 2 or values.shape[2:] in ((3,), (4,))
+    is_shaped = (allow_grey and values.ndim == 2) or values.shape[2:] in ((3,), (4,))
     if not is_shaped or values.dtype.kind not in "fiu" or not values.size:
         raise InvalidRequest(f"{expected}, not {values.shape}.")
     if values.dtype.kind == "f":

@@ -70,7 +70,8 @@ def video_from_frames(
     _check_frame_count(len(frames), limits)
     count = max(1, min(len(frames), max_frames))
     chosen = [frames[(2 * span + 1) * len(frames) // (2 * count)] for span in range(count)]
-    kept = tuple(image_from_pil(as_pil(frame), limits.max_video_pixels, max_side) for frame in chosen)
+    images = (as_pil(frame, allow_grey=False) for frame in chosen)  # Or one picture's rows would be frames.
+    kept = tuple(image_from_pil(image, limits.max_video_pixels, max_side) for image in images)
     if len({pixels.shape for pixels in kept}) > 1:
         raise InvalidRequest("The frames of a video must all be the same size.")
     return Video(kept, len(frames) / BARE_FRAMES_PER_SECOND)
