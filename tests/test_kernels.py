@@ -82,11 +82,20 @@ def test_activations(cpu, rows, width, size):
 @few
 @given(ROWS, st.integers(1, 4), st.integers(1, 40), st.booleans())
 def test_rotate(cpu, rows, heads, half, normed):
-    size, layout = 2 * half, Layout.bidirectional(rows)
+    size, layout = 2 * half, Layout.bidirectional([rows])
     layout.rotation = randn(rows, size)
     norm = Norm(randn(size), None, 1e-6) if normed else None
     assert_twins(
         cpu, lambda ops, x: ops.rotate(x, 3, heads, size, norm), randn(rows, heads * size + 5), layout
+    )
+
+
+@few
+@given(ROWS, WIDTHS, WIDTHS)
+def test_gate(cpu, rows, width, outputs):
+    linear, weight = cpu.linear(randn(outputs, width)), randn(1, width)
+    assert_twins(
+        cpu, lambda ops, x: ops.gate(ops.linear(x, linear), x, weight), randn(rows, width), tolerance=1e-4
     )
 
 

@@ -1,12 +1,15 @@
 """The handle through which model code uses a decoder."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Self
+
+from torch import Tensor
 
 from antiphon.engine.owner import Owner
 from antiphon.engine.scheduler import Feed, Output, Scheduler, missing_embeds
 from antiphon.engine.sequence import CachedSequence
-from antiphon.engine.span import Embeds, Mask, Span, rows_of
+from antiphon.engine.span import Embeds, Mask, Span, axes, rows_of, shifted
 from antiphon.kernels.paged import pages_for
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 
@@ -46,6 +49,12 @@ class Kv:
         assert outputs <= len(self) - max(before, self._sequence.memory_rows)
         return await self._compute(outputs, write_from=len(self), is_first=before == 0)
 
+    async def tapped(self, indices: Sequence[int]) -> Tensor:
+        """These rows' states at the decoder's tap. They are cached, so a prefix hit supplies them too."""
+        if self._sequence.computed < len(self):
+            await self._compute(0, write_from=len(self))
+        return self._scheduler.decoder.tapped(self._sequence.pages, indices)
+
     def fork(self) -> "Kv":
         """A copy that shares pages with this one until either writes to them."""
         other = Kv(self._scheduler, self._owner)
@@ -71,12 +80,12 @@ class Kv:
         sequence = self._sequence
         self._scheduler.decoder.turn(sequence.pages, range(start, len(self)), distance)
         sequence.rows[start:] = [
-            row._replace(position=row.position + distance) for row in sequence.rows[start:]
+            row._replace(position=shifted(row.position, distance)) for row in sequence.rows[start:]
         ]
         self._count_positions()
 
     def _count_positions(self) -> None:
-        self.next_position = max((row.position for row in self._sequence.rows), default=-1) + 1
+        self.next_position = max((max(axes(row.position)) for row in self._sequence.rows), default=-1) + 1
 
     async def _edit(self, start: int) -> None:
         await self._compute(0, write_from=start)
@@ -90,7 +99,7 @@ class Kv:
         elif not all(0 <= token < decoder.vocabulary for token in span.tokens):
             raise InvalidRequest(f"Token ids must be between 0 and {decoder.vocabulary - 1}.", "prompt")
         rows = rows_of(span, self.next_position)
-        next_position = max([self.next_position, *(row.position + 1 for row in rows)])
+        next_position = max([self.next_position, *(max(axes(row.position)) + 1 for row in rows)])
         # One page is spare, for copying a shared page before writing to it.
         if next_position > decoder.max_positions or pages_for(len(self) + len(rows)) >= decoder.pages:
             raise LimitExceeded(f"The sequence is over the limit of {decoder.max_positions} tokens.")
@@ -101,9 +110,9 @@ class Kv:
         self.next_position = next_position
 
     def _check_shape(self, embeds: Embeds, rows: int) -> None:
-        expected = (rows, self._scheduler.decoder.width)
-        if embeds.rows is not None and embeds.rows.shape != expected:
-            raise ValueError(f"Embeds are shaped {tuple(embeds.rows.shape)}, not {expected}.")
+        expected = [(rows, width) for width in self._scheduler.decoder.input_widths]
+        if embeds.rows is not None and embeds.rows.shape not in expected:
+            raise ValueError(f"Embeds are shaped {tuple(embeds.rows.shape)}, not {expected[0]}.")
 
     async def _fill(self, embeds: Embeds) -> None:
         assert embeds.compute

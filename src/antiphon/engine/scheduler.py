@@ -9,10 +9,11 @@ from itertools import groupby
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from antiphon.engine.pages import PagePool
 from antiphon.engine.sequence import CachedSequence
-from antiphon.engine.span import Embeds, Row
+from antiphon.engine.span import Embeds, Row, axes
 from antiphon.kernels.paged import Run
 from antiphon.nn.decoder import Decoder
 from antiphon.types.errors import Unavailable
@@ -177,7 +178,13 @@ class Scheduler:
             else:
                 assert embeds.rows is not None
                 pieces.append(embeds.rows[sources])
-        return torch.cat(pieces)
+        widest = max(piece.shape[1] for piece in pieces)
+        return torch.cat(
+            [
+                pad(piece, (0, widest - piece.shape[1])) if piece.shape[1] < widest else piece
+                for piece in pieces
+            ]
+        )
 
     def _run(self, chunks: list[_Chunk]) -> dict[Feed, Tensor]:
         chunks = [chunk for chunk in chunks if chunk.run.rows]
@@ -188,11 +195,13 @@ class Scheduler:
         if not chunks:
             return {}
         places = [
-            (row.position, chunk.feed.sequence.memory_rows, index + 1 + row.sees_ahead)
+            (chunk.feed.sequence.memory_rows, index + 1 + row.sees_ahead, *axes(row.position))
             for chunk in chunks
             for index, row in enumerate(chunk.rows, chunk.run.start)
         ]
-        positions, first, stop = np.array(places, dtype=np.int64).T.copy()
+        columns = np.array(places, dtype=np.int64).T.copy()
+        first, stop = columns[:2]
+        positions = columns[2] if (columns[2:] == columns[2]).all() else columns[2:].T
         hidden = self.decoder.forward(
             self._inputs(chunks), positions, [chunk.run for chunk in chunks], first, stop
         )

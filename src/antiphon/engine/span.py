@@ -8,6 +8,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+Position = int | tuple[int, int, int]  # One number, or time, height and width
+
+
+def axes(position: Position) -> tuple[int, ...]:
+    return (position,) * 3 if isinstance(position, int) else position
+
+
+def shifted(position: Position, distance: int) -> Position:
+    if isinstance(position, int):
+        return position + distance
+    return position[0] + distance, position[1] + distance, position[2] + distance
+
 
 def content_hash(*parts: Any) -> bytes:
     """A digest of byte strings or contiguous arrays."""
@@ -27,24 +39,27 @@ class Mask(enum.Enum):
 
 @dataclass(eq=False)
 class Embeds:
-    """Input rows that are not tokens. `compute` runs only if the prefix cache cannot supply them."""
+    """Input rows that are not tokens. `compute` runs only if the prefix cache cannot supply them.
+
+    `digest` is of what they are made from. Without it, they and all later rows are never shared.
+    """
 
     rows: Tensor | None = None
     compute: Callable[[], Awaitable[Tensor]] | None = None
-    digest: bytes | None = (
-        None  # Of what they are made from. Without it, they and later rows are never shared.
-    )
+    digest: bytes | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
     tokens: Sequence[int]  # With `embeds`, one stand-in a row, for usage counts and penalties
     embeds: Embeds | None = None
-    positions: Sequence[int] | None = None  # By default, counting on from the largest so far
+    positions: Sequence[Position] | None = None  # By default, counting on from the largest so far
     mask: Mask = Mask.CAUSAL
 
     @classmethod
-    def of(cls, rows: Tensor, positions: Sequence[int] | None = None, mask: Mask = Mask.CAUSAL) -> "Span":
+    def of(
+        cls, rows: Tensor, positions: Sequence[Position] | None = None, mask: Mask = Mask.CAUSAL
+    ) -> "Span":
         return cls([0] * len(rows), Embeds(rows), positions, mask)
 
 
@@ -53,7 +68,7 @@ class Row(NamedTuple):
 
     source: int  # A token, or an index into `embeds`
     embeds: Embeds | None
-    position: int
+    position: Position
     sees_ahead: int
     key: Hashable | None  # What the prefix cache knows it by
 

@@ -17,7 +17,7 @@ Rows = TypeVar("Rows")
 
 
 class Ops(Protocol[Rows]):
-    """Operations on (rows, width) activations. `rotate` and the activations may reuse their input."""
+    """Operations on (rows, width) activations. `rotate`, `gate` and the activations may reuse their input."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
@@ -27,6 +27,9 @@ class Ops(Protocol[Rows]):
 
     def gated_silu(self, x: Rows) -> Rows:
         """SiLU of the left half, times the right half."""
+
+    def gate(self, x: Rows, by: Rows, weight: Tensor) -> Rows:
+        """Each row of `x`, times the sigmoid of its row of `by` dotted with `weight`."""
 
     def experts(self, x: Rows, experts: Experts, residual: Rows) -> Rows: ...
 

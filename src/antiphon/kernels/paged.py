@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +22,13 @@ class KvStore:
 
     keys: Tensor
     values: Tensor
+    states: Tensor | None = None  # (pages, PAGE, width): hidden states that a later stage reads
 
     def copy_page(self, source: int, target: int) -> None:
         self.keys[:, target] = self.keys[:, source]
         self.values[:, target] = self.values[:, source]
+        if self.states is not None:
+            self.states[target] = self.states[source]
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class Layout:
         )
 
     @classmethod
-    def bidirectional(cls, rows: int) -> "Layout":
-        """One sequence that sees all of itself, on pages from 0 up."""
-        stop = np.full(rows, rows, dtype=np.int64)
-        return cls([Run(range(pages_for(rows)), 0, rows)], np.zeros_like(stop), stop)
+    def bidirectional(cls, lengths: Sequence[int], rotation: Tensor | None = None) -> "Layout":
+        """Sequences that each see all of themselves, on pages from 0 up."""
+        bounds = pairwise(accumulate(map(pages_for, lengths), initial=0))
+        runs = [Run(range(*pages), 0, length) for pages, length in zip(bounds, lengths, strict=True)]
+        stop = np.repeat(np.array(lengths, dtype=np.int64), lengths)
+        return cls(runs, np.zeros_like(stop), stop, rotation)

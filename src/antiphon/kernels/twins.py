@@ -52,6 +52,9 @@ class TorchOps:
         gate, up = x.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
+    def gate(self, x: Tensor, by: Tensor, weight: Tensor) -> Tensor:
+        return x * functional.linear(by, weight).sigmoid()
+
     def experts(self, x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
         shares, chosen = functional.linear(x, experts.router).float().softmax(dim=-1).topk(experts.top_k)
         if experts.renormalise:
@@ -115,8 +118,15 @@ class TorchOps:
             low, high = int(first[rows].min()), int(stop[rows].max())
             index = torch.arange(low, high)
             mask = (index >= first[rows, None]) & (index < stop[rows, None])
-            pages = torch.tensor(run.pages[: pages_for(high)], device=self.device)
-            views.append(_View(rows, pages, slice(low, high), None if mask.all() else mask.to(self.device)))
+            pages = torch.tensor(run.pages[low // PAGE : pages_for(high)], device=self.device)
+            views.append(
+                _View(
+                    rows,
+                    pages,
+                    slice(low % PAGE, low % PAGE + high - low),
+                    None if mask.all() else mask.to(self.device),
+                )
+            )
             row += run.rows
         return views
 

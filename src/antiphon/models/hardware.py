@@ -2,11 +2,13 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
 
+from antiphon.engine.engine import In, Out
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.kernels.twins import TorchBackend
@@ -62,3 +64,18 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
         return CpuBackend(threads)
     is_bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
     return TorchBackend(device, torch.bfloat16 if is_bfloat16 else torch.float32, quantized)
+
+
+def on_all_cores(network: Callable[[In], Out]) -> Callable[[In], Out]:
+    """For a network made of large torch operations, since torch otherwise keeps to one thread beside the kernels."""
+    threads = torch.get_num_threads()
+
+    def run(inputs: In) -> Out:
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            return network(inputs)
+        finally:
+            torch.set_num_threads(before)
+
+    return run

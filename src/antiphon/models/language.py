@@ -13,7 +13,7 @@ from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import Prompt
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest, LoadError
-from antiphon.types.parts import Message, Part, Picture, Video
+from antiphon.types.parts import Media, Message, Part
 from antiphon.types.requests import ChatRequest, CompletionRequest
 
 
@@ -34,16 +34,8 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     return {name: generation[name] for name in names if generation.get(name) is not None}
 
 
-def _join_texts(parts: Sequence[Part]) -> list[Part]:
-    joined: list[Part] = []
-    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
-        run = list(group)
-        joined += ["\n".join(map(str, run))] if is_text else run
-    return joined
-
-
 class LanguageModel:
-    """Reads text only. A family that sees overrides `content` and `spans`."""
+    """Reads text only. A family that takes media overrides `content` and `spans`."""
 
     sight: Sight | None = None
     default_max_tokens: int | None = None  # None means as many as the context has room for.
@@ -64,18 +56,21 @@ class LanguageModel:
         """A message's content, as the chat template takes it."""
         return "".join(map(str, parts))
 
-    def spans(self, scope: Scope, tokens: Sequence[int], visuals: Sequence[Picture | Video]) -> list[Span]:
+    def join_texts(self, parts: Sequence[str]) -> str:
+        return "\n".join(parts)
+
+    def spans(self, scope: Scope, tokens: Sequence[int], media: Sequence[Media]) -> list[Span]:
         return [Span(tokens)]
 
     def render(self, scope: Scope, request: ChatRequest | CompletionRequest) -> Prompt:
-        """Slow for a long prompt, so call it on a thread. Audio must have become text already."""
+        """Slow for a long prompt, so call it on a thread."""
         if isinstance(request, CompletionRequest):
             text, parts = request.prompt, request.media
             tokens = (
                 self.tokenizer.encode(text, request.add_special_tokens) if isinstance(text, str) else text
             )
-            return Prompt(self.spans(scope, tokens, self._visuals(parts)))
-        visuals = self._visuals([part for message in request.messages for part in message.parts])
+            return Prompt(self.spans(scope, tokens, self._media(parts)))
+        media = self._media([part for message in request.messages for part in message.parts])
         tokens = self.tokenizer.encode_chat(
             [self._template_message(message) for message in request.messages],
             request.template_arguments,
@@ -83,15 +78,19 @@ class LanguageModel:
             continue_final_message=request.continue_final_message,
         )
         ends_in_space = bool(tokens) and self.tokenizer.piece(tokens[-1])[-1:].isspace()
-        return Prompt(self.spans(scope, tokens, visuals), request.add_generation_prompt and not ends_in_space)
+        return Prompt(self.spans(scope, tokens, media), request.add_generation_prompt and not ends_in_space)
 
     def _template_message(self, message: Message) -> dict[str, Any]:
-        fields = {"role": message.role, "content": self.content(_join_texts(message.parts))}
+        parts: list[Part] = []
+        for is_text, group in groupby(message.parts, lambda part: isinstance(part, str)):
+            run = list(group)
+            parts += [self.join_texts(list(map(str, run)))] if is_text else run
+        fields = {"role": message.role, "content": self.content(parts)}
         optional = {"name": message.name, "reasoning_content": message.reasoning}
         return fields | {name: value for name, value in optional.items() if value}
 
-    def _visuals(self, parts: Sequence[Part]) -> list[Picture | Video]:
-        visuals = [part for part in parts if isinstance(part, Picture | Video)]
-        if visuals and not self.sight:
+    def _media(self, parts: Sequence[Part]) -> list[Media]:
+        media = [part for part in parts if not isinstance(part, str)]
+        if media and not self.sight:
             raise InvalidRequest("This model cannot see pictures or video.", "messages")
-        return visuals
+        return media

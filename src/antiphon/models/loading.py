@@ -15,10 +15,12 @@ from antiphon.models import hardware, sizing
 from antiphon.models.cascade.pipeline import Cascade
 from antiphon.models.hub import Source, explaining, weight_files
 from antiphon.models.llm import model as llm
+from antiphon.models.qwen3_omni import model as qwen3_omni
 from antiphon.models.roles import Materials
 from antiphon.models.smolvlm import model as smolvlm
 from antiphon.models.whisper import model as whisper
 from antiphon.nn.checkpoint import Checkpoint
+from antiphon.runtime.host import Model
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
@@ -26,6 +28,7 @@ from antiphon.types.errors import LoadError
 logger = logging.getLogger(__name__)
 
 FAMILIES: dict[str, ModuleType] = {"asr_model": whisper, "text_model": llm, "vision_model": smolvlm}
+FAMILIES["model"] = qwen3_omni  # Whole in itself, so no flag names it.
 DEFAULT_NAME = "antiphon"
 DEFAULT_PARTS = {
     "asr_model": "openai/whisper-base",
@@ -43,7 +46,7 @@ def _choose_part(config: EngineConfig, role: str) -> str | None:
 
 
 def _find_sources(config: EngineConfig) -> dict[str, Source]:
-    names = {role: name for role in FAMILIES if (name := _choose_part(config, role))}
+    names = {role: name for role in FAMILIES if role != "model" and (name := _choose_part(config, role))}
     sources = {role: Source(name, FAMILIES[role].KINDS) for role, name in names.items()}
     if config.model:
         roles = {kind: role for role, family in FAMILIES.items() for kind in family.KINDS}
@@ -65,15 +68,26 @@ def _load_part(role: str, source: Source, size: sizing.Size, backend: Backend, e
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         checkpoint = Checkpoint(paths, backend, bar.update)
         return FAMILIES[role].load(
-            Materials(folder, source.config, tokenizer, checkpoint, engine, size.context, size.cache_tokens)
+            Materials(
+                source.name,
+                folder,
+                source.config,
+                tokenizer,
+                checkpoint,
+                engine,
+                size.context,
+                size.cache_tokens,
+            )
         )
 
 
-def load_model(config: EngineConfig) -> tuple[Cascade, Engine]:
+def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     transformers.logging.set_verbosity_error()
     name, sources, threads = config.model or DEFAULT_NAME, _find_sources(config), hardware.compute_threads()
     footprints = [FAMILIES[role].footprint(source.config) for role, source in sources.items()]
     voice, catalogue = _choose_part(config, "tts_voice"), None
+    if "model" in sources and (voice or len(sources) > 1):
+        raise LoadError(f"{name} has its own senses and voice, and takes no other parts.")
     if voice:
         from antiphon.models.piper import voices as piper  # GPL code stays out of a process with no voice.
 
@@ -97,6 +111,5 @@ def load_model(config: EngineConfig) -> tuple[Cascade, Engine]:
     voices = piper.PiperVoices(catalogue, engine, threads) if catalogue else None
     if isinstance(backend, CpuBackend):
         torch.set_num_threads(1)  # Its idle threads would spin against the kernels'.
-    return Cascade(
-        name, parts.get("asr_model"), parts.get("text_model"), parts.get("vision_model"), voices
-    ), engine
+    roles = (parts.get(role) for role in ("asr_model", "text_model", "vision_model"))
+    return parts.get("model") or Cascade(name, *roles, voices), engine  # type: ignore[call-arg]

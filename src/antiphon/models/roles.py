@@ -28,6 +28,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Materials:
+    name: str
     folder: Path
     config: Any
     tokenizer: Tokenizer

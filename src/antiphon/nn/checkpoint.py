@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from antiphon.kernels.ops import Backend
+from antiphon.kernels.ops import Backend, Compiled
 from antiphon.kernels.weights import Linear, Norm
 from antiphon.types.errors import LoadError
 
@@ -53,6 +53,11 @@ class Checkpoint:
         view._prefix = f"{self._prefix}{name}."
         return view
 
+    def on(self, backend: Backend) -> "Checkpoint":
+        view = copy.copy(self)
+        view.backend = backend
+        return view
+
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._files.homes
 
@@ -83,3 +88,8 @@ class Checkpoint:
                 for name, weight in zip(names, weights, strict=True)
             ])  # fmt: skip
         return self.backend.linear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
+
+    def projection(self, name: str) -> Compiled:
+        """A linear layer that runs by itself."""
+        linear = self.linear(name)
+        return self.backend.compile(lambda ops, x: ops.linear(x, linear))

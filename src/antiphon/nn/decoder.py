@@ -1,7 +1,7 @@
 """The one decoder. Families differ in the layers and positions that they load into it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from antiphon.kernels.twins import rotate_halves
 from antiphon.kernels.weights import Linear, Norm
 from antiphon.nn.layer import Layer
 from antiphon.nn.rotary import Rotary
+from antiphon.nn.stack import Stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,9 @@ class DecoderWeights:
     positions: Rotary | Tensor  # A tensor is a learned table, added to the input
     layers: Sequence[Layer]
     norm: Norm
-    head: Linear
+    head: Linear | None
+    additions: int = 0  # Input rows may be this many widths wider: the rest is added after the first layers.
+    tap: int | None = None  # The states after this many layers are cached beside the keys and values.
 
 
 class Decoder:
@@ -35,9 +38,14 @@ class Decoder:
         self.max_positions = len(positions.table if isinstance(positions, Rotary) else positions)
         self.pages = pages
         self.store = backend.kv_store(len(weights.layers), pages, heads.keys, heads.size)
-        self._forward = backend.compile(partial(_forward, weights, self.store))
+        self.input_widths = [self.width, self.width * (1 + weights.additions)]
+        pauses = [*range(1, weights.additions + 1)]
+        if weights.tap is not None:
+            states = torch.empty(pages, PAGE, self.width, dtype=backend.dtype, device=backend.device)
+            self.store, pauses = replace(self.store, states=states), [*pauses, weights.tap]
+        self._stack = Stack(weights.layers, weights.norm, self.store, backend, pauses)
         self._remember = backend.compile(partial(_remember, weights, self.store))
-        self.logits = backend.compile(lambda ops, hidden: ops.linear(hidden, weights.head))
+        self.logits = backend.compile(lambda ops, x: ops.linear(x, weights.head) if weights.head else x)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         index = torch.tensor(tokens, dtype=torch.int64, device=self._backend.device)
@@ -48,10 +56,24 @@ class Decoder:
     ) -> Tensor:
         """Cache these rows' keys and values, and return their hidden states after the final norm."""
         index = torch.from_numpy(positions).to(x.device)
-        table = self._weights.positions
+        table, (x, *additions) = self._weights.positions, x.split(self.width, dim=1)
         if isinstance(table, Rotary):
-            return self._forward(x, Layout(runs, first, stop, table.table.index_select(0, index)))
-        return self._forward(x + table.index_select(0, index), Layout(runs, first, stop))
+            layout = Layout(runs, first, stop, table.look_up(index))
+        else:
+            x, layout = x + table.index_select(0, index), Layout(runs, first, stop)
+
+        def pause(layers_run: int, x: Tensor) -> Tensor:
+            if layers_run <= len(additions):
+                x = x + additions[layers_run - 1]
+            if layers_run == self._weights.tap and self.store.states is not None:
+                self.store.states.flatten(0, 1)[torch.from_numpy(layout.slots)] = x
+            return x
+
+        return self._stack(x, layout, pause)
+
+    def tapped(self, pages: Sequence[int], indices: Sequence[int]) -> Tensor:
+        assert self.store.states is not None, "This decoder has no tap."
+        return self.store.states[self._locate(pages, indices)]
 
     def remember(self, x: Tensor, runs: Sequence[Run]) -> None:
         """Cache an encoder's rows as keys and values for cross-attention."""
@@ -63,6 +85,8 @@ class Decoder:
         old, new = self._locate(pages, source), self._locate(pages, range(target, target + len(source)))
         for cache in (self.store.keys, self.store.values):
             cache[:, new[0], :, new[1]] = cache[:, old[0], :, old[1]]
+        if self.store.states is not None:
+            self.store.states[new] = self.store.states[old]
 
     def turn(self, pages: Sequence[int], indices: range, distance: int) -> None:
         """Rotate cached keys as if their positions had been `distance` later."""
@@ -72,15 +96,9 @@ class Decoder:
         rotation = rotary.rotation(torch.tensor(distance)).to(page.device)
         self.store.keys[:, page, :, offset] = rotate_halves(self.store.keys[:, page, :, offset], rotation)
 
-    def _locate(self, pages: Sequence[int], indices: range) -> tuple[Tensor, Tensor]:
-        index = torch.arange(indices.start, indices.stop, device=self._backend.device)
+    def _locate(self, pages: Sequence[int], indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        index = torch.tensor(indices, dtype=torch.int64, device=self._backend.device)
         return torch.tensor(pages, device=index.device)[index // PAGE], index % PAGE
-
-
-def _forward(weights: DecoderWeights, store: KvStore, ops: Ops[Rows], x: Rows) -> Rows:
-    for index, layer in enumerate(weights.layers):
-        x = layer.forward(ops, x, store, index)
-    return ops.norm(x, weights.norm)
 
 
 def _remember(weights: DecoderWeights, store: KvStore, ops: Ops[Rows], x: Rows) -> Rows:

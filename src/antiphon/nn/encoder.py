@@ -1,29 +1,40 @@
-"""A stack of layers in which every row sees every other."""
+"""A stack of layers in which every row sees every other of its sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from antiphon.kernels.ops import Backend, Ops, Rows
+from antiphon.kernels.ops import Backend
 from antiphon.kernels.paged import Layout, pages_for
 from antiphon.kernels.weights import Norm
 from antiphon.nn.layer import Layer
+from antiphon.nn.stack import Stack
 
 
 class Encoder:
-    def __init__(self, layers: Sequence[Layer], norm: Norm, backend: Backend, max_rows: int) -> None:
-        heads = layers[0].heads
-        # Nothing is kept between calls, so all layers use the same pages in turn.
-        scratch = backend.kv_store(1, pages_for(max_rows), heads.keys, heads.size)
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        norm: Norm | None,
+        backend: Backend,
+        max_rows: int,
+        taps: Collection[int] = (),
+    ) -> None:
+        """`max_rows` counts each sequence of a batch as a whole number of pages."""
+        heads, self._pages = layers[0].heads, pages_for(max_rows)
+        scratch = backend.kv_store(1, self._pages, heads.keys, heads.size)
+        self._stack = Stack(layers, norm, scratch, backend, taps)
 
-        def network(ops: Ops[Rows], x: Rows) -> Rows:
-            for layer in layers:
-                x = layer.forward(ops, x, scratch, 0)
-            return ops.norm(x, norm)
+    def __call__(
+        self, x: Tensor, lengths: Sequence[int] = (), rotation: Tensor | None = None
+    ) -> list[Tensor]:
+        """The states after each tapped count of layers, and last the output."""
+        lengths, states = lengths or [len(x)], []
+        assert sum(map(pages_for, lengths)) <= self._pages
 
-        self._max_rows = max_rows
-        self._forward = backend.compile(network)
+        def keep(_: int, state: Tensor) -> Tensor:
+            states.append(state)
+            return state
 
-    def __call__(self, x: Tensor) -> Tensor:
-        assert len(x) <= self._max_rows
-        return self._forward(x, Layout.bidirectional(len(x)))
+        output = self._stack(x, Layout.bidirectional(lengths, rotation), keep)
+        return [*states, output]

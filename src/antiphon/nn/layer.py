@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from antiphon.kernels.ops import Ops, Rows
 from antiphon.kernels.paged import KvStore
 from antiphon.kernels.weights import Experts, Linear, Norm
@@ -41,6 +43,14 @@ class GatedMlp:
 
 
 @dataclass(frozen=True, eq=False)
+class SharedExpert:
+    """Serves every row beside its chosen experts, as far as a sigmoid gate lets it."""
+
+    mlp: GatedMlp
+    gate: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class GeluMlp:
     up: Linear
     down: Linear
@@ -54,6 +64,7 @@ class Layer:
     mlp_norm: Norm
     mlp: GatedMlp | GeluMlp | Experts
     cross: CrossAttention | None = None
+    shared: SharedExpert | None = None
 
     def __post_init__(self) -> None:
         # Native kernels would read past the end of a row.
@@ -75,6 +86,9 @@ class Layer:
             queries = ops.linear(ops.norm(x, cross.norm), cross.query)
             x = ops.linear(ops.attend(queries, heads.queries, store, index, memory=True), cross.output, x)
         normed = ops.norm(x, self.mlp_norm)
+        if shared := self.shared:
+            hidden = ops.gated_silu(ops.linear(normed, shared.mlp.gate_up))
+            x = ops.linear(ops.gate(hidden, normed, shared.gate), shared.mlp.down, x)
         if isinstance(mlp, Experts):
             return ops.experts(normed, mlp, x)
         if isinstance(mlp, GatedMlp):

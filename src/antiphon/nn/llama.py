@@ -7,7 +7,7 @@ import torch
 from antiphon.kernels.weights import Experts
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import DecoderWeights
-from antiphon.nn.layer import Attention, GatedMlp, Heads, Layer
+from antiphon.nn.layer import Attention, GatedMlp, Heads, Layer, SharedExpert
 from antiphon.nn.rotary import ROPE_TYPES, Rotary
 
 Config = Any  # A transformers configuration, which fills in what config.json leaves out.
@@ -27,8 +27,12 @@ def unsupported_feature(config: Config) -> str | None:
     return None if config.hidden_act == "silu" else f"the {config.hidden_act} activation"
 
 
+def _expert_count(config: Config) -> int:
+    return getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
+
+
 def _has_experts(config: Config, index: int) -> bool:
-    if not getattr(config, "num_experts", 0) or index in config.mlp_only_layers:
+    if not _expert_count(config) or index in config.mlp_only_layers:
         return False
     return (index + 1) % config.decoder_sparse_step == 0
 
@@ -45,16 +49,20 @@ def multiplied_parameters(config: Config) -> int:
     widths = config.vocab_size
     for index in range(config.num_hidden_layers):
         sparse = _has_experts(config, index)
-        inner = config.num_experts * config.moe_intermediate_size if sparse else config.intermediate_size
+        inner = _expert_count(config) * config.moe_intermediate_size if sparse else config.intermediate_size
         widths += 2 * (heads.queries + heads.keys) * heads.size + 3 * inner
     return widths * config.hidden_size
+
+
+def _load_mlp(mlp: Checkpoint) -> GatedMlp:
+    return GatedMlp(mlp.linear("gate_proj", "up_proj"), mlp.linear("down_proj"))
 
 
 def _load_experts(mlp: Checkpoint, config: Config) -> Experts:
     if "experts.gate_up_proj" in mlp:
         gate_up, down = mlp.read("experts.gate_up_proj"), mlp.read("experts.down_proj")
     else:
-        each = [mlp / "experts" / index for index in range(config.num_experts)]
+        each = [mlp / "experts" / index for index in range(_expert_count(config))]
         gate_up = torch.stack(
             [torch.cat([e.read("gate_proj.weight"), e.read("up_proj.weight")]) for e in each]
         )
@@ -69,7 +77,7 @@ def _load_experts(mlp: Checkpoint, config: Config) -> Experts:
     )
 
 
-def _load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
+def load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
     eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / "mlp"
     normed_heads = "q_norm.weight" in attention
     return Layer(
@@ -84,20 +92,28 @@ def _load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
             window=_window(config, index),
         ),
         layer.norm("post_attention_layernorm", eps),
-        _load_experts(mlp, config)
-        if _has_experts(config, index)
-        else GatedMlp(mlp.linear("gate_proj", "up_proj"), mlp.linear("down_proj")),
+        _load_experts(mlp, config) if _has_experts(config, index) else _load_mlp(mlp),
+        shared=SharedExpert(_load_mlp(mlp / "shared_expert"), mlp.tensor("shared_expert_gate.weight"))
+        if "shared_expert_gate.weight" in mlp
+        else None,
     )
 
 
-def load_decoder(root: Checkpoint, prefix: str, config: Config, positions: int) -> DecoderWeights:
-    """`root` holds `lm_head`, and `prefix` leads from it to the layers."""
+def load_decoder(
+    root: Checkpoint,
+    prefix: str,
+    config: Config,
+    positions: int,
+    table: str = "embed_tokens",
+    head: str = "lm_head",
+) -> DecoderWeights:
+    """`root` holds the head, and `prefix` leads from it to the table and the layers."""
     body = root / prefix
-    tied = config.tie_word_embeddings and "lm_head.weight" not in root
+    tied = f"{head}.weight" not in root and getattr(config, "tie_word_embeddings", False)
     return DecoderWeights(
-        body.table("embed_tokens"),
+        body.table(table),
         Rotary(config.rope_parameters, heads_of(config).size, positions, root.backend.device),
-        [_load_layer(body / "layers" / index, config, index) for index in range(config.num_hidden_layers)],
+        [load_layer(body / "layers" / index, config, index) for index in range(config.num_hidden_layers)],
         body.norm("norm", config.rms_norm_eps),
-        body.linear("embed_tokens") if tied else root.linear("lm_head"),
+        body.linear(table) if tied else root.linear(head),
     )

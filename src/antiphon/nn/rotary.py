@@ -38,6 +38,16 @@ class Rotary:
         self._frequencies = frequencies * (1 - slowed) + frequencies / (rope.get("factor") or 1) * slowed
         # A table, because torch's cosine can differ in its last bit with a value's place in the batch.
         self.table = (self.rotation(torch.arange(positions)) * gain).to(device)
+        # With sections, frequencies take turns among time, height and width until each has its share.
+        index, sections = torch.arange(len(frequencies)), rope.get("mrope_section") or (0, 0, 0)
+        axes = torch.where(index < 3 * torch.tensor(sections)[index % 3], index % 3, 0)
+        self._axes = axes.repeat(2).to(device)
+
+    def look_up(self, positions: Tensor) -> Tensor:
+        """For (rows,) positions, or (rows, 3) with time, height and width."""
+        if positions.dim() == 1:
+            return self.table.index_select(0, positions)
+        return self.table.gather(0, positions[:, self._axes])
 
     def rotation(self, distances: Tensor) -> Tensor:
         angles = distances[..., None].float() * self._frequencies

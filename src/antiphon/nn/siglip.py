@@ -27,8 +27,7 @@ class Siglip:
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
         backend = checkpoint.backend
         self._patch = config.patch_size
-        patch_embedding = checkpoint.linear("embeddings.patch_embedding")
-        self._embed = backend.compile(lambda ops, patches: ops.linear(patches, patch_embedding))
+        self._embed = checkpoint.projection("embeddings.patch_embedding")
         self._positions = checkpoint.tensor("embeddings.position_embedding.weight")
         layers = [
             _load_layer(checkpoint / "encoder.layers" / i, config) for i in range(config.num_hidden_layers)
@@ -39,4 +38,4 @@ class Siglip:
     def __call__(self, pixels: Tensor) -> Tensor:
         """Normalised (height, width, 3) pixels to one row a patch."""
         patches = pixels.unfold(0, self._patch, self._patch).unfold(1, self._patch, self._patch)
-        return self._encoder(self._embed(patches.flatten(2).flatten(0, 1)) + self._positions)
+        return self._encoder(self._embed(patches.flatten(2).flatten(0, 1)) + self._positions)[-1]

@@ -86,4 +86,4 @@ class WhisperEncoder:
         """Log-mel frames to one row for every two."""
         for stride, convolve in self._convolutions:
             x = convolve(pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1))
-        return self._encoder(x + self._positions[: len(x)])
+        return self._encoder(x + self._positions[: len(x)])[-1]

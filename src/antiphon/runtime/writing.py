@@ -105,15 +105,32 @@ class Writer:
             if self.reason == "stop" or count == params.max_tokens:
                 self._kv.close()
                 rest, last_logprobs = self._text.flush()
-                yield TextDelta(self._choice, token, text + rest, (*logprobs, *last_logprobs))
+                yield self._delta(token, text + rest, logprobs + last_logprobs)
                 return
-            yield TextDelta(self._choice, token, text, tuple(logprobs))
+            yield self._delta(token, text, logprobs)
             logits = await next_logits(self._kv, Span([token]))
+
+    def _delta(self, token: int, text: str, released: list[Logprob]) -> TextDelta:
+        tokenizer = self._tokenizer
+        returned: list[int] = []
+        for each in released:  # A stop string may leave only part of a token.
+            is_whole = each.piece == tokenizer.piece(each.token_id)
+            returned += (
+                [each.token_id]
+                if is_whole
+                else tokenizer.encode_plain(each.piece.decode(errors="ignore").rstrip())
+            )
+        logprobs = () if self._params.logprobs is None else tuple(released)
+        return TextDelta(self._choice, token, text, logprobs, tuple(returned))
 
     def _spell(self, token: int, logits: Logits, may_stop: bool) -> tuple[str, list[Logprob]]:
         params, tokenizer = self._params, self._tokenizer
         if token in self._end_tokens and not params.include_stop_str_in_output:
             return "", []
         is_hidden = params.skip_special_tokens and token in tokenizer.special_ids
-        logprob = None if params.logprobs is None else _logprob(tokenizer, logits, token, params.logprobs)
+        logprob = (
+            Logprob(token, b"", None)
+            if params.logprobs is None
+            else _logprob(tokenizer, logits, token, params.logprobs)
+        )
         return self._text.push(b"" if is_hidden else tokenizer.piece(token), logprob, may_stop)

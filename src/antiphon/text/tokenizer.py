@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     def __init__(self, folder: Path, config: Any = None) -> None:
         self._wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        if not self._wrapper.chat_template and (path := folder / "chat_template.json").exists():
+            self._wrapper.chat_template = json.loads(path.read_bytes())["chat_template"]  # A processor's
         self._core = self._wrapper.backend_tokenizer
         self._core.no_truncation()
         self._core.no_padding()

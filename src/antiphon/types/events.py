@@ -35,6 +35,7 @@ class TextDelta:
     token_id: int
     text: str
     logprobs: tuple[Logprob, ...]
+    returned_ids: tuple[int, ...] = ()  # Tokens that spell what has now been returned, and nothing else
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,7 @@ class Finished:
     choice: int
     reason: FinishReason
     cached_tokens: int = 0
+    speech_was_stopped: bool = False
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ class Video:
     sound: Audio | None = None
 
 
-Part = str | Audio | Picture | Video
+Media = Audio | Picture | Video
+Part = str | Media
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from antiphon.types.sampling import SamplingParams
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     sampling: SamplingParams = field(default_factory=SamplingParams)
+    later_stages: tuple[SamplingParams, ...] = ()  # For the stages after the one that writes text
     voice: str | None = None  # Speak the answer in this voice
     language: str | None = None  # Of the speech that comes in
     cache_salt: str = ""  # Only requests with equal salts share cached prefixes

@@ -33,6 +33,16 @@ def route(
             shares[choice] /= (renormalise > 0).select(taken.value, everything)
 
 
+def gate(
+    emit: Emitter, task: Value, rows: Int, x: Floats, stride: Int, width: Int,
+    by: Floats, by_stride: Int, by_width: Int, weight: Floats,
+) -> None:  # fmt: skip
+    for row in task_rows(emit, task, rows):
+        share = 1.0 / (exp(_dot(emit, by + row * by_stride, weight, by_width) * -1.0) + 1.0)
+        for at, lanes in emit.sweep(width):
+            x[row * stride + at] = x.load(row * stride + at, lanes) * share
+
+
 def sort_by_expert(
     emit: Emitter, task: Value, rows: Int, chosen: Ints, experts: Int, top_k: Int,
     expert_starts: Ints, slot_rows: Ints, choice_slots: Ints,

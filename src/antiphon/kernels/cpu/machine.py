@@ -23,7 +23,7 @@ from antiphon.kernels.paged import Indices
 KERNELS: tuple[Kernel, ...] = (
     rowwise.norm, rowwise.rotate, rowwise.gated_silu, rowwise.gelu_tanh, rowwise.gelu_erf,
     rowwise.quantize_rows, matmul.matmul, attention.store, attention.attend,
-    experts.route, experts.sort_by_expert, experts.combine,
+    experts.route, experts.gate, experts.sort_by_expert, experts.combine,
 )  # fmt: skip
 
 # A row: the kernel's address; a step field, divisor and multiplier that count its tasks; arguments.

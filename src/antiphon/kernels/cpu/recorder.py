@@ -127,6 +127,13 @@ class Recorder:
         self._call(rowwise.gated_silu, fan=x.fan, x=x, stride=x.stride, width=x.width)
         return x
 
+    def gate(self, x: Buffer, by: Buffer, weight: Tensor) -> Buffer:
+        self._call(
+            routing.gate, x=x, stride=x.stride, width=x.width,
+            by=by, by_stride=by.stride, by_width=by.width, weight=weight,
+        )  # fmt: skip
+        return x
+
     def experts(self, x: Buffer, experts: Experts, residual: Buffer) -> Buffer:
         count, top_k = len(experts.router), experts.top_k
         chosen, slot_rows, choice_slots = (self.buffer(top_k, dtype=torch.int64) for _ in range(3))

@@ -1,23 +1,23 @@
 """Hear, then write, and speak each clause while the next is being written."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from antiphon.engine.kv import Kv
-from antiphon.engine.sampler import Logits
+from antiphon.models.answering import Narrator, answer
 from antiphon.models.cascade.hearing import NO_EARS, Hearing
 from antiphon.models.language import LanguageModel
 from antiphon.models.roles import Ears, Speaker, Voices
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt, Writer, fit, next_logits, score
+from antiphon.runtime.writing import Prompt
 from antiphon.text.speakable import Clauses
 from antiphon.types.config import ModelInfo
 from antiphon.types.errors import InvalidRequest
-from antiphon.types.events import AudioDelta, Echo, Event, Finished, Logprob, Started, TextDelta
+from antiphon.types.events import AudioDelta, Event, Finished, Started, TextDelta
 from antiphon.types.parts import INPUT_RATE, Audio, Picture, Video
 from antiphon.types.requests import (
     ChatRequest,
@@ -40,36 +40,20 @@ async def _say(scope: Scope, speaker: Speaker, clause: str, choice: int, out: Si
     await out.send(AudioDelta(choice, samples, rate))
 
 
-async def _deliver(
-    scope: Scope, deltas: AsyncIterator[TextDelta], speaker: Speaker | None, choice: int, out: Sink[Event]
-) -> None:
+async def _narrate(
+    scope: Scope, speaker: Speaker, out: Sink[Event], choice: int, deltas: AsyncIterator[TextDelta]
+) -> bool:
     async def write(to_voice: Sink[str]) -> None:
         clauses = Clauses()
         async for delta in deltas:
-            await out.send(delta)
-            for clause in clauses.push(delta.text) if speaker else ():
+            for clause in clauses.push(delta.text):
                 await to_voice.send(clause)
         for clause in clauses.flush():
             await to_voice.send(clause)
 
     async for clause in scope.stream(write):
-        assert speaker
         await _say(scope, speaker, clause, choice, out)
-
-
-async def _read_prompt(
-    kv: Kv, model: LanguageModel, prompt: Prompt, request: ChatRequest | CompletionRequest, out: Sink[Event]
-) -> Logits:
-    if not (isinstance(request, CompletionRequest) and request.echo):
-        return await next_logits(kv, *prompt.spans)
-    logprobs: list[Logprob] = []
-    if request.sampling.logprobs is None:
-        logits = await next_logits(kv, *prompt.spans)
-    else:
-        logprobs, logits = await score(kv, model.tokenizer, prompt.tokens, request.sampling.logprobs)
-    spelled = b"".join(map(model.tokenizer.piece, prompt.tokens)).decode(errors="replace")
-    await out.send(Echo(request.prompt if isinstance(request.prompt, str) else spelled, tuple(logprobs)))
-    return logits
+    return False
 
 
 @dataclass
@@ -148,29 +132,21 @@ class Cascade:
         return model
 
     async def _answer(self, scope: Scope, request: ChatRequest | CompletionRequest, out: Sink[Event]) -> None:
+        if any(stage != SamplingParams() for stage in request.later_stages):
+            raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
         model, speaker = self._model_for(request), None
-        params: SamplingParams = request.sampling.with_defaults(model.sampling_defaults)
         if request.voice:
+            params = request.sampling.with_defaults(model.sampling_defaults)
             speaker = await self._speaker(
                 scope, request.voice, params.seed is not None or params.temperature == 0
             )
+
+        async def narrator(kv: Kv, prompt: Prompt) -> Narrator:
+            assert speaker
+            return partial(_narrate, scope, speaker, out)
+
         hearing = Hearing(self.ears, scope, request.language)
         request = await (
             hearing.chat(request) if isinstance(request, ChatRequest) else hearing.completion(request, model)
         )
-        prompt = await asyncio.to_thread(model.render, scope, request)
-        params = fit(
-            params, prompt.tokens, model.context, model.scheduler.decoder.vocabulary, model.default_max_tokens
-        )
-        await out.send(Started(tuple(prompt.tokens)))
-
-        async def choose(choice: int, kv: Kv) -> None:
-            writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice)
-            await _deliver(scope, writer.deltas(logits), speaker, choice, out)
-            await out.send(Finished(choice, writer.reason, kv.cached_rows))
-
-        first = Kv(model.scheduler, scope)
-        logits = await _read_prompt(first, model, prompt, request, out)
-        async with asyncio.TaskGroup() as choices:
-            for choice, kv in enumerate([first, *(first.fork() for _ in range(params.n - 1))]):
-                choices.create_task(choose(choice, kv))
+        await answer(scope, model, request, out, narrator if speaker else None)

@@ -21,7 +21,7 @@ from antiphon.nn.siglip import Siglip
 from antiphon.runtime.scope import Scope
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import Part, Picture, Pixels, Video
+from antiphon.types.parts import Media, Part, Picture, Pixels, Video
 
 KINDS = ("idefics3", "smolvlm")
 _FENCE = "<fake_token_around_image>"
@@ -42,8 +42,7 @@ class SmolVlm(LanguageModel):
             materials, load_decoder(checkpoint, "model.text_model", config.text_config, materials.context)
         )
         self._vision = Siglip(checkpoint / "model.vision_model", config.vision_config)
-        projection = checkpoint.linear("model.connector.modality_projection.proj")
-        self._project = checkpoint.backend.compile(lambda ops, rows: ops.linear(rows, projection))
+        self._project = checkpoint.projection("model.connector.modality_projection.proj")
         self._encode = materials.engine.add_network(self._encode_tiles)
 
         settings, side = (
@@ -68,7 +67,8 @@ class SmolVlm(LanguageModel):
         ]
         return content or [{"type": "text", "text": ""}]
 
-    def spans(self, scope: Scope, tokens: Sequence[int], visuals: Sequence[Picture | Video]) -> list[Span]:
+    def spans(self, scope: Scope, tokens: Sequence[int], media: Sequence[Media]) -> list[Span]:
+        visuals = [part for part in media if isinstance(part, Picture | Video)]
         if not visuals:
             return [Span(tokens)]
         marks = [index for index, token in enumerate(tokens) if token == self._image_token]

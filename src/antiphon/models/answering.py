@@ -1,0 +1,70 @@
+"""From a request to its finished choices. How an answer is spoken is left to the model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from antiphon.engine.kv import Kv
+from antiphon.engine.sampler import Logits
+from antiphon.models.language import LanguageModel
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink
+from antiphon.runtime.writing import Prompt, Writer, fit, next_logits, score
+from antiphon.types.events import Echo, Event, Finished, Logprob, Started, TextDelta
+from antiphon.types.requests import ChatRequest, CompletionRequest
+
+# Reads one choice's text to its end, and sends its audio. True if the speech had to be stopped.
+Narrator = Callable[[int, AsyncIterator[TextDelta]], Awaitable[bool]]
+
+
+async def _read_prompt(
+    kv: Kv, model: LanguageModel, prompt: Prompt, request: ChatRequest | CompletionRequest, out: Sink[Event]
+) -> Logits:
+    if not (isinstance(request, CompletionRequest) and request.echo):
+        return await next_logits(kv, *prompt.spans)
+    logprobs: list[Logprob] = []
+    if request.sampling.logprobs is None:
+        logits = await next_logits(kv, *prompt.spans)
+    else:
+        logprobs, logits = await score(kv, model.tokenizer, prompt.tokens, request.sampling.logprobs)
+    spelled = b"".join(map(model.tokenizer.piece, prompt.tokens)).decode(errors="replace")
+    await out.send(Echo(request.prompt if isinstance(request.prompt, str) else spelled, tuple(logprobs)))
+    return logits
+
+
+async def _stay_silent(choice: int, deltas: AsyncIterator[TextDelta]) -> bool:
+    async for _ in deltas:
+        pass
+    return False
+
+
+async def answer(
+    scope: Scope,
+    model: LanguageModel,
+    request: ChatRequest | CompletionRequest,
+    out: Sink[Event],
+    prepare_narrator: Callable[[Kv, Prompt], Awaitable[Narrator]] | None,
+) -> None:
+    """`prepare_narrator` is called once the cache holds the prompt, before any answer."""
+    prompt = await asyncio.to_thread(model.render, scope, request)
+    params = request.sampling.with_defaults(model.sampling_defaults)
+    params = fit(
+        params, prompt.tokens, model.context, model.scheduler.decoder.vocabulary, model.default_max_tokens
+    )
+    await out.send(Started(tuple(prompt.tokens)))
+    first = Kv(model.scheduler, scope)
+    logits = await _read_prompt(first, model, prompt, request, out)
+    narrate = await prepare_narrator(first, prompt) if prepare_narrator else _stay_silent
+
+    async def sending(writer: Writer) -> AsyncIterator[TextDelta]:
+        async for delta in writer.deltas(logits):
+            await out.send(delta)
+            yield delta
+
+    async def choose(choice: int, kv: Kv) -> None:
+        writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice)
+        was_stopped = await narrate(choice, sending(writer))
+        await out.send(Finished(choice, writer.reason, kv.cached_rows, was_stopped))
+
+    async with asyncio.TaskGroup() as choices:
+        for choice, kv in enumerate([first, *(first.fork() for _ in range(params.n - 1))]):
+            choices.create_task(choose(choice, kv))

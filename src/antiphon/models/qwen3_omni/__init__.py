@@ -1,0 +1,1 @@
+"""Qwen3-Omni: a thinker that writes, and a talker, code predictor and vocoder that speak."""

@@ -1,0 +1,73 @@
+"""Log-mel frames to thinker rows, 13 a second."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, gelu, pad
+
+from antiphon.kernels.paged import PAGE
+from antiphon.kernels.weights import round_up
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.encoder import Encoder
+from antiphon.nn.whisper_encoder import NORM_EPS, load_layer
+
+MAX_BATCH = 4
+_STRIDE = 8  # Three convolutions, each of stride 2
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Frames that attend only to each other, and so can be encoded apart from the rest of their clip."""
+
+    frames: Tensor
+    piece: int  # Frames that are convolved together. The last piece is padded to as many.
+
+
+class AudioEncoder:
+    def __init__(self, tower: Checkpoint, config: Any) -> None:
+        backend, width = tower.backend, config.d_model
+        self._piece = 2 * config.n_window
+        self._window = config.n_window_infer // self._piece * self._piece
+        self._convolutions = [
+            (tower.tensor(f"conv2d{n}.weight"), tower.tensor(f"conv2d{n}.bias")) for n in (1, 2, 3)
+        ]
+        self._flatten = tower.projection("conv_out")
+        rates = torch.exp(-math.log(10_000) / (width // 2 - 1) * torch.arange(width // 2))
+        angles = torch.arange(self.rows_for(self._piece))[:, None] * rates
+        self._positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(backend.device, backend.dtype)
+        layers = [
+            load_layer(tower / "layers" / i, width, config.encoder_attention_heads)
+            for i in range(config.encoder_layers)
+        ]
+        most_rows = MAX_BATCH * round_up(self.rows_for(self._window), PAGE)
+        self._encoder = Encoder(layers, tower.norm("ln_post", NORM_EPS), backend, most_rows)
+        first, second = tower.linear("proj1"), tower.linear("proj2")
+        self._project = backend.compile(
+            lambda ops, x: ops.linear(ops.gelu(ops.linear(x, first), tanh=False), second)
+        )
+
+    def rows_for(self, frames: int) -> int:
+        pieces, rest = divmod(frames, self._piece)
+        return pieces * math.ceil(self._piece / _STRIDE) + math.ceil(rest / _STRIDE)
+
+    def windows(self, frames: Tensor) -> list[Window]:
+        return [Window(part, min(self._piece, len(frames))) for part in frames.split(self._window)]
+
+    def _embed(self, window: Window) -> Tensor:
+        padded = pad(window.frames, (0, 0, 0, -len(window.frames) % window.piece)).to(self._positions)
+        x = padded.unflatten(0, (-1, window.piece)).transpose(1, 2)[:, None]
+        for weight, bias in self._convolutions:
+            x = gelu(conv2d(x, weight, bias, stride=2, padding=1))
+        pieces, _, _, steps = x.shape
+        rows = self._flatten(x.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)) + self._positions[:steps].repeat(
+            pieces, 1
+        )
+        return rows[: self.rows_for(len(window.frames))]
+
+    def __call__(self, windows: list[Window]) -> list[Tensor]:
+        inputs = [self._embed(window) for window in windows]
+        lengths = list(map(len, inputs))
+        return list(self._project(self._encoder(torch.cat(inputs), lengths)[-1]).split(lengths))

@@ -1,0 +1,150 @@
+"""Sizes and loads Qwen3-Omni, and joins its stages with streams."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from antiphon.engine.engine import Batcher
+from antiphon.engine.kv import Kv
+from antiphon.kernels.twins import TorchBackend
+from antiphon.models.answering import Narrator, answer
+from antiphon.models.hardware import on_all_cores
+from antiphon.models.language import decoder_footprint
+from antiphon.models.qwen3_omni.talker import Frame, Speech, Talker
+from antiphon.models.qwen3_omni.thinker import Thinker
+from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder, VocoderState
+from antiphon.models.roles import Footprint, Materials
+from antiphon.nn.llama import multiplied_parameters
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink
+from antiphon.runtime.writing import Prompt
+from antiphon.types.config import ModelInfo
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.events import AudioDelta, Event, TextDelta
+from antiphon.types.parts import OUTPUT_RATE, Message, Samples
+from antiphon.types.requests import ChatRequest, CompletionRequest, Request
+from antiphon.types.sampling import SamplingParams
+
+KINDS = ("qwen3_omni_moe",)
+_DEFAULT_SPEAKER = "ethan"
+_FIRST_CHUNK = 4  # Frames. Each later chunk is twice the last, up to the vocoder's most.
+_VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count
+
+
+def footprint(config: Any) -> Footprint:
+    audio, vision = config.thinker_config.audio_config, config.thinker_config.vision_config
+    encoders = audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
+    encoders += vision.depth * vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+    thinker = decoder_footprint(config.thinker_config.text_config, encoders)
+    if not config.enable_audio_output:
+        return thinker
+    talker, vocoder = decoder_footprint(config.talker_config.text_config), config.code2wav_config
+    speaking = talker.multiplied_parameters + multiplied_parameters(
+        config.talker_config.code_predictor_config
+    )
+    speaking += (
+        _VOCODER_WEIGHT
+        * vocoder.num_hidden_layers
+        * vocoder.hidden_size
+        * (4 * vocoder.hidden_size + 3 * vocoder.intermediate_size)
+    )
+    tapped = 2 * config.thinker_config.text_config.hidden_size
+    return replace(
+        thinker,
+        multiplied_parameters=thinker.multiplied_parameters + speaking,
+        cache_values_per_token=thinker.cache_values_per_token + talker.cache_values_per_token + tapped,
+    )
+
+
+class _Voice:
+    def __init__(self, materials: Materials, thinker: Thinker) -> None:
+        backend = materials.checkpoint.backend
+        self._tokenizer = materials.tokenizer
+        self._most_tokens = materials.context
+        self.talker = Talker(materials, thinker.scheduler.decoder)
+        unquantised = materials.checkpoint.on(TorchBackend(backend.device, backend.dtype))
+        self._vocoder = Vocoder(unquantised / "code2wav", materials.config.code2wav_config)
+        self._decode: Batcher[tuple[VocoderState, list[Frame]], Samples] = materials.engine.add_network(
+            on_all_cores(lambda chunks: [self._vocoder.decode(*chunk) for chunk in chunks])
+        )
+
+    async def narrator(
+        self, scope: Scope, voice: str, params: SamplingParams, out: Sink[Event], thinker: Kv, prompt: Prompt
+    ) -> Narrator:
+        heard = await self.talker.listen(thinker, prompt)
+
+        async def narrate(choice: int, deltas: AsyncIterator[TextDelta]) -> bool:
+            async def think(to_talker: Sink[int]) -> None:
+                async for delta in deltas:
+                    for token in delta.returned_ids:
+                        await to_talker.send(token)
+
+            speech = Speech(heard, self.talker.speakers[voice], params, choice)
+            text = scope.stream(think, self._most_tokens)  # The text need not wait for its slower speech.
+            await self._play(scope, scope.stream(partial(self.talker.talk, scope, speech, text)), choice, out)
+            async for _ in text:  # The talker may end before the text does.
+                pass
+            return speech.was_stopped
+
+        return narrate
+
+    async def _play(self, scope: Scope, frames: AsyncIterator[Frame], choice: int, out: Sink[Event]) -> None:
+        state, size = self._vocoder.begin(), _FIRST_CHUNK
+        chunk: list[Frame] = []
+
+        async def flush() -> None:
+            samples = await self._decode(scope, (state, chunk))
+            scope.plays(len(samples) / OUTPUT_RATE)
+            await out.send(AudioDelta(choice, samples, OUTPUT_RATE))
+
+        async for frame in frames:
+            chunk.append(frame)
+            if len(chunk) == size:
+                await flush()
+                chunk, size = [], min(2 * size, MAX_CHUNK)
+        if chunk:
+            await flush()
+
+
+class _Discard:
+    async def send(self, item: Event) -> None:
+        pass
+
+
+class Qwen3Omni:
+    def __init__(self, materials: Materials) -> None:
+        self.thinker = Thinker(materials)
+        self.voice = _Voice(materials, self.thinker) if materials.config.enable_audio_output else None
+        speakers = sorted(
+            self.voice.talker.speakers if self.voice else (), key=lambda name: name != _DEFAULT_SPEAKER
+        )
+        self.info = ModelInfo(materials.name, materials.context, True, self.thinker.sight, tuple(speakers))
+
+    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
+        if not isinstance(request, ChatRequest | CompletionRequest):
+            raise InvalidRequest(
+                "This model hears and speaks only in conversation: use /v1/chat/completions.", "model"
+            )
+        if request.language:
+            raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
+        narrator = None
+        if request.voice and self.voice:
+            # A third stage's values are accepted, as vLLM-Omni's clients send them, but a vocoder samples nothing.
+            talking, *_ = request.later_stages or [SamplingParams()]
+            params = self.voice.talker.settle(talking, request.sampling.seed)
+            narrator = partial(self.voice.narrator, scope, request.voice, params, out)
+            scope.plays(0)
+        await answer(scope, self.thinker, request, out, narrator)
+
+    async def warm_up(self, scope: Scope) -> None:
+        request = ChatRequest(
+            messages=(Message("user", ("Hello",)),),
+            sampling=SamplingParams(max_tokens=2, min_tokens=2),
+            later_stages=(SamplingParams(max_tokens=2),),
+            voice=next(iter(self.info.voices), None),
+        )
+        await self.run(scope, request, _Discard())
+
+
+load = Qwen3Omni

@@ -1,0 +1,85 @@
+"""The language model, and how its prompts hold media."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from antiphon.engine.span import Embeds, Span
+from antiphon.models.language import LanguageModel
+from antiphon.models.qwen3_omni.senses import SIGHT, Senses
+from antiphon.models.roles import Materials
+from antiphon.nn.llama import load_decoder
+from antiphon.runtime.scope import Scope
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.parts import Audio, Media, Part, Picture, Video
+
+_TEMPLATE_TYPES = {Audio: "audio", Picture: "image", Video: "video"}
+
+
+class Thinker(LanguageModel):
+    sight = SIGHT
+    default_max_tokens = 2048
+
+    def __init__(self, materials: Materials) -> None:
+        whole, config = materials.config, materials.config.thinker_config
+        weights = replace(
+            load_decoder(materials.checkpoint / "thinker", "model", config.text_config, materials.context),
+            additions=len(config.vision_config.deepstack_visual_indexes),
+            tap=whole.talker_config.accept_hidden_layer if whole.enable_audio_output else None,
+        )
+        super().__init__(materials, weights)
+        self.eos.add(whole.im_end_token_id)
+        self.sampling_defaults.setdefault("temperature", 0.0)
+        self._senses = Senses(materials)
+        self._pads = {
+            config.audio_token_id: Audio,
+            config.image_token_id: Picture,
+            config.video_token_id: Video,
+        }
+        self._sound_marks: tuple[int, int] = config.audio_start_token_id, config.audio_end_token_id
+
+    def content(self, parts: Sequence[Part]) -> Any:
+        if all(isinstance(part, str) for part in parts):
+            return "".join(map(str, parts))
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": _TEMPLATE_TYPES[type(part)]}
+            for part in parts
+        ]
+
+    def join_texts(self, parts: Sequence[str]) -> str:
+        return "".join(parts)
+
+    def spans(self, scope: Scope, tokens: Sequence[int], media: Sequence[Media]) -> list[Span]:
+        """Every span has explicit positions, which the talker reads too."""
+        waiting: defaultdict[type, deque[Media]] = defaultdict(deque)
+        for part in media:
+            waiting[type(part)].append(part)
+        marks = [index for index, token in enumerate(tokens) if token in self._pads] if media else []
+        if sorted(self._pads[tokens[mark]].__name__ for mark in marks) != sorted(
+            type(part).__name__ for part in media
+        ):
+            message = (
+                "The prompt needs one <|audio_pad|>, <|image_pad|> or <|video_pad|> for each piece of media."
+            )
+            raise InvalidRequest(message, "prompt")
+        spans: list[Span] = []
+        position = start = 0
+
+        def add_text(text: Sequence[int]) -> None:
+            nonlocal position
+            spans.append(Span(text, positions=range(position, position + len(text))))
+            position += len(text)
+
+        for mark in marks:
+            part = waiting[self._pads[tokens[mark]]].popleft()
+            block, has_sound = self._senses.block(scope, part), isinstance(part, Video) and part.sound
+            add_text([*tokens[start:mark], *(self._sound_marks[:1] if has_sound else ())])
+            places = [
+                (position + time, position + row, position + column) for time, row, column in block.places
+            ]
+            spans.append(Span(block.tokens, Embeds(compute=block.compute, digest=block.digest), places))
+            position, start = position + block.extent, mark + 1
+            add_text(self._sound_marks[1:] if has_sound else ())
+        add_text(tokens[start:])
+        return spans
