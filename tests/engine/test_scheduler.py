@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from antiphon.engine.owner import Owner
+from antiphon.engine.pages import PagePool
 from antiphon.engine.span import Embeds, Span
 from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
 from tests.engine.rig import Rig, logits_alone
@@ -148,3 +149,23 @@ def test_a_backlog_of_calls_does_not_stop_decoding(tiny_llama):
     network, owner = rig.engine.add_network(encode), Owner()
     rig.run(together(generate(rig, [text(0, 2)], 400), *(network(owner, tile) for tile in range(5))))
     assert steps_before[0] < steps_before[-1]
+
+
+def test_many_choices_do_not_keep_a_newcomer_out(tiny_llama):
+    rig, owner = Rig(tiny_llama, max_sequences=4), Owner()
+
+    async def newcomer():
+        await generate(rig, [text(9, 2)], 0)
+        return len(rig.batches)
+
+    *_, steps = rig.run(together(*(generate(rig, [text(0, 1)], 50, owner) for _ in range(4)), newcomer()))
+    assert steps == 1
+
+
+def test_old_prefixes_give_way_before_untouched_memory_is_used():
+    pool, touched = PagePool(1000, max_idle=5), set()
+    for number in range(100):
+        touched.add(page := pool.take())
+        pool.publish(page, b"", (number,))
+        pool.release(page)
+    assert len(touched) == 6

@@ -70,7 +70,7 @@ class Served:
 
     async def _reply(self, request, hang_up_after):
         request_id, reply = next(self._ids), Reply()
-        self.host.receive(Submit(request_id, request))
+        self.host.receive(Submit.of(request_id, request))
         while isinstance(message := await self._inboxes[request_id].get(), Emitted):
             reply.append(message.event)
             is_enough = hang_up_after and isinstance(message.event, hang_up_after)

@@ -7,11 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from antiphon.media.audio import audio_from_array
+from antiphon.media.audio import audio_from_array, decode_audio
 from antiphon.models.piper.voices import PiperVoice
 from antiphon.types.events import AudioDelta, Finished, Segment, TextDelta
 from antiphon.types.parts import INPUT_RATE, Audio, Picture
-from antiphon.types.requests import SpeechRequest, TranscriptionRequest
+from antiphon.types.requests import CompletionRequest, SpeechRequest, TranscriptionRequest
+from antiphon.types.sampling import SamplingParams
 from tests.models.served import Served, chat
 
 VOICE = "en_US-ljspeech-medium"
@@ -28,13 +29,13 @@ def cascade(published):
 @pytest.fixture
 def clauses(monkeypatch):
     """The texts that reach the voice."""
-    spoken, synthesize = [], PiperVoice.synthesize
+    spoken, phonemize = [], PiperVoice.phonemize
 
-    def watched(voice, text, settings):
+    def watched(voice, text):
         spoken.append(text)
-        return synthesize(voice, text, settings)
+        return phonemize(voice, text)
 
-    monkeypatch.setattr(PiperVoice, "synthesize", watched)
+    monkeypatch.setattr(PiperVoice, "phonemize", watched)
     return spoken
 
 
@@ -198,3 +199,23 @@ def test_a_text_model_answers_unless_there_is_something_to_see(published, tiny_l
     with Served(text_model=str(tiny_llama), asr_model="none", tts_voice="none") as served:
         assert max(served.one(chat("What colour is this?", max_tokens=1)).prompt) < 270
         assert "red" in words(served.one(chat(red, "What colour is this?", max_tokens=12)).text)
+
+
+def test_a_change_of_speaker_does_not_end_the_transcript(cascade, shared):
+    names = ["jfk.flac", "librispeech-2412-153948-0000.flac", "librispeech-2412-153948-0001.flac"]
+    sounds = [decode_audio((shared / "media" / name).read_bytes(), 60).samples for name in names]
+    heard = words(hear(cascade, np.concatenate(sounds)[: 30 * INPUT_RATE]).text)
+    assert {"americans", "antecedents", "design"} <= set(heard)
+
+
+def test_long_numbers_are_spoken_a_breath_at_a_time(cascade):
+    pieces = cascade.one(SpeechRequest(text="987654321987 " * 4, voice=VOICE)).only(AudioDelta)
+    seconds = [len(piece.samples) / piece.rate for piece in pieces]
+    assert max(seconds) < 20 < sum(seconds)
+
+
+def test_a_recording_beside_token_ids_is_heard(cascade):
+    question = Audio(say(cascade, "Where is the station?"))
+    request = CompletionRequest(prompt=(5, 6), media=(question,), sampling=SamplingParams(max_tokens=1))
+    spelled = b"".join(map(cascade.model.viewer.tokenizer.piece, cascade.one(request).prompt[2:]))
+    assert words(spelled.decode()) == ["where", "is", "the", "station"]

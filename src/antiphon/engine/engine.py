@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from antiphon.engine.owner import Owner
+from antiphon.engine.pages import PagePool
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
 from antiphon.nn.decoder import Decoder
 
@@ -70,7 +71,9 @@ class Batcher(Generic[In, Out]):
 class Engine:
     """Steps run on the event loop's own thread, so request logic never sees one half done."""
 
-    def __init__(self, max_sequences: int, chunk_rows: int) -> None:
+    def __init__(self, max_sequences: int, chunk_rows: int, max_idle_bytes: int | None = None) -> None:
+        """`max_idle_bytes` keeps old prefixes from filling a cache that was sized for one long context."""
+        self._max_idle_bytes = max_idle_bytes
         self._max_sequences = max_sequences
         self._chunk_rows = chunk_rows
         self.schedulers: list[Scheduler] = []
@@ -78,7 +81,9 @@ class Engine:
         self._work = asyncio.Event()
 
     def add_decoder(self, decoder: Decoder) -> Scheduler:
-        scheduler = Scheduler(decoder, self._max_sequences, self._chunk_rows, self._work.set)
+        page_bytes = 2 * decoder.store.keys[:, 0].nbytes
+        pool = PagePool(decoder.pages, self._max_idle_bytes and self._max_idle_bytes // page_bytes)
+        scheduler = Scheduler(decoder, pool, self._max_sequences, self._chunk_rows, self._work.set)
         self.schedulers.append(scheduler)
         self._queues.append(scheduler)
         return scheduler

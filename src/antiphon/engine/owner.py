@@ -1,10 +1,7 @@
 """Whose work it is, and so how urgent."""
 
-import itertools
 import time
 from typing import Protocol
-
-_arrivals = itertools.count()
 
 
 class Closable(Protocol):
@@ -15,7 +12,6 @@ class Owner:
     """One request or conversation, as the scheduler sees it."""
 
     def __init__(self, cache_salt: str = "") -> None:
-        self.arrival = next(_arrivals)
         self.cache_salt = cache_salt
         self.caches: set[Closable] = set()
         self._audio_ends: float | None = None

@@ -14,7 +14,8 @@ class PagePool:
     and is never written again.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, max_idle: int | None = None) -> None:
+        self._max_idle = size if max_idle is None else max_idle
         self.size = size
         self.holders = [0] * size
         self._free = list(range(size - 1, -1, -1))  # A stack, so that untouched memory stays untouched.
@@ -27,7 +28,7 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def take(self) -> int:
-        if not self._free:
+        if not self._free or len(self._idle) > self._max_idle:
             self._evict()
         page = self._free.pop()
         self.holders[page] = 1

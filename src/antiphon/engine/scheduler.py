@@ -62,10 +62,10 @@ def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
 
 class Scheduler:
     def __init__(
-        self, decoder: Decoder, max_sequences: int, chunk_rows: int, wake: Callable[[], None]
+        self, decoder: Decoder, pool: PagePool, max_sequences: int, chunk_rows: int, wake: Callable[[], None]
     ) -> None:
         self.decoder = decoder
-        self.pool = PagePool(decoder.pages)
+        self.pool = pool
         self.sequences: set[CachedSequence] = set()
         self.wake = wake
         self.prefix_queries = self.prefix_hits = self.preemptions = self.waiting = 0

@@ -67,7 +67,7 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
 
 
 def on_all_cores(network: Callable[[In], Out]) -> Callable[[In], Out]:
-    """For a network made of large torch operations, since torch otherwise keeps to one thread beside the kernels."""
+    """For a network of large torch operations. Beside the kernels, torch otherwise keeps to one thread."""
     threads = torch.get_num_threads()
 
     def run(inputs: In) -> Out:

@@ -20,12 +20,14 @@ from antiphon.types.requests import ChatRequest, CompletionRequest
 def decoder_footprint(config: Any, other_parameters: int = 0) -> Footprint:
     if feature := llama.unsupported_feature(config):
         raise LoadError(f"This checkpoint uses {feature}, which is not supported.")
-    heads = llama.heads_of(config)
+    heads, rope, positions = llama.heads_of(config), config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] == "yarn":  # Qwen's instructions for it leave the stated length as it was.
+        positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return Footprint(
         llama.multiplied_parameters(config) + other_parameters,
         config.vocab_size * config.hidden_size,
         2 * config.num_hidden_layers * heads.keys * heads.size,
-        config.max_position_embeddings,
+        positions,
     )
 
 

@@ -98,7 +98,10 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     sizes = sizing.plan(name, footprints, config, backend, hardware.free_memory(backend.device))
 
     torch.set_num_threads(threads)
-    engine = Engine(config.max_num_seqs, _CHUNK_ROWS[backend.device.type])
+    is_frugal = backend.device.type == "cpu" and not config.kv_cache_memory_bytes
+    engine = Engine(
+        config.max_num_seqs, _CHUNK_ROWS[backend.device.type], sizing.CPU_CACHE_BYTES if is_frugal else None
+    )
     parts = {
         role: _load_part(role, source, size, backend, engine)
         for (role, source), size in zip(sources.items(), sizes, strict=True)

@@ -1,6 +1,6 @@
 """What a family supplies so that it can be sized, loaded and put to work beside others."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -47,7 +47,7 @@ class Ears(Protocol):
         """Refuses a bad request when called, before it is iterated."""
 
 
-Speaker = Callable[[str], Awaitable[tuple[Samples, int]]]  # A clause to its samples and their rate
+Speaker = Callable[[str], AsyncIterator[tuple[Samples, int]]]  # A clause to pieces of sound, and their rate
 
 
 class Voices(Protocol):

@@ -10,7 +10,7 @@ from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
 
 _WORKING_BYTES = 400 * 2**20  # Activations, media and a voice
-_CPU_CACHE_BYTES = 512 * 2**20  # A laptop has other uses for its memory.
+CPU_CACHE_BYTES = 512 * 2**20  # A laptop has other uses for its memory.
 _SHORTEST_CONTEXT = 512
 
 
@@ -68,7 +68,7 @@ def plan(
             tokens = min(tokens, context * config.max_num_seqs)
             if backend.device.type == "cpu":
                 tokens = min(
-                    tokens, max(context, _CPU_CACHE_BYTES // len(flexible) // cache_bytes(footprint, 1))
+                    tokens, max(context, CPU_CACHE_BYTES // len(flexible) // cache_bytes(footprint, 1))
                 )
         return Size(context, tokens)
 

@@ -70,11 +70,12 @@ class WorkerClient:
         """The request's events. Closing the generator, or resolving `abort`, cancels the work."""
         loop, request_id = asyncio.get_running_loop(), next(self._request_ids)
         inbox: asyncio.Queue[Emitted | Ended] = asyncio.Queue()
+        submission = Submit.of(request_id, request)
         with self._lock:
             self.check()
             self._inboxes[request_id] = lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message)
-        self._outbox.put(Submit(request_id, request))
-        del request  # Its media may be large, and the worker has them now.
+        self._outbox.put(submission)
+        del request, submission  # Its media may be large, and the worker has them now.
         if abort:
             abort.add_done_callback(lambda _: self._outbox.put(Cancel(request_id)))
         try:

@@ -14,6 +14,7 @@ from antiphon.types.config import Load, ModelInfo
 from antiphon.types.errors import AntiphonError
 from antiphon.types.events import Event
 from antiphon.types.requests import GenerationRequest, Request
+from antiphon.types.sampling import MAX_CHOICES
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,9 @@ class Host:
 
     def receive(self, message: Submit | HaveRead | Cancel | AskLoad) -> None:
         match message:
-            case Submit(request_id, request):
-                salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
-                job = self._jobs[request_id] = _Job(Scope(salt))
-                job.task = asyncio.create_task(self._run(request_id, request, job))
+            case Submit(request_id):
+                job = self._jobs[request_id] = _Job(Scope())
+                job.task = asyncio.create_task(self._run(message, job))
                 job.task.add_done_callback(partial(self._end, request_id))
             case HaveRead(request_id, events) if request_id in self._jobs:
                 for _ in range(events):
@@ -84,9 +84,12 @@ class Host:
             preemptions=sum(each.preemptions for each in schedulers),
         )
 
-    async def _run(self, request_id: int, request: Request, job: _Job) -> None:
+    async def _run(self, submission: Submit, job: _Job) -> None:
+        request_id, request = submission.request_id, submission.request()
         async with job.scope as scope:
-            async for event in scope.stream(partial(self._model.run, scope, request), capacity=8):
+            scope.cache_salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
+            # Room for a token of every choice, so that they stay in one batch.
+            async for event in scope.stream(partial(self._model.run, scope, request), MAX_CHOICES):
                 await job.window.acquire()
                 self._post(Emitted(request_id, event))
 

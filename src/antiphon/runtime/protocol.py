@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
-from antiphon.types.errors import AntiphonError
+from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
 from antiphon.types.requests import Request
 
@@ -15,8 +15,22 @@ WINDOW = 64  # Events of one request that a worker sends before it must hear tha
 
 @dataclass(frozen=True)
 class Submit:
+    """The request is pickled apart, so that one which cannot make the journey fails alone."""
+
     request_id: int
-    request: Request
+    pickled: bytes
+    arrays: list[Any]  # Kept out of `pickled`, which spares a long recording a copy
+
+    @classmethod
+    def of(cls, request_id: int, request: Request) -> "Submit":
+        arrays: list[Any] = []
+        try:
+            return cls(request_id, pickle.dumps(request, protocol=5, buffer_callback=arrays.append), arrays)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise InvalidRequest(f"The request holds a value that is not plain data: {error}.") from error
+
+    def request(self) -> Request:
+        return pickle.loads(self.pickled, buffers=self.arrays)
 
 
 @dataclass(frozen=True)

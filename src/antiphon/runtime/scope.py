@@ -30,10 +30,10 @@ class Scope(Owner):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self.stages:
-            task.cancel()
         try:
-            if self.stages:
+            while self.stages:  # A stage may start another while it is being cancelled.
+                for task in self.stages:
+                    task.cancel()
                 await asyncio.wait(self.stages)
         finally:
             for cache in list(self.caches):

@@ -45,8 +45,11 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # How many alternatives to report beside each chosen token
+    detokenize: bool = field(default=True, compare=False)  # For vLLM-Omni's scripts; text is always returned.
 
     def __post_init__(self) -> None:
+        self.stop = self.stop if isinstance(self.stop, str) else tuple(self.stop or ())
+        self.stop_token_ids, self.logit_bias = tuple(self.stop_token_ids or ()), dict(self.logit_bias or {})
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
@@ -55,13 +58,15 @@ class SamplingParams:
             raise InvalidRequest("`min_tokens` must not exceed `max_tokens`.", "min_tokens")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise InvalidRequest("`logit_bias` values must be between -100 and 100.", "logit_bias")
+        if len(self.stop_token_ids) > _MAX_STOPS:
+            raise InvalidRequest(f"The limit for `stop_token_ids` is {_MAX_STOPS} ids.", "stop_token_ids")
         if len(self.stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_CHARS for stop in self.stops):
             message = f"The limit for `stop` is {_MAX_STOPS} strings of {_MAX_STOP_CHARS} characters."
             raise InvalidRequest(message, "stop")
 
     @property
     def stops(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         return replace(

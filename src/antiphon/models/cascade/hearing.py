@@ -1,13 +1,13 @@
 """Puts the words of each recording into the prompt, in the recording's place."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from antiphon.models.language import LanguageModel
 from antiphon.models.roles import Ears
 from antiphon.runtime.scope import Scope
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import Audio, Message, Part, Video
-from antiphon.types.requests import ChatRequest, CompletionRequest, TranscriptionRequest
+from antiphon.types.requests import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
 
 NO_EARS = "This model cannot hear: start the server with --asr-model."
 
@@ -47,21 +47,24 @@ class Hearing:
     async def completion(
         self, request: CompletionRequest, model: LanguageModel
     ) -> ChatRequest | CompletionRequest:
-        if not request.media or not isinstance(request.prompt, str):
+        prompt, tokenizer = request.prompt, model.tokenizer
+        if not request.media:
             return request
-        if not model.tokenizer.has_special_token(request.prompt):
+        if isinstance(prompt, str) and not tokenizer.has_special_token(prompt):
             # No template has been applied, and so none marks where the media go.
-            message = Message("user", (*request.media, request.prompt) if request.prompt else request.media)
-            shared = {"sampling": request.sampling, "voice": request.voice, "cache_salt": request.cache_salt}
-            return await self.chat(ChatRequest(messages=(message,), **shared))  # type: ignore[arg-type]
+            message = Message("user", (*request.media, prompt) if prompt else request.media)
+            shared = {field.name: getattr(request, field.name) for field in fields(GenerationRequest)}
+            return await self.chat(ChatRequest(messages=(message,), **shared))
         parts = await self._parts(request.media)
-        tokens = model.tokenizer.encode(request.prompt, request.add_special_tokens)
+        tokens = (
+            tokenizer.encode(prompt, request.add_special_tokens) if isinstance(prompt, str) else list(prompt)
+        )
         if words := [part for part in parts if isinstance(part, str)]:
             # These templates have no mark for sound, so the words close the last finished turn.
             place = max(
                 (index for index, token in enumerate(tokens) if token in model.eos), default=len(tokens)
             )
-            tokens[place:place] = model.tokenizer.encode_plain(" " + "\n".join(words))
+            tokens[place:place] = tokenizer.encode_plain(" " + "\n".join(words))
         return replace(
             request, prompt=tuple(tokens), media=tuple(part for part in parts if not isinstance(part, str))
         )

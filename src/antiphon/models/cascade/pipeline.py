@@ -35,9 +35,9 @@ def _all_clauses(text: str) -> list[str]:
 
 
 async def _say(scope: Scope, speaker: Speaker, clause: str, choice: int, out: Sink[Event]) -> None:
-    samples, rate = await speaker(clause)
-    scope.plays(len(samples) / rate)
-    await out.send(AudioDelta(choice, samples, rate))
+    async for samples, rate in speaker(clause):
+        scope.plays(len(samples) / rate)
+        await out.send(AudioDelta(choice, samples, rate))
 
 
 async def _narrate(
@@ -83,11 +83,11 @@ class Cascade:
                 await self._answer(scope, request, out)
 
     async def warm_up(self, scope: Scope) -> None:
-        """Run every network once, so that the first request pays for no first time."""
+        """Speak, hear that speech, and read a token, so that a first spoken question pays no extra."""
         samples, rate = np.zeros(INPUT_RATE, dtype=np.float32), INPUT_RATE
         if self.voices:
             speaker = await self.voices.speaker(scope, self.voices.names[0], repeatable=True)
-            samples, rate = await speaker("Hello, how are you?")
+            samples, rate = await anext(speaker("Hello, how are you?"))
         if self.ears:
             resampled = samples[np.arange(0, len(samples) - 1, rate / INPUT_RATE).astype(int)]
             async for _ in self.ears.transcribe(scope, TranscriptionRequest(audio=Audio(resampled))):

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,12 +21,13 @@ from antiphon.types.parts import Samples
 
 _REPOSITORY = "rhasspy/piper-voices"
 _OTHER_VOICES_KEPT = 4
+_MAX_PHONEMES = 256
 _SENTENCE_PAUSE = 0.2  # Seconds
 _VOLUME = 0.9  # Headroom for resampling
 
 logging.getLogger("piper").setLevel(logging.ERROR)  # It warns of every phoneme that a voice lacks.
 
-_Utterance = tuple[PiperVoice, str, SynthesisConfig]
+_Utterance = tuple[PiperVoice, list[str], SynthesisConfig]
 
 
 class Catalogue:
@@ -57,11 +60,27 @@ class Catalogue:
         return Path(hf_hub_download(_REPOSITORY, self._remote[name])), settings
 
 
-def _synthesize(voice: PiperVoice, clause: str, settings: SynthesisConfig) -> Samples:
+def _in_breaths(phonemes: list[str]) -> Iterator[list[str]]:
+    """A few digits can be a minute of speech, and time and memory grow faster than the input."""
+    while len(phonemes) > _MAX_PHONEMES:
+        cut = max(
+            (index for index in range(1, _MAX_PHONEMES) if phonemes[index] == " "), default=_MAX_PHONEMES
+        )
+        yield phonemes[:cut]
+        phonemes = phonemes[cut:]
+    if phonemes:
+        yield phonemes
+
+
+def _synthesize(voice: PiperVoice, phonemes: list[str], settings: SynthesisConfig) -> Samples:
+    samples = np.asarray(
+        voice.phoneme_ids_to_audio(voice.phonemes_to_ids(phonemes), settings), dtype=np.float32
+    )
     # The network stops with the last sound, so sentences would otherwise run into each other.
-    pause = _SENTENCE_PAUSE if clause.rstrip("\"'”’)").endswith((*".!?…。！？",)) else 0
-    sentences = [chunk.audio_float_array for chunk in voice.synthesize(clause, settings)]
-    return np.concatenate([*sentences, np.zeros(int(pause * voice.config.sample_rate), dtype=np.float32)])
+    pause = _SENTENCE_PAUSE if phonemes[-1] in ".!?" else 0
+    return np.pad(
+        samples * (_VOLUME / max(np.abs(samples).max(), 0.01)), (0, int(pause * voice.config.sample_rate))
+    )
 
 
 class PiperVoices:
@@ -71,7 +90,7 @@ class PiperVoices:
         self._threads = threads
         self._default = self._load(self.names[0])
         self._load_other = lru_cache(_OTHER_VOICES_KEPT)(self._load)
-        self._loading = asyncio.Lock()
+        self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._synthesize: Batcher[_Utterance, Samples] = engine.add_network(
             lambda utterances: [_synthesize(*each) for each in utterances]
         )
@@ -94,15 +113,17 @@ class PiperVoices:
         voice = self._default
         if name != self.names[0]:
             try:
-                async with self._loading:
+                async with self._loading[name]:
                     voice = await asyncio.to_thread(self._load_other, name)
             except LoadError as error:
                 raise InvalidRequest(error.message, "voice") from error
         # The graph draws its own noise and takes no seed, so the only way to repeat it is to have none.
         noise = 0.0 if repeatable else None
-        settings = SynthesisConfig(noise_scale=noise, noise_w_scale=noise, volume=_VOLUME)
+        settings = SynthesisConfig(noise_scale=noise, noise_w_scale=noise)
 
-        async def speak(clause: str) -> tuple[Samples, int]:
-            return await self._synthesize(scope, (voice, clause, settings)), voice.config.sample_rate
+        async def speak(clause: str) -> AsyncIterator[tuple[Samples, int]]:
+            for sentence in voice.phonemize(clause):
+                for phonemes in _in_breaths(sentence):
+                    yield await self._synthesize(scope, (voice, phonemes, settings)), voice.config.sample_rate
 
         return speak

@@ -130,7 +130,7 @@ class Qwen3Omni:
             raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
         narrator = None
         if request.voice and self.voice:
-            # A third stage's values are accepted, as vLLM-Omni's clients send them, but a vocoder samples nothing.
+            # vLLM-Omni's clients also send values for a third stage, but a vocoder samples nothing.
             talking, *_ = request.later_stages or [SamplingParams()]
             params = self.voice.talker.settle(talking, request.sampling.seed)
             narrator = partial(self.voice.narrator, scope, request.voice, params, out)

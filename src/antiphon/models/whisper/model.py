@@ -27,6 +27,7 @@ from antiphon.types.sampling import SamplingParams
 
 KINDS = ("whisper",)
 _WINDOWS_CACHED = 4
+_LONGEST_UNTIMED = 10 * INPUT_RATE
 
 # The encoder's cost follows its window, so the int8 path tries a short one first. The model was
 # trained on 30 s, and when a short window confuses it, it repeats itself or loses confidence.
@@ -94,16 +95,19 @@ class Whisper:
 
     def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
         language = self._controls.language_code(request.language) if request.language else None
-        # Timestamps show how far the model got, so that a long recording loses nothing between pieces.
-        timestamps = request.timestamps or len(request.audio.samples) > WINDOW
-        return self._transcribe(scope, replace(request, language=language, timestamps=timestamps))
+        return self._transcribe(scope, replace(request, language=language))
 
     async def _transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
         recording, start = request.audio.samples, 0
         while piece := await asyncio.to_thread(
             next_piece, self._activity, recording, start, self._takes_shortcuts
         ):
-            reading, start = await self._read_well(scope, request, piece.samples), piece.end
+            # The model may stop at a pause or a new speaker. Timestamps show it, and we go on from there.
+            is_long = len(recording) > WINDOW or (
+                self._takes_shortcuts and len(piece.samples) > _LONGEST_UNTIMED
+            )
+            timed = replace(request, timestamps=request.timestamps or is_long)
+            reading, start = await self._read_well(scope, timed, piece.samples), piece.end
             if reading.is_silence:
                 continue
             request = replace(request, language=reading.language)
