@@ -48,7 +48,12 @@ TEXT_WORK = {
     "prefill": TextWork("Prefill of 500 tokens", 1, 500, 1, target=2.0),
 }
 SPEECH_TARGET = 1.5
-ROWS = [*TEXT_WORK, "speech"]
+# The default model's answers differ from the peer's, so one row gives both sides the same words to speak.
+SPEECH_WORK = {
+    "speech": ("Spoken question to first audible speech", ()),
+    "same-speech": ("The same, with the peer's LLM on both sides", ("--text-model", MODEL)),
+}
+ROWS = [*TEXT_WORK, *SPEECH_WORK]
 
 
 @dataclass(frozen=True)
@@ -114,9 +119,12 @@ def text_row(
 
 
 def speech_row(
-    model: llama_peer.Model, tokenizer: PreTrainedTokenizerBase, ours: TimedRequests | None, rounds: int
+    title: str,
+    model: llama_peer.Model,
+    tokenizer: PreTrainedTokenizerBase,
+    ours: TimedRequests | None,
+    rounds: int,
 ) -> list[str]:
-    title = "Spoken question to first audible speech"
     progress(title)
     inputs = [spoken_question(number) for number in range(rounds + 1)]
     typical_prompt = next(distinct_prompts(tokenizer, 36))
@@ -150,9 +158,9 @@ def main() -> None:
         if chosen := [work for name, work in TEXT_WORK.items() if name in args.only]:
             with our_side(MODEL, skip=args.peers_only) as ours:
                 rows += [text_row(work, model, tokenizer, ours, args.rounds) for work in chosen]
-        if "speech" in args.only:
-            with our_side(skip=args.peers_only) as ours:
-                rows.append(speech_row(model, tokenizer, ours, args.rounds))
+        for title, flags in (work for name, work in SPEECH_WORK.items() if name in args.only):
+            with our_side(*flags, skip=args.peers_only) as ours:
+                rows.append(speech_row(title, model, tokenizer, ours, args.rounds))
 
     print_table(["Work", "Antiphon", "Peer", "Ratio", "Target", "llama.cpp's fastest settings"], rows)
     print(f"Median (range) of {args.rounds} rounds. llama.cpp Q8_0, built for {llama_peer.build_features()}.")
