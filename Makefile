@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 serve: .venv/has-package
 	$(BIN)/antiphon serve $(ARGS)
 
+# Tests run torch beside servers, and threads that spin would slow both.
 test: .venv/has-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -42,6 +42,8 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    # torch's threads would spin between operations, which is ruinous once anything else wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     logger = logging.getLogger("antiphon")

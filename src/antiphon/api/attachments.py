@@ -1,5 +1,6 @@
 """Decodes one request's media, and holds their total to the limits."""
 
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -12,7 +13,8 @@ from antiphon.media.image import as_pil, decode_image, image_from_pil
 from antiphon.media.video import decode_video, video_from_frames
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.parts import Audio, Picture, Video
+from antiphon.types.limits import MAX_DECODED_PIXELS
+from antiphon.types.parts import Audio, Picture, Pixels, Video
 
 
 class Attachments:
@@ -23,6 +25,7 @@ class Attachments:
         self._limits = service.limits
         self._video_sound = video_sound
         self._count = 0
+        self._pixels = 0
         self._audio_seconds = 0.0
 
     def expect(self, count: int) -> None:
@@ -46,22 +49,32 @@ class Attachments:
         sizes = self._limits.max_image_pixels, self._sight().image_side
         source = await self._read(source)
         if isinstance(source, bytes):
-            return Picture(await self._service.decode(decode_image, source, *sizes), high_detail)
-        image = await self._service.decode(as_pil, source)
-        return Picture(await self._service.decode(image_from_pil, image, *sizes), high_detail)
+            pixels = await self._service.decode(decode_image, source, *sizes)
+        else:
+            pixels = await self._service.decode(
+                image_from_pil, await self._service.decode(as_pil, source), *sizes
+            )
+        self._count_pixels(pixels)
+        return Picture(pixels, high_detail)
 
     async def video(self, source: Any) -> Video:
         sight, source = self._sight(), await self._read(source)
         sizes = {"max_frames": sight.video_frames, "max_side": sight.video_side}
-        if not isinstance(source, bytes):
-            return await self._service.decode(partial(video_from_frames, source, self._limits, **sizes))
-        decode = partial(
-            decode_video, source, self._limits, fps=sight.video_fps, with_sound=self._video_sound, **sizes
-        )
-        video = await self._service.decode(decode)
+        decode: Callable[..., Video] = video_from_frames
+        if isinstance(source, bytes):
+            decode = partial(decode_video, fps=sight.video_fps, with_sound=self._video_sound)
+        video = await self._service.decode(partial(decode, source, self._limits, **sizes))
+        self._count_pixels(*video.frames)
         if video.sound:
             self._count_audio(video.sound)
         return video
+
+    def _count_pixels(self, *frames: Pixels) -> None:
+        self._pixels += sum(frame.size // 3 for frame in frames)
+        if self._pixels > MAX_DECODED_PIXELS:
+            raise LimitExceeded(
+                f"The pictures and frames are over the limit of {MAX_DECODED_PIXELS:,} pixels in all."
+            )
 
     def _sight(self) -> Sight:
         if not (sight := self._service.info.sight):

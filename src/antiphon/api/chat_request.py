@@ -87,7 +87,7 @@ class ChatBody(GenerationFields):
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` exclude each other."
             raise InvalidRequest(message, "continue_final_message")
-        sampling = self.sampling(
+        sampling, *later_stages = self.stages(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
@@ -97,6 +97,7 @@ class ChatBody(GenerationFields):
         return ChatRequest(
             messages=await read_messages(service, self.messages, attachments),
             sampling=sampling,
+            later_stages=tuple(later_stages),
             voice=voice,
             language=self.language,
             cache_salt=self.cache_salt,

@@ -37,7 +37,7 @@ class _Body(GenerationFields):
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: list[str | list[int]] = self.prompt if is_batch else [self.prompt]  # type: ignore[assignment,list-item]
         max_tokens = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
-        sampling = self.sampling(max_tokens=max_tokens, logprobs=self.logprobs)
+        sampling, *later_stages = self.stages(max_tokens=max_tokens, logprobs=self.logprobs)
         if sampling.max_tokens == 0 and not self.echo:
             raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is true.", "max_tokens")
         if len(prompts) * sampling.n > MAX_CHOICES:
@@ -50,6 +50,7 @@ class _Body(GenerationFields):
             CompletionRequest(
                 prompt=prompt if isinstance(prompt, str) else tuple(prompt),
                 sampling=sampling,
+                later_stages=tuple(later_stages),
                 cache_salt=self.cache_salt,
                 add_special_tokens=self.add_special_tokens,
                 echo=self.echo,

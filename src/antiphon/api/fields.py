@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million bad items make a million errors.
 Language = Annotated[str | None, AfterValidator(lambda name: None if name.lower() in ("auto", "") else name)]
 
+_MAX_STAGES = 8
 _UNSUPPORTED_SAMPLING: Unsupported = {
     "response_format": ({"type": "text"},),
     "best_of": (1,),
@@ -134,12 +135,14 @@ class GenerationFields(SamplingFields):
     return_tokens_as_token_ids: bool = False
     cache_salt: str = ""
 
-    def sampling(self, **route_values: Any) -> SamplingParams:
-        """A stage's own values win over the top level's."""
-        first, *later = self.sampling_params_list or [{}]
-        if any(stage.keys() - {"detokenize"} for stage in later):
-            raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
-        if first.get("logprobs") is not None:
+    def stages(self, **route_values: Any) -> list[SamplingParams]:
+        """The first stage's own values win over the top level's, which later stages do not take."""
+        if len(self.sampling_params_list) > _MAX_STAGES:
+            raise LimitExceeded(f"The limit is {_MAX_STAGES} stages.", "sampling_params_list")
+        if any(stage.get("logprobs") is not None for stage in self.sampling_params_list):
             raise InvalidRequest("Give `logprobs` at the top level.", "sampling_params_list")
-        own = SamplingFields.read(first, "sampling_params_list.0").given_sampling()
-        return SamplingParams(**(self.given_sampling() | route_values | own))
+        first, *later = (
+            SamplingFields.read(stage, f"sampling_params_list.{index}").given_sampling()
+            for index, stage in enumerate(self.sampling_params_list or [{}])
+        )
+        return [SamplingParams(**values) for values in (self.given_sampling() | route_values | first, *later)]

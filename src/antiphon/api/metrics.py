@@ -42,6 +42,9 @@ class Metrics:
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens")
         self._generated_tokens = counter("vllm:generation_tokens", "Generated tokens")
         self._failures = counter("vllm_omni:requests_failed", "Requests that the model refused or failed")
+        self._stopped_speech = counter(
+            "antiphon:speech_stopped", "Speech that ran on past its text and was stopped"
+        )
         self._successes = Counter(
             "vllm:request_success", "Finished choices", ["model_name", "finished_reason"], registry=registry
         )
@@ -70,6 +73,7 @@ class Metrics:
                             self._first_audio.observe(now - began)
                         case Finished():
                             self._successes.labels(self._name, event.reason).inc()
+                            self._stopped_speech.inc(event.speech_was_stopped)
                     yield event
         except AntiphonError:
             self._failures.inc()

@@ -25,13 +25,11 @@ from antiphon.types.sampling import SamplingParams
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
-def _first_stage(sampling: Sampling) -> SamplingParams:
-    first, *later = [sampling] if isinstance(sampling, SamplingParams) else sampling or [SamplingParams()]
-    if not isinstance(first, SamplingParams):
+def _stages(sampling: Sampling) -> Sequence[SamplingParams]:
+    stages = [sampling] if isinstance(sampling, SamplingParams) else sampling or [SamplingParams()]
+    if not all(isinstance(stage, SamplingParams) for stage in stages):
         raise InvalidRequest("Sampling must be given as `SamplingParams`.", "sampling_params_list")
-    if any(stage != SamplingParams() for stage in later):
-        raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
-    return first
+    return stages
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
@@ -89,9 +87,9 @@ class AsyncOmni(_Base):
             raise InvalidRequest(f"The request {request_id!r} is already running.", "request_id")
         aborted = self._aborts[request_id] = asyncio.get_running_loop().create_future()
         try:
-            sampling = _first_stage(sampling_params_list or sampling_params)
-            request, modalities = await read_prompt(self._service, prompt, sampling, output_modalities)
-            gatherer = Gatherer(request_id, sampling.n, modalities)
+            stages = _stages(sampling_params_list or sampling_params)
+            request, modalities = await read_prompt(self._service, prompt, stages, output_modalities)
+            gatherer = Gatherer(request_id, request.sampling.n, modalities)
             async with aclosing(self._service.worker.run(request, aborted)) as events:
                 async for event in events:
                     if kind := gatherer.add(event):
@@ -125,17 +123,17 @@ class Omni(_Base):
     ) -> list[OmniOutput] | Iterator[OmniOutput]:
         """One output for each prompt and modality. A prompt that fails gets one output, with `error` set."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        outputs = self._outputs(batch, _first_stage(sampling_params_list), use_tqdm)
+        outputs = self._outputs(batch, _stages(sampling_params_list), use_tqdm)
         if py_generator:
             return outputs
         return sorted(outputs, key=lambda output: int(output.request_id.partition("_")[0]))
 
     def _outputs(
-        self, prompts: Sequence[Prompt], sampling: SamplingParams, use_tqdm: bool
+        self, prompts: Sequence[Prompt], stages: Sequence[SamplingParams], use_tqdm: bool
     ) -> Iterator[OmniOutput]:
         answers = [
             asyncio.run_coroutine_threadsafe(
-                self._answer(f"{index}_{uuid.uuid4()}", prompt, sampling), self._loop
+                self._answer(f"{index}_{uuid.uuid4()}", prompt, stages), self._loop
             )
             for index, prompt in enumerate(prompts)
         ]
@@ -146,10 +144,12 @@ class Omni(_Base):
             for answer in answers:
                 answer.cancel()
 
-    async def _answer(self, request_id: str, prompt: Prompt, sampling: SamplingParams) -> list[OmniOutput]:
+    async def _answer(
+        self, request_id: str, prompt: Prompt, stages: Sequence[SamplingParams]
+    ) -> list[OmniOutput]:
         try:
-            request, modalities = await read_prompt(self._service, prompt, sampling, None)
-            gatherer = Gatherer(request_id, sampling.n, modalities)
+            request, modalities = await read_prompt(self._service, prompt, stages, None)
+            gatherer = Gatherer(request_id, request.sampling.n, modalities)
             async for event in self._service.worker.run(request):
                 gatherer.add(event)
         except AntiphonError as error:

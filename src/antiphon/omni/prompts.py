@@ -62,7 +62,7 @@ async def _read_media(data: _Media, attachments: Attachments) -> tuple[Audio | P
 
 
 async def read_prompt(
-    service: Service, prompt: Prompt, sampling: SamplingParams, modalities: Sequence[str] | None
+    service: Service, prompt: Prompt, stages: Sequence[SamplingParams], modalities: Sequence[str] | None
 ) -> tuple[ChatRequest | CompletionRequest, Sequence[str]]:
     """The request, and the kinds of output wanted from it: by default, all that the model makes."""
     if not isinstance(prompt, str | Mapping):
@@ -75,13 +75,14 @@ async def read_prompt(
         )
     modalities = given.modalities or ["text", *(["audio"] if service.info.voices or given.voice else [])]
     voice = service.voice(given.voice, "voice") if "audio" in modalities else None
+    shared: dict[str, Any] = {"sampling": stages[0], "later_stages": tuple(stages[1:]), "voice": voice}
     attachments = Attachments(service, given.mm_processor_kwargs.use_audio_in_video)
     if "messages" in given.model_fields_set:
         *earlier, last = await read_messages(service, given.messages, attachments)
         media = await _read_media(given.multi_modal_data, attachments)
         messages = (*earlier, replace(last, parts=(*media, *filter(None, last.parts))))
-        return ChatRequest(messages=messages, sampling=sampling, voice=voice), modalities
+        return ChatRequest(messages=messages, **shared), modalities
     text, tokens = given.prompt, tuple(given.prompt_token_ids)
     service.check_prompt_size("prompt", len(text), len(tokens))
     media = await _read_media(given.multi_modal_data, attachments)
-    return CompletionRequest(prompt=tokens or text, media=media, sampling=sampling, voice=voice), modalities
+    return CompletionRequest(prompt=tokens or text, media=media, **shared), modalities

@@ -17,6 +17,7 @@ class Limits:
 
 
 CHARS_PER_TOKEN = 32  # Text longer than this many characters a token of context is refused untokenised.
+MAX_DECODED_PIXELS = 256_000_000  # In one request, once reduced to what the model can use
 MAX_JSON_VALUES = 2_000_000
 MAX_MESSAGES = 4096
 

@@ -88,9 +88,7 @@ class Talker:
         for name in ("n", "logit_bias", "ignore_eos", "logprobs", "stops"):
             if getattr(params, name) != getattr(plain, name):
                 raise InvalidRequest(f"The talker does not take `{name}`.", "sampling_params_list")
-        if set(params.stop_token_ids) - {self._config.codec_eos_token_id}:
-            raise InvalidRequest("The talker stops only at its own end code.", "sampling_params_list")
-        return params.with_defaults(self._defaults | {"seed": seed, "max_tokens": MAX_FRAMES})
+        return params.with_defaults(self._defaults | {"seed": seed})
 
     def _text(self, tokens: Sequence[int]) -> Tensor:
         return self._project_text(self._thinker.embed(tokens))
@@ -144,7 +142,8 @@ class Talker:
         if (first_token := await anext(text, None)) is None:
             return
         speech.text_tokens, params, end = 1, speech.params, self._config.codec_eos_token_id
-        sampler = Sampler(params, end_tokens=[end], choice=speech.choice, stage=1)
+        ends = {end, *(code for code in params.stop_token_ids if 0 <= code < self._decoder.vocabulary)}
+        sampler = Sampler(params, end_tokens=ends, choice=speech.choice, stage=1)
         finer = SamplingParams(temperature=1.0, top_k=50, top_p=0.8, seed=params.seed)
         finer_sampler = Sampler(
             finer if params.temperature else replace(finer, temperature=0), choice=speech.choice, stage=2
@@ -154,17 +153,22 @@ class Talker:
             [speech.heard, self._opening(speech.speaker, first_token)],
         )
         with Kv(self._scheduler, scope) as kv:
-            for frames in range(min(params.max_tokens or 0, MAX_FRAMES)):
+            for frames in range(MAX_FRAMES if params.max_tokens is None else params.max_tokens):
                 output = await kv.feed(*unfed)
                 logits = output.logits[0].cpu().numpy()
                 logits[-_CONTROL_CODES:end] = logits[end + 1 :] = -np.inf
-                if (code := sampler.sample(logits)) == end:
+                if (code := sampler.sample(logits)) in ends:
                     return
-                if frames >= FRAMES_A_SECOND * (_GRACE_SECONDS + _SECONDS_A_TOKEN * speech.text_tokens):
-                    break
+                allowed = FRAMES_A_SECOND * (_GRACE_SECONDS + _SECONDS_A_TOKEN * speech.text_tokens)
+                if frames >= min(allowed, MAX_FRAMES - 1):
+                    speech.was_stopped = True
+                    logger.warning(
+                        "Speech was stopped after %d frames, for %d tokens of text.",
+                        frames,
+                        speech.text_tokens,
+                    )
+                    return
                 opening = Opening(torch.cat([output.hidden, self._decoder.embed([code])]), finer_sampler)
                 codes, embedded = await self._predict(scope, opening)
                 await out.send([code, *codes])
                 unfed = [Span.of(embedded + await anext(trailing))]
-        speech.was_stopped = True
-        logger.warning("Speech was stopped before it ended, after %d tokens of text.", speech.text_tokens)

@@ -1,0 +1,202 @@
+"""What of Qwen3-Omni cannot be seen over HTTP."""
+
+import asyncio
+import json
+import math
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
+
+from antiphon.engine.engine import Engine
+from antiphon.kernels.twins import TorchBackend
+from antiphon.models.qwen3_omni import model as qwen3_omni
+from antiphon.models.qwen3_omni.vocoder import Vocoder
+from antiphon.models.roles import Materials
+from antiphon.nn import checkpoint
+from antiphon.runtime import writing
+from antiphon.text.tokenizer import Tokenizer
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.events import AudioDelta, TextDelta
+from antiphon.types.parts import Audio, Picture, Video
+from antiphon.types.sampling import SamplingParams
+from tests.models.served import FLOAT32, Served, chat
+
+ONE_WORD = "Answer in one word: which colour is the busy forest?"
+STORY = "Write a long story about the old bridge and the tree."
+
+
+@pytest.fixture(scope="module")
+def folder(shared):
+    return shared / "models/qwen3-omni"
+
+
+@pytest.fixture(scope="module")
+def tensors(folder):
+    return load_file(folder / "golden/tensors.safetensors")
+
+
+@pytest.fixture(scope="module")
+def omni(folder):
+    with Served(folder / "tiny", **FLOAT32) as served:
+        yield served
+
+
+def spoken(*parts, voice="ethan", talker=None, **sampling):
+    return replace(
+        chat(*parts, voice=voice, **sampling), later_stages=(SamplingParams(**talker or {"temperature": 0}),)
+    )
+
+
+def test_a_talker_that_must_wait_for_its_thinker_says_the_same(omni, tensors, monkeypatch):
+    next_logits = writing.next_logits
+
+    async def slowly(*arguments):
+        await asyncio.sleep(0.05)
+        return await next_logits(*arguments)
+
+    monkeypatch.setattr(writing, "next_logits", slowly)
+    story, *words = omni.all([spoken(STORY), *[spoken(ONE_WORD, voice="chelsie")] * 30])
+    for reply, name in [(story, "long"), *((word, "one_token") for word in words)]:
+        np.testing.assert_allclose(reply.samples, tensors[f"{name}.waveform"].ravel(), rtol=0, atol=1e-4)
+    kinds = list(map(type, story))
+    assert kinds[: kinds.index(AudioDelta)].count(TextDelta) < len(story.tokens)  # The stages overlap.
+
+
+def test_text_alone_never_runs_the_talker(omni):
+    talker = omni.engine.schedulers[1]
+    before = talker.prefix_queries
+    assert omni.one(chat(ONE_WORD)).text == "all"
+    assert talker.prefix_queries == before
+
+
+@pytest.mark.parametrize("after", [TextDelta, AudioDelta])
+def test_hanging_up_stops_every_stage(omni, after):
+    request = spoken(STORY, talker={"min_tokens": 4000}, ignore_eos=True, max_tokens=2000, n=2)
+    assert all(len(reply.tokens) < 1000 for reply in omni.all([request] * 3, hang_up_after=after))
+
+
+def test_pieces_of_any_size_equal_the_one_piece_decode(folder, tensors):
+    codes = tensors["code2wav_long.codes"].reshape(16, -1)
+    oracle = Qwen3OmniMoeForConditionalGeneration.from_pretrained(
+        folder / "tiny", dtype=torch.float32
+    ).code2wav
+    with torch.no_grad():
+        expected = oracle(torch.tensor(codes, dtype=torch.int64)[None]).flatten().numpy()
+    weights = checkpoint.Checkpoint(
+        sorted((folder / "tiny").glob("*.safetensors")), TorchBackend(torch.device("cpu"), torch.float32)
+    )
+    vocoder = Vocoder(weights / "code2wav", oracle.config)
+    state, cuts = vocoder.begin(), np.cumsum([1, 25, *np.random.default_rng(0).integers(1, 26, 60)])
+    pieces = [vocoder.decode(state, piece.tolist()) for piece in np.split(codes.T, cuts) if len(piece)]
+    np.testing.assert_allclose(np.concatenate(pieces), expected, rtol=0, atol=1e-4)
+
+
+def media(seed):
+    random = np.random.default_rng(seed)
+
+    def pixels(*shape):
+        return random.integers(0, 256, (*shape, 3), dtype=np.uint8)
+
+    def sound(samples):
+        return Audio(random.normal(0, 0.1, samples).astype(np.float32))
+
+    return [
+        sound(1),
+        sound(16_000),
+        sound(70_001),
+        Picture(pixels(1, 1)),
+        Picture(pixels(3, 2000)),
+        Video((pixels(9, 9),) * 3, 1.7, sound(99)),
+    ]
+
+
+def test_int8_repeats_exactly_with_media_of_odd_sizes(folder):
+    requests = [
+        spoken(part, "Hi", max_tokens=4, seed=3, talker={"max_tokens": 6, "min_tokens": 6}, min_tokens=4)
+        for part in media(0)
+    ]
+    with Served(folder / "tiny") as served:
+        alone = [served.one(replace(request, cache_salt="alone")) for request in requests]
+        for _ in ("computed", "from the prefix cache"):
+            for reply, expected in zip(served.all(requests), alone, strict=True):
+                assert reply.tokens == expected.tokens
+                assert len(reply.samples) == 1920 * 6 - 555
+                np.testing.assert_array_equal(reply.samples, expected.samples)
+
+
+def test_videos_that_differ_only_in_sound_are_different_prompts(omni):
+    video = media(0)[-1]
+    first, second = (
+        omni.one(chat(replace(video, sound=media(seed)[1]), max_tokens=1, logprobs=0)) for seed in (0, 1)
+    )
+    assert first.prompt == second.prompt
+    assert second[-1].cached_tokens < 10
+    assert first.only(TextDelta) != second.only(TextDelta)
+
+
+def test_a_variant_with_no_talker(folder, tmp_path):
+    copy = shutil.copytree(folder / "tiny", tmp_path / "copy", copy_function=shutil.copyfile)
+    config = json.loads((copy / "config.json").read_text())
+    del config["talker_config"], config["code2wav_config"]
+    (copy / "config.json").write_text(json.dumps(config | {"enable_audio_output": False}))
+    with Served(copy, **FLOAT32) as served:
+        assert (served.one(chat(ONE_WORD)).text, served.model.info.voices) == ("all", ())
+        with pytest.raises(InvalidRequest, match="no `language`"):
+            served.one(replace(chat(ONE_WORD), language="en"))
+
+
+def published_shapes(config):
+    """Every tensor of the checkpoint, by its name on disk."""
+    with torch.device("meta"):
+        state = Qwen3OmniMoeForConditionalGeneration(config).state_dict()
+    shapes = {}
+    for name, tensor in state.items():
+        name = re.sub(r"^thinker\.model\.(visual|audio_tower)", r"thinker.\1", name).replace(
+            ".language_model", ""
+        )
+        stem, _, fused = name.partition(".experts.")
+        if not fused:
+            shapes[name] = tensor.shape
+            continue
+        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else ["down_proj"]
+        for expert in range(len(tensor)):
+            for part in parts:
+                shapes[f"{stem}.experts.{expert}.{part}.weight"] = (
+                    tensor.shape[1] // len(parts),
+                    tensor.shape[2],
+                )
+    return shapes
+
+
+def test_the_loader_takes_every_tensor_of_the_full_size_checkpoint(folder, monkeypatch):
+    settings = json.loads((folder / "full-size-config.json").read_bytes())
+    config = AutoConfig.for_model(settings.pop("model_type"), **settings)
+    shapes = published_shapes(config)
+    parameters = sum(map(math.prod, shapes.values()))
+    assert (len(shapes), parameters) == (28_010, 35_259_818_545)
+    unread = set(shapes)
+
+    class Files:
+        homes = shapes
+
+        def read(self, name):
+            unread.discard(name)
+            return torch.empty(shapes[name], dtype=torch.bfloat16, device="meta")
+
+    monkeypatch.setattr(checkpoint, "_Files", lambda *_: Files())
+    weights = checkpoint.Checkpoint([], TorchBackend(torch.device("meta"), torch.bfloat16))
+    tiny = folder / "tiny"
+    qwen3_omni.load(
+        Materials("full size", tiny, config, Tokenizer(tiny), weights, Engine(8, 256), 65_536, 65_536)
+    )
+    assert not unread
+    footprint = qwen3_omni.footprint(config)
+    assert footprint.multiplied_parameters + footprint.embedding_parameters == pytest.approx(
+        parameters, rel=0.02
+    )
