@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -63,7 +64,17 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
         logging.getLogger(__name__).info("Compiling int8 kernels for %d threads of this CPU", threads)
         return CpuBackend(threads)
     is_bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
-    return TorchBackend(device, torch.bfloat16 if is_bfloat16 else torch.float32, quantized)
+    dtype = torch.bfloat16 if is_bfloat16 else torch.float32
+    if not on_cpu and not is_bfloat16:
+        torch.backends.cudnn.allow_tf32 = False  # Convolutions would otherwise keep only 10 bits.
+    if on_cpu or quantized:
+        return TorchBackend(device, dtype, quantized)
+    if not find_spec("triton"):
+        logging.getLogger(__name__).warning("Triton is not installed, so the GPU runs slower, plain torch.")
+        return TorchBackend(device, dtype)
+    from antiphon.kernels.gpu.backend import GpuBackend  # Imports Triton, which a CPU has no use for.
+
+    return GpuBackend(device, dtype)
 
 
 def on_all_cores(network: Callable[[In], Out]) -> Callable[[In], Out]:

@@ -1,0 +1,64 @@
+"""The GPU backend: the torch twins, with kernels wherever torch would wait or launch many times."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from antiphon.kernels.gpu import attention, rowwise
+from antiphon.kernels.gpu.experts import experts as mix_experts
+from antiphon.kernels.gpu.step import Step
+from antiphon.kernels.ops import Compiled, Network
+from antiphon.kernels.paged import KvStore, Layout
+from antiphon.kernels.twins import TorchBackend, TorchOps
+from antiphon.kernels.weights import Experts, Linear, Norm
+
+
+@dataclass
+class GpuOps(TorchOps):
+    step: Step | None = None
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rowwise.norm(x.contiguous(), norm)
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        return rowwise.gated_silu(x.contiguous())
+
+    def experts(self, x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+        return mix_experts(x.contiguous(), experts, residual.contiguous())
+
+    def rotate(self, x: Tensor, column: int, heads: int, size: int, norm: Norm | None) -> Tensor:
+        assert self.layout is not None and self.layout.rotation is not None
+        assert norm is None or norm.bias is None, "Heads take only an RMS norm."
+        return rowwise.rotate(x.contiguous(), self.layout.rotation.contiguous(), column, heads, size, norm)
+
+    def store(self, x: Tensor, column: int, store: KvStore, layer: int) -> None:
+        assert self.step is not None
+        attention.store(x.contiguous(), self.step, column, store, layer)
+
+    def attend(
+        self, x: Tensor, heads: int, store: KvStore, layer: int, window: int = 0, memory: bool = False
+    ) -> Tensor:
+        assert self.step is not None
+        return attention.attend(x.contiguous(), self.step, heads, store, layer, window, memory)
+
+
+class GpuBackend(TorchBackend):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        # A stack's pieces are separate networks that are given the same layout.
+        self._steps: WeakKeyDictionary[Layout, Step] = WeakKeyDictionary()
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return super().linear(weight.contiguous(), bias)
+
+    def compile(self, network: Network) -> Compiled:
+        def run(x: Tensor, layout: Layout | None = None) -> Tensor:
+            x = x.to(self.device, self.dtype)
+            with torch.cuda.device_of(x):  # Triton launches on the current device, wherever its tensors are.
+                if layout and layout not in self._steps:
+                    self._steps[layout] = Step.upload(layout, self.device)
+                return network(GpuOps(self.device, layout, step=self._steps[layout] if layout else None), x)
+
+        return run

@@ -1,0 +1,48 @@
+"""A step's layout, as the kernels read it on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.kernels.paged import Layout
+
+_TILE_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """In a decode step, only the page table's length depends on anything but the count of rows."""
+
+    slots: Tensor
+    first: Tensor
+    stop: Tensor
+    tiles: Tensor  # Rows of one run each: the top row, how many, and where the run's pages begin in the table
+    page_table: Tensor
+    tile_rows: int  # In the tallest tile
+
+    @classmethod
+    def upload(cls, layout: Layout, device: torch.device) -> "Step":
+        """One copy, which the host does not wait for."""
+        tiles: list[tuple[int, int, int]] = []
+        page_table: list[int] = []
+        row = 0
+        for run in layout.runs:
+            end = row + run.rows
+            tiles += [
+                (top, min(_TILE_ROWS, end - top), len(page_table)) for top in range(row, end, _TILE_ROWS)
+            ]
+            page_table += run.pages
+            row = end
+        tiles.reverse()  # Late rows see most, so they start first.
+        parts = [layout.slots, layout.first, layout.stop, np.ravel(tiles), np.array(page_table)]
+        # Triton compiles a kernel again for each pointer that is off a 16-byte boundary.
+        starts = np.cumsum([0, *(len(part) + -len(part) % 4 for part in parts)])
+        host = torch.zeros(starts[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
+        places = [slice(start, start + len(part)) for start, part in zip(starts, parts, strict=False)]
+        for place, part in zip(places, parts, strict=True):
+            host.numpy()[place] = part
+        packed = host.to(device, non_blocking=True)
+        slots, first, stop, flat_tiles, table = (packed[place] for place in places)
+        return cls(slots, first, stop, flat_tiles.view(-1, 3), table, max(rows for _, rows, _ in tiles))

@@ -1,0 +1,202 @@
+"""The kernels' results, on a GPU or under Triton's interpreter. `test_running.py` starts these."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from safetensors.numpy import load_file
+from triton.runtime import interpreter
+
+from antiphon.kernels.gpu.backend import GpuBackend
+from antiphon.kernels.paged import PAGE, KvStore, Layout, Run, pages_for
+from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.weights import Experts, Norm
+from antiphon.models import hardware
+from antiphon.types.sampling import SamplingParams
+from tests import test_kernels
+from tests.models.served import FLOAT32, Served, chat
+from tests.test_kernels import assert_twins, randn
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Of the largest value. Each side rounds a few times, and bfloat16 keeps 8 bits.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+
+
+@pytest.fixture(autouse=True)
+def quick_calls(monkeypatch):
+    """The interpreter patches the whole language again for each call such as `tl.sum`. Once is enough."""
+    call, seen = interpreter.InterpretedFunction.__call__, set()
+
+    def quick(self, *args, **kwargs):
+        if self in seen:
+            return self.rewrite()(*args, **kwargs)
+        seen.add(self)
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quick)
+
+
+@pytest.fixture
+def real_bfloat16(monkeypatch):
+    """The interpreter multiplies matrices of bfloat16 as integers, and truncates where a GPU rounds."""
+    builder = interpreter.interpreter_builder
+    dot = builder.create_dot
+
+    def widen(operand):
+        return builder.create_fp_ext(operand, tl.float32) if operand.dtype.scalar == tl.bfloat16 else operand
+
+    def narrow(source, target):
+        assert target.scalar == tl.bfloat16
+        bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+
+    monkeypatch.setattr(builder, "create_dot", lambda a, b, *rest: dot(widen(a), widen(b), *rest))
+    monkeypatch.setattr(builder, "create_fp_trunc", narrow)
+
+
+@pytest.fixture(params=TOLERANCES, ids=str)
+def gpu(request, monkeypatch, real_bfloat16):
+    monkeypatch.setattr(test_kernels, "TWIN", TorchBackend(DEVICE, request.param))
+    return GpuBackend(DEVICE, request.param)
+
+
+def check(gpu, network, x, layout=None):
+    assert_twins(gpu, network, x, layout, TOLERANCES[gpu.dtype])
+
+
+def weights(gpu, *shape):
+    return randn(*shape).to(DEVICE, gpu.dtype)
+
+
+@pytest.mark.parametrize("width", [1, 70, 2048])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm(gpu, width, centred):
+    norm = Norm(weights(gpu, width), weights(gpu, 1, width)[0] if centred else None, 1e-2)
+    check(gpu, lambda ops, x: ops.norm(x[:, 1:], norm), randn(3, width + 1) + 1)
+
+
+@pytest.mark.parametrize(("width", "size"), [(1, 1), (70, 300), (1100, 5)])
+def test_gated_silu(gpu, width, size):
+    check(gpu, lambda ops, x: ops.gated_silu(x), randn(3, 2 * width) * size)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 10), (5, 72), (4, 128)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotate(gpu, heads, size, normed):
+    layout = Layout.bidirectional([3], randn(3, size).to(DEVICE))
+    norm = Norm(weights(gpu, size), None, 1e-2) if normed else None
+    check(gpu, lambda ops, x: ops.rotate(x, 3, heads, size, norm), randn(3, heads * size + 5), layout)
+
+
+def mixture(gpu, width, inner, count, top_k, renormalise=True):
+    """Its router's logits are the first inputs."""
+    gate_up, down = randn(count, 2 * inner, width) / width**0.5, randn(count, width, inner) / inner**0.5
+    router = torch.eye(count, width, device=DEVICE, dtype=gpu.dtype)
+    return Experts(router, gpu.linear(gate_up), gpu.linear(down), top_k, renormalise)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "inner", "count", "top_k", "renormalise"),
+    [
+        (1, 1100, 21, 20, 3, True),
+        (2, 5, 3, 1, 1, False),
+        (19, 40, 140, 6, 2, False),
+        (75, 70, 70, 4, 3, True),
+    ],
+)
+def test_experts(gpu, rows, width, inner, count, top_k, renormalise):
+    experts, x = mixture(gpu, width, inner, count, top_k, renormalise), randn(rows, width)
+    x[:, :count] = randn(rows, count).argsort() / 4  # No ties, which torch breaks in no stated order
+    x[:, count // 2] = 6  # One expert takes every row.
+    check(gpu, lambda ops, x: ops.experts(x, experts, x / 8), x)
+
+
+def test_more_pairs_than_are_sorted_at_once(gpu):
+    experts = mixture(gpu, 20, 8, 16, 16)
+    check(gpu, lambda ops, x: ops.experts(x, experts, x / 8), randn(65, 20))
+
+
+def test_a_row_of_nan_spoils_no_other(gpu):
+    experts, x = mixture(gpu, 20, 8, 5, 2), randn(3, 20)
+    network = gpu.compile(lambda ops, x: ops.experts(x, experts, x))
+    expected = network(x)
+    x[1] = expected[1] = torch.nan
+    torch.testing.assert_close(network(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def attention(gpu, lengths, rows, heads, size, mode, pages):
+    """A network that fills a cache, then attends from the last `rows` of each sequence."""
+    (queries, keys), free = heads, iter(np.random.default_rng(0).permutation(pages).tolist())
+    tables = [[next(free) for _ in range(pages_for(length))] for length in lengths]
+
+    def layout_of(counts):
+        runs = [Run(*each) for each in zip(tables, np.subtract(lengths, counts), counts, strict=True)]
+        stop = np.concatenate([np.arange(run.start, run.start + run.rows) + 1 for run in runs])
+        return Layout(runs, np.maximum(stop // 3, 1) if "memory" in mode else stop // 3, stop)
+
+    store, width = gpu.kv_store(2, pages, keys, size), (queries + 2 * keys) * size
+    fill = test_kernels.TWIN.compile(lambda ops, x: ops.store(x, 0, store, 1))
+
+    def network(ops, x):
+        store.keys.fill_(torch.nan)  # What a page's last holder left there must not matter.
+        store.values.fill_(torch.nan)
+        fill(randn(sum(lengths), 2 * keys * size), layout_of(lengths))
+        ops.store(x, queries * size, store, 1)
+        return ops.attend(x, queries, store, 1, **mode)
+
+    return network, 2 * randn(sum(rows), width), layout_of(rows)
+
+
+MODES = [{}, {"window": 5}, {"window": 140}, {"memory": True}]
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "mode"),
+    [((1, 1), 2, {}), ((2, 2), 72, {}), ((7, 1), 128, {}), *(((6, 2), 10, mode) for mode in MODES[1:])],
+)
+def test_prefill_beside_a_decode(gpu, heads, size, mode):
+    check(gpu, *attention(gpu, [3, 170, 40], [3, 70, 1], heads, size, mode, pages=20))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("pages", [30, 100], ids=["whole", "split"])
+def test_decode(gpu, mode, pages):
+    check(gpu, *attention(gpu, [2, 290], [1, 2], (7, 1), 10, mode, pages))
+
+
+def test_a_decode_with_many_keys_in_each_split(gpu):
+    check(gpu, *attention(gpu, [1700], [1], (4, 2), 72, {}, pages=120))
+
+
+def test_a_page_past_two_to_the_31_values(real_bfloat16):
+    gpu, size = GpuBackend(DEVICE, torch.bfloat16), 128
+    page = 2**31 // (PAGE * size) + 1
+    # Untouched memory costs nothing on a CPU. Values sit one page after their keys.
+    memory = torch.empty(1, page + 2, 1, PAGE, size, dtype=gpu.dtype, device=DEVICE)
+    store, x = KvStore(memory[:, :-1], memory[:, 1:]), weights(gpu, 1, 3 * size)
+
+    def network(ops, x):
+        ops.store(x, size, store, 0)
+        return ops.attend(x, 1, store, 0)
+
+    y = gpu.compile(network)(x, Layout([Run([page], 0, 1)], np.array([0]), np.array([1])))
+    assert torch.equal(store.keys[0, page, :, 0], x[:, size:-size])
+    assert torch.equal(y, x[:, -size:])
+
+
+def test_golden(shared, monkeypatch):
+    folder = shared / "models/qwen3-omni"
+    cases = json.loads((folder / "golden/cases.json").read_bytes())["cases"]
+    [case] = (case for case in cases if case["name"] == "one_token")
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(hardware, "choose_backend", lambda *_: GpuBackend(DEVICE, torch.float32))
+    request = chat(case["messages"][0]["content"], voice=case["voice"], max_tokens=case["max_tokens"])
+    flags = FLOAT32 | {"device": DEVICE.type}
+    with Served(folder / "tiny", **flags) as served:
+        reply = served.one(replace(request, later_stages=(SamplingParams(temperature=0),)))
+    assert (reply.prompt, reply.tokens) == (case["prompt_ids"], case["thinker_ids"])
+    expected = load_file(folder / "golden/tensors.safetensors")["one_token.waveform"].ravel()
+    np.testing.assert_allclose(reply.samples, expected, rtol=0, atol=1e-4)

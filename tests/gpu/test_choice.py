@@ -1,0 +1,45 @@
+"""Which backend a device gets."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from antiphon.models import hardware
+from antiphon.types.config import EngineConfig
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+
+    def choose(**flags):
+        backend = hardware.choose_backend(EngineConfig(device="cuda", **flags), 1)
+        return type(backend).__name__, backend.dtype
+
+    return choose
+
+
+def test_a_gpu_gets_the_kernels_unless_it_quantises(choose):
+    pytest.importorskip("triton", reason="needs Triton")
+    assert choose() == ("GpuBackend", torch.bfloat16)
+    assert choose(quantization="int8") == ("TorchBackend", torch.bfloat16)
+    assert choose(dtype="float32") == ("GpuBackend", torch.float32)
+    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_a_gpu_without_triton_gets_the_twins(choose, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert choose() == ("TorchBackend", torch.bfloat16)
+    assert "Triton is not installed" in caplog.text
+
+
+def test_a_cpu_imports_no_triton():
+    script = (
+        "import sys; from antiphon.models.hardware import *;"
+        "choose_backend(EngineConfig(device='cpu', dtype='float32'), 1);"
+        "sys.exit('triton' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
