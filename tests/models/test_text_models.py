@@ -72,7 +72,11 @@ def test_tiny_families(tmp_path, family):
         replies = served.all([CompletionRequest(prompt=prompt, sampling=params) for prompt in prompts])
         assert [reply.tokens for reply in replies] == [greedy(oracle, prompt, 20) for prompt in prompts]
         torch.testing.assert_close(prompt_logprobs(served), expected, rtol=0, atol=2e-4)
-    for flags in ({"quantization": "int8"}, {"dtype": "bfloat16"}):
+    for flags in (
+        {"quantization": "int8"},
+        {"quantization": "int8", "kernels": "torch"},
+        {"dtype": "bfloat16"},
+    ):
         with Served(tmp_path, **flags) as served:
             # Rounding can change an expert, so a few tokens may be far off. A wrong layer moves them all.
             assert (prompt_logprobs(served) - expected).abs().median() < 0.05

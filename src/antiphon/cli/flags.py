@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
-from antiphon.types.config import Dtype, EngineConfig, Quantization
+from antiphon.types.config import Dtype, EngineConfig, Kernels, Quantization
 from antiphon.types.limits import Limits
 
 
@@ -39,6 +39,9 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     engine.add_argument("--dtype", choices=get_args(Dtype), help="auto: float32 on a CPU, bfloat16 on a GPU")
     engine.add_argument(
         "--quantization", choices=get_args(Quantization), help="auto: int8 on a CPU, unless --dtype is given"
+    )
+    engine.add_argument(
+        "--kernels", choices=get_args(Kernels), help="torch: plain operations, with no native kernels"
     )
     engine.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     engine.add_argument(

@@ -56,7 +56,7 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
     device = _choose_device(config.device)
     on_cpu = device.type == "cpu"
     quantized = config.quantization == "int8" or (config.quantization == config.dtype == "auto" and on_cpu)
-    if quantized and on_cpu:
+    if quantized and on_cpu and config.kernels == "auto":
         if config.dtype == "bfloat16":
             raise LoadError(
                 "int8 on a CPU computes in float32, so it cannot be joined with --dtype bfloat16."
@@ -67,7 +67,7 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
     dtype = torch.bfloat16 if is_bfloat16 else torch.float32
     if not on_cpu and not is_bfloat16:
         torch.backends.cudnn.allow_tf32 = False  # Convolutions would otherwise keep only 10 bits.
-    if on_cpu or quantized:
+    if on_cpu or quantized or config.kernels == "torch":
         return TorchBackend(device, dtype, quantized)
     if not find_spec("triton"):
         logging.getLogger(__name__).warning("Triton is not installed, so the GPU runs slower, plain torch.")

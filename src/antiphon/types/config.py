@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from antiphon.types.errors import LoadError
 
 Dtype = Literal["auto", "float32", "bfloat16"]
+Kernels = Literal["auto", "torch"]
 Quantization = Literal["auto", "int8", "none"]
 
 
@@ -21,13 +22,14 @@ class EngineConfig:
     dtype: Dtype = "auto"
     quantization: Quantization = "auto"
     device: str = "auto"
+    kernels: Kernels = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 32
     kv_cache_memory_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("dtype", get_args(Dtype)), ("quantization", get_args(Quantization))):
-            if getattr(self, name) not in choices:
+        for name, kind in (("dtype", Dtype), ("quantization", Quantization), ("kernels", Kernels)):
+            if getattr(self, name) not in (choices := get_args(kind)):
                 raise LoadError(f"--{name} must be one of {', '.join(choices)}, not {getattr(self, name)}.")
         for name in ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
