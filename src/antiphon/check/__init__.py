@@ -1,0 +1,1 @@
+"""Tests the speech of any running OpenAI-compatible server."""
