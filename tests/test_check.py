@@ -168,6 +168,23 @@ def test_a_dropped_last_word_fails_though_the_rest_is_similar(command, whisper):
     assert '  long-01: missing end: "cheese"\n' in output
 
 
+@pytest.mark.parametrize(
+    ("flags", "alone", "together"),
+    [
+        ((), "FAIL 0/1", "FAIL 0/5"),
+        (("--allow-starvation", "at-once"), "FAIL 0/1", "pass 5/5"),
+        (("--allow-starvation", "all"), "pass 1/1", "pass 5/5"),
+    ],
+)
+def test_starvation_fails_unless_allowed(command, whisper, monkeypatch, flags, alone, together):
+    monkeypatch.setattr("antiphon.check.verdict.starvation", lambda pieces: 0.5)
+    with mock_server(spoken(SENTENCE, speech(SENTENCE))) as (url, _):
+        code, output = command(url, "--asr-model", whisper, *flags)
+    assert (results(output)["long"], results(output)["five-at-once"]) == (alone, together)
+    assert (code == 0) == ("all" in flags)
+    assert ("note: 5 starved, and passed only because of --allow-starvation" in output) == bool(flags)
+
+
 def test_bad_flags_and_servers_are_explained(command, tmp_path):
     with mock_server([]) as (url, _):
         assert command(url + "/x")[0] == rf"antiphon: {url}/x/models answered 404: Lost\x1b[2J"

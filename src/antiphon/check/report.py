@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from antiphon.check.cases import Case
-from antiphon.check.verdict import Verdict
+from antiphon.check.verdict import MAX_STARVATION, Verdict
 from antiphon.media.encode import encode_audio
 
 _ROW = "{:<14}{:<8}{:>7}{:>9}{:>12}{:>10}{:>10}{:>10}"
@@ -59,7 +59,9 @@ class Report:
         )
         say(_ROW.format(case.name, "FAIL" if failed else "pass", *figures))
         if odd := [each.words for each in verdicts if each.words and each.words not in case.words]:
-            say(f"  note: an answer of {odd[0]} words is not what this check asks for, so it shows less")
+            say(f"  note: an answer of {odd[0]} words is not the length asked for, so this check shows less")
+        if excused := sum(each.starvation > MAX_STARVATION and not each.faults for each in verdicts):
+            say(f"  note: {excused} starved, and passed only because of --allow-starvation")
         alike: dict[tuple[str, ...], list[str]] = {}
         for number, each in failed.items():
             name = f"{case.name}-{number:02}"
@@ -73,7 +75,7 @@ class Report:
 
     def _save(self, name: str, verdict: Verdict) -> None:
         reply = verdict.reply
-        samples = np.frombuffer(reply.pcm, "<i2", len(reply.pcm) // 2).astype(np.float32) / 32768
+        samples = np.frombuffer(reply.pcm, "<i2", len(reply.pcm) // 2) / np.float32(32768)
         (self.folder / f"{name}.wav").write_bytes(encode_audio(samples, "wav", reply.rate))
         facts = {"text": reply.text, "heard": verdict.heard, "faults": verdict.faults}
         (self.folder / f"{name}.json").write_text(json.dumps(facts, indent=2) + "\n")

@@ -36,7 +36,7 @@ async def _sound_outlasts_words(listener: Listener, samples: Samples, heard: lis
     return not compare(heard, listener.words(shortened)).unheard
 
 
-async def judge(listener: Listener, case: Case, reply: Reply) -> Verdict:
+async def judge(listener: Listener, case: Case, reply: Reply, may_starve: bool = False) -> Verdict:
     samples: Samples = np.zeros(0, np.float32)
     if len(reply.pcm) > 1:
         samples = decode_pcm16(bytes(reply.pcm), reply.rate, MAX_SECONDS).samples
@@ -51,7 +51,7 @@ async def judge(listener: Listener, case: Case, reply: Reply) -> Verdict:
         (not len(samples), "the reply has no audio"),
         (match.similarity < MIN_SIMILARITY, f"similarity {match.similarity:.3f} is under {MIN_SIMILARITY}"),
         (bool(ending), ending),
-        (starved > MAX_STARVATION, f"gap: playback starved for {starved:.2f} s"),
+        (starved > MAX_STARVATION and not may_starve, f"gap: playback starved for {starved:.2f} s"),
         (silence > MAX_SILENCE, f"gap: {silence:.2f} s of silence"),
         (case.is_cut and reply.finish_reason != "length", "max_tokens did not end the answer"),
     ]

@@ -46,8 +46,9 @@ async def _run(flags: Namespace) -> None:
         for case, replies in answered:
             if case.may_be_refused and replies[0].status in _REFUSALS:
                 report.skip(case, replies[0].error)
-            else:
-                report.add(case, [await judge(listener, case, reply) for reply in replies])
+                continue
+            may_starve = flags.allow_starvation in (("all", "at-once") if case.at_once else ("all",))
+            report.add(case, [await judge(listener, case, reply, may_starve) for reply in replies])
     if report.failures:
         raise AntiphonError(f"{report.failures} of {report.replies} replies failed: see {report.folder}.")
     say(f"All {report.replies} replies passed.")

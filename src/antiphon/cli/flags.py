@@ -114,6 +114,11 @@ def build_parser() -> ArgumentParser:
         "--asr-model", default="openai/whisper-small", metavar="NAME", help="the listener (%(default)s)"
     )
     check.add_argument(
+        "--allow-starvation",
+        choices=("at-once", "all"),
+        help="on a slow machine, report late audio without failing: for five at once, or for all checks",
+    )
+    check.add_argument(
         "--output",
         type=Path,
         default="antiphon-check",
