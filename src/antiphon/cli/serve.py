@@ -8,6 +8,7 @@ import socket
 from argparse import Namespace
 
 import uvicorn
+from PIL import Image
 
 from antiphon.api.app import build_app
 from antiphon.api.service import Service
@@ -86,6 +87,8 @@ class _Server(uvicorn.Server):
 
 
 def serve(flags: Namespace) -> None:
+    # Smaller blocks stay in the heap once freed: one 48-megapixel PNG would cost 600 MB for good.
+    Image.core.set_block_size(64 * 2**20)
     config, listener = EngineConfig(**values_for(EngineConfig, flags)), _listen(flags.host, flags.port)
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
     with contextlib.closing(WorkerClient(config)) as worker:
