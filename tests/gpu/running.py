@@ -39,6 +39,18 @@ def quick_calls(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quick)
 
 
+@pytest.fixture(autouse=True)
+def loop_bounds(monkeypatch):
+    """Triton 3.6's interpreter reads a loop's bound in a way that NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+
+
 @pytest.fixture
 def real_bfloat16(monkeypatch):
     """The interpreter multiplies matrices of bfloat16 as integers, and truncates where a GPU rounds."""

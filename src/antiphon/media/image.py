@@ -106,7 +106,7 @@ def _to_pixels(image: Image.Image, size: tuple[int, int]) -> Pixels:
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:
-        layer = image.convert("RGBA")
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")  # Converting always copies.
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
     elif image.mode != "RGB":

@@ -1,6 +1,7 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its configuration first."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,7 @@ def explaining(failure: str) -> Iterator[None]:
     except LoadError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = re.split(r"\n|\. ", str(error).strip())[0].rstrip(".") or type(error).__name__
         raise LoadError(f"{failure} ({cause}).") from error
 
 

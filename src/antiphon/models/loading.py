@@ -27,8 +27,9 @@ from antiphon.types.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
-FAMILIES: dict[str, ModuleType] = {"asr_model": whisper, "text_model": llm, "vision_model": smolvlm}
-FAMILIES["model"] = qwen3_omni  # Whole in itself, so no flag names it.
+# Each part of a cascade is named after its flag. A whole model has senses and a voice of its own.
+PARTS: dict[str, ModuleType] = {"asr_model": whisper, "text_model": llm, "vision_model": smolvlm}
+FAMILIES = PARTS | {"whole": qwen3_omni}
 DEFAULT_NAME = "antiphon"
 DEFAULT_PARTS = {
     "asr_model": "openai/whisper-base",
@@ -46,7 +47,7 @@ def _choose_part(config: EngineConfig, role: str) -> str | None:
 
 
 def _find_sources(config: EngineConfig) -> dict[str, Source]:
-    names = {role: name for role in FAMILIES if role != "model" and (name := _choose_part(config, role))}
+    names = {role: name for role in PARTS if (name := _choose_part(config, role))}
     sources = {role: Source(name, FAMILIES[role].KINDS) for role, name in names.items()}
     if config.model:
         roles = {kind: role for role, family in FAMILIES.items() for kind in family.KINDS}
@@ -86,7 +87,7 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     name, sources, threads = config.model or DEFAULT_NAME, _find_sources(config), hardware.compute_threads()
     footprints = [FAMILIES[role].footprint(source.config) for role, source in sources.items()]
     voice, catalogue = _choose_part(config, "tts_voice"), None
-    if "model" in sources and (voice or len(sources) > 1):
+    if "whole" in sources and (voice or len(sources) > 1):
         raise LoadError(f"{name} has its own senses and voice, and takes no other parts.")
     if voice:
         from antiphon.models.piper import voices as piper  # GPL code stays out of a process with no voice.
@@ -114,5 +115,9 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     voices = piper.PiperVoices(catalogue, engine, threads) if catalogue else None
     if isinstance(backend, CpuBackend):
         torch.set_num_threads(1)  # Its idle threads would spin against the kernels'.
-    roles = (parts.get(role) for role in ("asr_model", "text_model", "vision_model"))
-    return parts.get("model") or Cascade(name, *roles, voices), engine  # type: ignore[call-arg]
+    if "whole" in parts:
+        return parts["whole"], engine
+    cascade = Cascade(
+        name, parts.get("asr_model"), parts.get("text_model"), parts.get("vision_model"), voices
+    )
+    return cascade, engine
