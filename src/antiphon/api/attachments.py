@@ -12,7 +12,7 @@ from antiphon.media.fetch import fetch
 from antiphon.media.image import as_pil, decode_image, image_from_pil
 from antiphon.media.video import decode_video, video_from_frames
 from antiphon.types.config import Sight
-from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.errors import NO_EARS, InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_DECODED_PIXELS
 from antiphon.types.parts import Audio, Picture, Pixels, Video
 
@@ -37,7 +37,7 @@ class Attachments:
 
     async def audio(self, source: Any) -> Audio:
         if not self._service.info.hears:
-            raise InvalidRequest("This model cannot hear: start the server with --asr-model.")
+            raise InvalidRequest(NO_EARS)
         source, most = await self._read(source), self._limits.max_chat_audio_seconds
         if isinstance(source, bytes):
             return self._count_audio(await self._service.decode(decode_audio, source, most))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from antiphon.api.transcripts import Transcripts
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import ModelInfo
-from antiphon.types.errors import InvalidRequest, LimitExceeded, NotFound
+from antiphon.types.errors import NO_ANSWERS, NO_VOICE, InvalidRequest, LimitExceeded, NotFound
 from antiphon.types.limits import CHARS_PER_TOKEN, Limits, MediaAccess
 
 Result = TypeVar("Result")
@@ -49,7 +49,7 @@ class Service:
     def voice(self, name: str | None, param: str) -> str:
         voices = self.info.voices
         if not voices:
-            raise InvalidRequest("This model cannot speak: start the server with --tts-voice.", param)
+            raise InvalidRequest(NO_VOICE, param)
         if name is None or _STOCK_VOICE.fullmatch(name.lower()):
             return voices[0]
         for voice in voices:
@@ -61,7 +61,7 @@ class Service:
         """Refuse what cannot fit without tokenising it. The exact count is checked later."""
         context = self.info.max_model_len
         if not context:
-            raise InvalidRequest("This model writes no answers: start the server with --text-model.", "model")
+            raise InvalidRequest(NO_ANSWERS, "model")
         if chars > CHARS_PER_TOKEN * context or tokens > context:
             size = f"{chars:,} characters" if chars else f"{tokens:,} tokens"
             raise LimitExceeded(

@@ -15,7 +15,7 @@ from starlette.datastructures import UploadFile
 from antiphon.api.exchange import Current, Exchange
 from antiphon.api.fields import Fields, Json, Language, blaming
 from antiphon.media.audio import decode_audio
-from antiphon.types.errors import InvalidRequest
+from antiphon.types.errors import NO_EARS, InvalidRequest
 from antiphon.types.events import Segment
 from antiphon.types.requests import TranscriptionRequest
 
@@ -106,7 +106,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
     service, (form, file) = exchange.service, await _read_form(exchange)
     service.check_model(form.model)
     if not service.info.hears:
-        raise InvalidRequest("This model cannot hear: start the server with --asr-model.", "model")
+        raise InvalidRequest(NO_EARS, "model")
     translate = translate or bool(form.to_language)
     timestamps = form.response_format not in ("json", "text")
     if form.stream and timestamps:

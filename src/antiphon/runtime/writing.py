@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Logits, Sampler, likeliest, log_softmax
@@ -20,7 +21,7 @@ class Prompt:
     spans: Sequence[Span]
     drop_first_space: bool = False  # The template stops short of the space before the answer.
 
-    @property
+    @cached_property
     def tokens(self) -> list[int]:
         return [token for span in self.spans for token in span.tokens]
 

@@ -5,11 +5,9 @@ from dataclasses import fields, replace
 from antiphon.models.language import LanguageModel
 from antiphon.models.roles import Ears
 from antiphon.runtime.scope import Scope
-from antiphon.types.errors import InvalidRequest
+from antiphon.types.errors import NO_EARS, InvalidRequest
 from antiphon.types.parts import Audio, Message, Part, Video
 from antiphon.types.requests import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
-
-NO_EARS = "This model cannot hear: start the server with --asr-model."
 
 
 class Hearing:

@@ -8,7 +8,7 @@ import numpy as np
 
 from antiphon.engine.kv import Kv
 from antiphon.models.answering import Narrator, answer
-from antiphon.models.cascade.hearing import NO_EARS, Hearing
+from antiphon.models.cascade.hearing import Hearing
 from antiphon.models.language import LanguageModel
 from antiphon.models.roles import Ears, Speaker, Voices
 from antiphon.runtime.scope import Scope
@@ -16,7 +16,7 @@ from antiphon.runtime.stream import Sink
 from antiphon.runtime.writing import Prompt
 from antiphon.text.speakable import Clauses
 from antiphon.types.config import ModelInfo
-from antiphon.types.errors import InvalidRequest
+from antiphon.types.errors import NO_ANSWERS, NO_EARS, NO_VOICE, InvalidRequest
 from antiphon.types.events import AudioDelta, Event, Finished, Started, TextDelta
 from antiphon.types.parts import INPUT_RATE, Audio, Picture, Video
 from antiphon.types.requests import (
@@ -98,7 +98,7 @@ class Cascade:
 
     async def _speaker(self, scope: Scope, voice: str, repeatable: bool) -> Speaker:
         if not self.voices:
-            raise InvalidRequest("This model cannot speak: start the server with --tts-voice.", "voice")
+            raise InvalidRequest(NO_VOICE, "voice")
         scope.plays(0)
         return await self.voices.speaker(scope, voice, repeatable)
 
@@ -128,7 +128,7 @@ class Cascade:
         shows = any(isinstance(part, Picture | Video) for parts in groups for part in parts)
         model = (self.viewer or self.reader) if shows else (self.reader or self.viewer)
         if not model:
-            raise InvalidRequest("This model writes no answers: start the server with --text-model.", "model")
+            raise InvalidRequest(NO_ANSWERS, "model")
         return model
 
     async def _answer(self, scope: Scope, request: ChatRequest | CompletionRequest, out: Sink[Event]) -> None:
