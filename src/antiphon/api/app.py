@@ -8,10 +8,12 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from antiphon.api import chat, completions, speech, transcription
+from antiphon.api import chat, completions, page, speech, transcription
 from antiphon.api.exchange import Current, Lifetime, error_response
 from antiphon.api.fields import Json
 from antiphon.api.metrics import Metrics
+from antiphon.api.realtime import calls, socket
+from antiphon.api.responses import routes as responses
 from antiphon.api.service import Service
 from antiphon.types.errors import AntiphonError, InvalidRequest, NotFound
 
@@ -65,6 +67,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.metrics = functools.cache(lambda: Metrics(service.names[0]))  # The name is known once loaded.
     app.add_middleware(Lifetime, service=service)
-    for routes in (router, chat.router, completions.router, speech.router, transcription.router):
-        app.include_router(routes)
+    app.include_router(router)
+    for module in (chat, completions, responses, speech, transcription, socket, calls, page):
+        app.include_router(module.router)
     return app

@@ -6,7 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
-from antiphon.types.config import Dtype, EngineConfig, Kernels, Quantization
+from antiphon.types.config import (
+    ContentFormat,
+    Dtype,
+    EngineConfig,
+    Kernels,
+    LoadFormat,
+    ModelImpl,
+    Quantization,
+    ReasoningParser,
+    ToolCallParser,
+)
 from antiphon.types.limits import Limits
 
 
@@ -56,6 +66,27 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     engine.add_argument(
         "--kv-cache-memory-bytes", type=_positive, metavar="N", help="overrides the cache's own sizing"
     )
+    engine.add_argument("--enforce-eager", action="store_true", help="on a GPU, record no CUDA graphs")
+    engine.add_argument(
+        "--load-format", choices=get_args(LoadFormat), help="dummy: random weights, for timing"
+    )
+    engine.add_argument(
+        "--model-impl", choices=get_args(ModelImpl), help="auto: transformers for an LLM that we lack"
+    )
+    chat = parser.add_argument_group("chat", "By default, each is chosen from the checkpoint.")
+    chat.add_argument("--chat-template", metavar="FILE", help="a Jinja template, or its text")
+    chat.add_argument(
+        "--chat-template-content-format",
+        choices=get_args(ContentFormat),
+        help="whether the template takes a string or a list of parts",
+    )
+    chat.add_argument("--reasoning-parser", choices=get_args(ReasoningParser))
+    chat.add_argument("--tool-call-parser", choices=get_args(ToolCallParser))
+    chat.add_argument(
+        "--enable-auto-tool-choice",
+        action="store_true",
+        help="offer functions even if the template has no place for them",
+    )
 
 
 def build_parser() -> ArgumentParser:
@@ -82,6 +113,13 @@ def build_parser() -> ArgumentParser:
         nargs="+",
         metavar="HOST",
         help="fetch media only from these hosts, public or not",
+    )
+    serve.add_argument(
+        "--allowed-origins",
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="other sites whose pages may connect",
     )
     _add_model_flags(serve)
     limits = serve.add_argument_group("limits")

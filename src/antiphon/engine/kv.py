@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Self
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -12,6 +12,20 @@ from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds, Mask, Span, axes, rows_of, shifted
 from antiphon.kernels.paged import pages_for
 from antiphon.types.errors import InvalidRequest, LimitExceeded
+
+
+class Context(Protocol):
+    """As much of a `Kv` as writing text needs."""
+
+    cached_rows: int
+
+    async def feed(self, *spans: Span, outputs: int = 1) -> Output: ...
+
+    async def tapped(self, indices: Sequence[int]) -> Tensor: ...
+
+    def fork(self) -> "Context": ...
+
+    def close(self) -> None: ...
 
 
 class Kv:

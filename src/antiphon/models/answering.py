@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from antiphon.engine.kv import Kv
+from antiphon.engine.kv import Context
 from antiphon.engine.sampler import Logits
 from antiphon.models.language import LanguageModel
 from antiphon.runtime.scope import Scope
@@ -17,7 +17,11 @@ Narrator = Callable[[int, AsyncIterator[TextDelta]], Awaitable[bool]]
 
 
 async def _read_prompt(
-    kv: Kv, model: LanguageModel, prompt: Prompt, request: ChatRequest | CompletionRequest, out: Sink[Event]
+    kv: Context,
+    model: LanguageModel,
+    prompt: Prompt,
+    request: ChatRequest | CompletionRequest,
+    out: Sink[Event],
 ) -> Logits:
     if not (isinstance(request, CompletionRequest) and request.echo):
         return await next_logits(kv, *prompt.spans)
@@ -42,16 +46,14 @@ async def answer(
     model: LanguageModel,
     request: ChatRequest | CompletionRequest,
     out: Sink[Event],
-    prepare_narrator: Callable[[Kv, Prompt], Awaitable[Narrator]] | None,
+    prepare_narrator: Callable[[Context, Prompt], Awaitable[Narrator]] | None,
 ) -> None:
     """`prepare_narrator` is called once the cache holds the prompt, before any answer."""
     prompt = await asyncio.to_thread(model.render, scope, request)
     params = request.sampling.with_defaults(model.sampling_defaults)
-    params = fit(
-        params, prompt.tokens, model.context, model.scheduler.decoder.vocabulary, model.default_max_tokens
-    )
+    params = fit(params, prompt.tokens, model.context, model.vocabulary, model.default_max_tokens)
     await out.send(Started(tuple(prompt.tokens)))
-    first = Kv(model.scheduler, scope)
+    first = model.begin(scope)
     logits = await _read_prompt(first, model, prompt, request, out)
     narrate = await prepare_narrator(first, prompt) if prepare_narrator else _stay_silent
 
@@ -60,7 +62,7 @@ async def answer(
             await out.send(delta)
             yield delta
 
-    async def choose(choice: int, kv: Kv) -> None:
+    async def choose(choice: int, kv: Context) -> None:
         writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice)
         was_stopped = await narrate(choice, sending(writer))
         await out.send(Finished(choice, writer.reason, kv.cached_rows, was_stopped))

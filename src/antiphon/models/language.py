@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from antiphon.engine.kv import Context, Kv
 from antiphon.engine.span import Span
 from antiphon.models.hub import read_json
 from antiphon.models.roles import Footprint, Materials
@@ -47,12 +48,19 @@ class LanguageModel:
         self.scheduler = materials.engine.add_decoder(
             Decoder(weights, materials.checkpoint.backend, materials.pages)
         )
-        self.context = materials.context
+        self.context, self.vocabulary = materials.context, len(weights.embeddings)
         generation = read_json(materials.folder / "generation_config.json")
         self.sampling_defaults = _sampling_defaults(generation)
         listed = generation.get("eos_token_id", getattr(materials.config, "eos_token_id", None))
         candidates = [self.tokenizer.eos_id, *(listed if isinstance(listed, list) else [listed])]
-        self.eos = {token for token in candidates if token is not None and token < len(weights.embeddings)}
+        self.eos = {token for token in candidates if token is not None and token < self.vocabulary}
+
+    def begin(self, scope: Scope) -> Context:
+        return Kv(self.scheduler, scope)
+
+    def abilities(self) -> dict[str, bool]:
+        """Fields for `ModelInfo`."""
+        return {"reasons": False, "calls_functions": False}
 
     def content(self, parts: Sequence[Part]) -> Any:
         """A message's content, as the chat template takes it."""

@@ -59,7 +59,9 @@ def _find_sources(config: EngineConfig) -> dict[str, Source]:
     return sources
 
 
-def _load_part(role: str, source: Source, size: sizing.Size, backend: Backend, engine: Engine) -> Any:
+def _load_part(
+    role: str, source: Source, size: sizing.Size, backend: Backend, engine: Engine, flags: EngineConfig
+) -> Any:
     folder = source.download()
     paths = weight_files(folder)
     with explaining(f"The tokenizer in {folder} could not be loaded"):
@@ -78,6 +80,7 @@ def _load_part(role: str, source: Source, size: sizing.Size, backend: Backend, e
                 engine,
                 size.context,
                 size.cache_tokens,
+                flags,
             )
         )
 
@@ -104,7 +107,7 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
         config.max_num_seqs, _CHUNK_ROWS[backend.device.type], sizing.CPU_CACHE_BYTES if is_frugal else None
     )
     parts = {
-        role: _load_part(role, source, size, backend, engine)
+        role: _load_part(role, source, size, backend, engine, config)
         for (role, source), size in zip(sources.items(), sizes, strict=True)
     }
     if not config.model and not config.vision_model:

@@ -10,6 +10,7 @@ from antiphon.kernels.paged import pages_for
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.runtime.scope import Scope
 from antiphon.text.tokenizer import Tokenizer
+from antiphon.types.config import EngineConfig
 from antiphon.types.events import Segment
 from antiphon.types.parts import Samples
 from antiphon.types.requests import TranscriptionRequest
@@ -36,6 +37,7 @@ class Materials:
     engine: Engine
     context: int
     cache_tokens: int
+    flags: EngineConfig
 
     @property
     def pages(self) -> int:

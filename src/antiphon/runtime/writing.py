@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from antiphon.engine.kv import Kv
+from antiphon.engine.kv import Context
 from antiphon.engine.sampler import Logits, Sampler, likeliest, log_softmax
 from antiphon.engine.span import Span
 from antiphon.text.detokenizer import Detokenizer
@@ -58,7 +58,7 @@ def _logprob(tokenizer: Tokenizer, logits: Logits, token: int, alternatives: int
 
 
 async def score(
-    kv: Kv, tokenizer: Tokenizer, tokens: Sequence[int], alternatives: int
+    kv: Context, tokenizer: Tokenizer, tokens: Sequence[int], alternatives: int
 ) -> tuple[list[Logprob], Logits]:
     """Feed a prompt. Return each token's logprob, and the logits that follow the last."""
     logprobs = [Logprob(tokens[0], tokenizer.piece(tokens[0]), None)]
@@ -70,7 +70,7 @@ async def score(
     return logprobs, rows[-1]
 
 
-async def next_logits(kv: Kv, *spans: Span) -> Logits:
+async def next_logits(kv: Context, *spans: Span) -> Logits:
     return (await kv.feed(*spans)).logits[0].cpu().numpy()
 
 
@@ -79,7 +79,7 @@ class Writer:
 
     def __init__(
         self,
-        kv: Kv,
+        kv: Context,
         tokenizer: Tokenizer,
         prompt: Prompt,
         params: SamplingParams,

@@ -1,13 +1,18 @@
 """What to serve, what that turns out to be able to do, and how busy it is."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Literal, get_args, get_origin
 
 from antiphon.types.errors import LoadError
 
+ContentFormat = Literal["auto", "string", "openai"]
 Dtype = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["auto", "torch"]
+LoadFormat = Literal["auto", "dummy"]
+ModelImpl = Literal["auto", "antiphon", "transformers"]
 Quantization = Literal["auto", "int8", "none"]
+ReasoningParser = Literal["auto", "none", "qwen3", "mimo", "nemotron_v3", "deepseek_r1", "gemma4"]
+ToolCallParser = Literal["auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "mimo", "gemma4"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,20 @@ class EngineConfig:
     max_model_len: int | None = None
     max_num_seqs: int = 32
     kv_cache_memory_bytes: int | None = None
+    enforce_eager: bool = False
+    load_format: LoadFormat = "auto"
+    model_impl: ModelImpl = "auto"
+    chat_template: str | None = None
+    chat_template_content_format: ContentFormat = "auto"
+    reasoning_parser: ReasoningParser = "auto"
+    tool_call_parser: ToolCallParser = "auto"
+    enable_auto_tool_choice: bool = False
 
     def __post_init__(self) -> None:
-        for name, kind in (("dtype", Dtype), ("quantization", Quantization), ("kernels", Kernels)):
-            if getattr(self, name) not in (choices := get_args(kind)):
-                raise LoadError(f"--{name} must be one of {', '.join(choices)}, not {getattr(self, name)}.")
+        for field in fields(self):
+            flag, value = field.name.replace("_", "-"), getattr(self, field.name)
+            if get_origin(field.type) is Literal and value not in (choices := get_args(field.type)):
+                raise LoadError(f"--{flag} must be one of {', '.join(choices)}, not {value}.")
         for name in ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise LoadError(f"--{name.replace('_', '-')} must be at least 1.")
@@ -53,6 +67,9 @@ class ModelInfo:
     hears: bool
     sight: Sight | None
     voices: tuple[str, ...]  # The default comes first; none if the model does not speak
+    hears_by_transcript: bool = False  # A recording's transcript can stand in for it, with no loss.
+    reasons: bool = False
+    calls_functions: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from antiphon.types.parts import Samples
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,25 @@ class Echo:
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """More of a function call. A call's first delta has its name, and it ends before the next begins."""
+
+    index: int
+    name: str | None
+    arguments: str  # Joined, these are JSON, unless the answer was cut short.
+
+
+@dataclass(frozen=True)
 class TextDelta:
-    """One sampled token, and whatever text and logprobs it released."""
+    """One sampled token, and what it released: `reasoning`, then the answer's `text`, then `calls`."""
 
     choice: int
     token_id: int
     text: str
     logprobs: tuple[Logprob, ...]
-    returned_ids: tuple[int, ...] = ()  # Tokens that spell what has now been returned, and nothing else
+    returned_ids: tuple[int, ...] = ()  # Tokens that spell `text`, and nothing else
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +54,7 @@ class AudioDelta:
     choice: int
     samples: Samples
     rate: int
+    says: str | None = None  # The answer's text that this sound completes, if the model knows
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,7 @@ class Finished:
     reason: FinishReason
     cached_tokens: int = 0
     speech_was_stopped: bool = False
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,19 @@ Part = str | Media
 
 
 @dataclass(frozen=True)
+class Call:
+    """A function call from an earlier turn."""
+
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     parts: tuple[Part, ...]
     name: str | None = None
     reasoning: str | None = None
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # The call that a message in the role "tool" answers

@@ -2,10 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from antiphon.types.parts import Audio, Message, Picture, Video
 from antiphon.types.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Tools:
+    """Functions that the model may call."""
+
+    definitions: tuple[
+        Mapping[str, Any], ...
+    ]  # Each {"type": "function", "function": {...}}, as templates read it
+    choice: Literal["none", "auto", "required"] = "auto"
+    named: str | None = None  # The one function that a required call must name
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What the answer must match, once any reasoning has ended."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: Any  # A JSON schema, a pattern, a list of strings, or a Lark or GBNF text
+    param: str  # The field to blame if it cannot be enforced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +36,7 @@ class GenerationRequest:
     voice: str | None = None  # Speak the answer in this voice
     language: str | None = None  # Of the speech that comes in
     cache_salt: str = ""  # Only requests with equal salts share cached prefixes
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +45,11 @@ class ChatRequest(GenerationRequest):
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: Tools | None = None
+    reasoning_effort: str | None = (
+        None  # "none" turns thinking off, and any other on; a template argument wins.
+    )
+    thinking_budget: int | None = None  # Tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,13 @@
 """Hear, then write, and speak each clause while the next is being written."""
 
 from collections.abc import AsyncIterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from antiphon.engine.kv import Kv
+from antiphon.engine.kv import Context
 from antiphon.models.answering import Narrator, answer
 from antiphon.models.cascade.hearing import Hearing
 from antiphon.models.language import LanguageModel
@@ -69,9 +70,9 @@ class Cascade:
     def __post_init__(self) -> None:
         context = max((model.context for model in (self.reader, self.viewer) if model), default=0)
         sight = self.viewer.sight if self.viewer else None
-        self.info = ModelInfo(
-            self.name, context, bool(self.ears), sight, self.voices.names if self.voices else ()
-        )
+        voices, writer = self.voices.names if self.voices else (), self.reader or self.viewer
+        abilities = writer.abilities() if writer else {}
+        self.info = ModelInfo(self.name, context, bool(self.ears), sight, voices, True, **abilities)
 
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         match request:
@@ -93,7 +94,7 @@ class Cascade:
             async for _ in self.ears.transcribe(scope, TranscriptionRequest(audio=Audio(resampled))):
                 pass
         for model in filter(None, (self.reader, self.viewer)):
-            with Kv(model.scheduler, scope) as kv:
+            with closing(model.begin(scope)) as kv:
                 await kv.feed(*model.render(scope, CompletionRequest(prompt=(0,))).spans)
 
     async def _speaker(self, scope: Scope, voice: str, repeatable: bool) -> Speaker:
@@ -141,7 +142,7 @@ class Cascade:
                 scope, request.voice, params.seed is not None or params.temperature == 0
             )
 
-        async def narrator(kv: Kv, prompt: Prompt) -> Narrator:
+        async def narrator(kv: Context, prompt: Prompt) -> Narrator:
             assert speaker
             return partial(_narrate, scope, speaker, out)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from antiphon.engine.engine import Batcher
-from antiphon.engine.kv import Kv
+from antiphon.engine.kv import Context
 from antiphon.kernels.twins import TorchBackend
 from antiphon.models.answering import Narrator, answer
 from antiphon.models.hardware import on_all_cores
@@ -70,7 +70,13 @@ class _Voice:
         )
 
     async def narrator(
-        self, scope: Scope, voice: str, params: SamplingParams, out: Sink[Event], thinker: Kv, prompt: Prompt
+        self,
+        scope: Scope,
+        voice: str,
+        params: SamplingParams,
+        out: Sink[Event],
+        thinker: Context,
+        prompt: Prompt,
     ) -> Narrator:
         heard = await self.talker.listen(thinker, prompt)
 
@@ -119,7 +125,14 @@ class Qwen3Omni:
         speakers = sorted(
             self.voice.talker.speakers if self.voice else (), key=lambda name: name != _DEFAULT_SPEAKER
         )
-        self.info = ModelInfo(materials.name, materials.context, True, self.thinker.sight, tuple(speakers))
+        self.info = ModelInfo(
+            materials.name,
+            materials.context,
+            True,
+            self.thinker.sight,
+            tuple(speakers),
+            **self.thinker.abilities(),
+        )
 
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         if not isinstance(request, ChatRequest | CompletionRequest):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from antiphon.engine.kv import Kv
+from antiphon.engine.kv import Context, Kv
 from antiphon.engine.sampler import Sampler
 from antiphon.engine.span import Position, Span, shifted
 from antiphon.kernels.paged import pages_for
@@ -93,7 +93,7 @@ class Talker:
     def _text(self, tokens: Sequence[int]) -> Tensor:
         return self._project_text(self._thinker.embed(tokens))
 
-    async def listen(self, thinker: Kv, prompt: Prompt) -> Span:
+    async def listen(self, thinker: Context, prompt: Prompt) -> Span:
         """The prompt's user turns: text by its embeddings, and media by what the thinker made of them."""
         tokens, ids = prompt.tokens, self._ids
         places = [place for span in prompt.spans for place in span.positions or ()]

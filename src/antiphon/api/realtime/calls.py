@@ -1,0 +1,5 @@
+"""WebRTC calls."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

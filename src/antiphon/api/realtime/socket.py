@@ -1,0 +1,5 @@
+"""The WebSocket at `/v1/realtime`."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
