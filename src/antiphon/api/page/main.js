@@ -1,0 +1,121 @@
+// Joins the parts of the page.
+
+import { Answers } from "./answers.js";
+import { Camera } from "./camera.js";
+import { Composer } from "./composer.js";
+import { Connection } from "./connection.js";
+import { byId, releaseFocus } from "./dom.js";
+import { History } from "./history.js";
+import { Microphone } from "./microphone.js";
+import { dismiss, notify } from "./notices.js";
+import { encode } from "./pcm.js";
+import { Player } from "./player.js";
+import { Questions } from "./questions.js";
+import { Settings } from "./settings.js";
+import { runStaff } from "./staff.js";
+import { clearTranscript } from "./transcript.js";
+
+const STATES = { connecting: "Connecting", loading: "Loading", lost: "Offline", resting: "Resting", unsuited: "" };
+const HARMLESS_ERRORS = ["response_cancel_not_active"]; // The answer ended just as it was stopped.
+
+const connection = new Connection();
+const history = new History(connection);
+const player = new Player();
+const answers = new Answers(connection, history, player);
+const questions = new Questions(connection, history);
+const microphone = new Microphone(byId("talk"));
+const camera = new Camera(byId("look"), byId("preview"));
+const composer = new Composer();
+const settings = new Settings();
+let model = null;
+
+function showAbilities() {
+  const [answers, hears] = [model.max_model_len > 0, model.hears];
+  const can = {
+    answers,
+    hears,
+    converses: hears && answers,
+    dictation: hears && !answers,
+    sees: Boolean(model.sight),
+    speaks: model.voices.length > 0,
+    reasons: model.reasons,
+  };
+  for (const part of document.querySelectorAll("[data-needs]")) {
+    part.hidden = !part.dataset.needs.split(" ").some((ability) => can[ability]);
+  }
+  Object.assign(byId("model"), { textContent: model.name.replace(/.*\/(?=.)/, ""), title: model.name });
+  // The server may have come back with another model.
+  if (!can.hears) microphone.stop();
+  if (!can.sees) camera.stop();
+}
+
+function activity() {
+  if (connection.state !== "open") return STATES[connection.state];
+  if (questions.speaking) return "Hearing you";
+  if (player.playing) return "Speaking";
+  if (answers.underWay) return "Answering";
+  return microphone.on ? "Listening" : "Ready";
+}
+
+function showState() {
+  byId("state").textContent = activity();
+  const quiet = !answers.underWay && !player.playing;
+  if (quiet) releaseFocus(byId("stop"));
+  byId("stop").hidden = quiet;
+}
+
+const configure = () => connection.send("session.update", { session: settings.session() });
+
+connection.on("model", (served) => {
+  model = served;
+  showAbilities();
+  composer.suit(model);
+  settings.suit(model);
+});
+connection.on("state", (explanation) => {
+  if (explanation) notify("connection", explanation, { calm: true });
+  else dismiss("connection");
+  if (connection.state === "open") dismiss("unsent");
+  if (connection.state === "resting") microphone.stop();
+  showState();
+});
+connection.on("session.created", () => {
+  configure();
+  history.restore();
+});
+connection.on("error", ({ error }) => {
+  if (!HARMLESS_ERRORS.includes(error.code)) notify("server", error.message);
+});
+
+settings.onchange = configure;
+player.onchange = answers.onchange = questions.onchange = microphone.onchange = showState;
+microphone.onsound = (samples) => connection.send("input_audio_buffer.append", { audio: encode(samples) });
+questions.cameraFrame = () => camera.frame(model.sight?.video_side);
+questions.waitingAttachments = () => composer.takeAttachments();
+composer.onsend = (text, attachments) => {
+  if (connection.state !== "open") {
+    notify("unsent", "Your message has not been sent, since there is no connection yet.");
+    return false;
+  }
+  dismiss("server");
+  answers.stop();
+  questions.write(text, attachments);
+  if (model.max_model_len) connection.send("response.create");
+  return true;
+};
+
+byId("stop").onclick = () => answers.stop();
+byId("restart").onclick = () => {
+  connection.restart();
+  history.clear();
+  clearTranscript();
+};
+addEventListener("keydown", ({ key }) => {
+  if (key === "Escape" && !byId("settings").matches(":popover-open")) answers.stop();
+});
+for (const type of ["click", "submit"]) byId("composer").addEventListener(type, () => model.voices.length && player.unlock());
+for (const type of ["pointerdown", "keydown", "click", "drop"]) addEventListener(type, () => connection.wake());
+
+runStaff(byId("staff"), { "var(--blue)": () => microphone.level, "var(--red)": () => player.level });
+showState();
+connection.open();

@@ -1,0 +1,36 @@
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.api.served import start
+from tests.page.browser import chromium
+from tests.page.visit import Visit
+
+
+@pytest.fixture(scope="package")
+def thinker(shared, tmp_path_factory):
+    """A model that only writes, and reasons first."""
+    with start(tmp_path_factory.mktemp("thinker"), shared / "models/qwen3-think/tiny") as served:
+        yield served
+
+
+@pytest.fixture(scope="package")
+def microphone(tmp_path_factory):
+    """The file that a page hears when it opens the microphone. A test writes it first."""
+    return tmp_path_factory.mktemp("microphone") / "microphone.wav"
+
+
+@pytest.fixture(scope="package")
+def browser(microphone):
+    with chromium(microphone) as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser):
+    """Whatever happened, the page threw nothing, kept to its policy, and asked no other host."""
+    with browser.new_context(permissions=["microphone", "camera"]) as context:
+        yield (visit := Visit(context))
+        assert visit.errors == visit.page.evaluate("breaches") == []
+        hosts = {urlsplit(url.removeprefix("blob:")).netloc for url in visit.urls}
+        assert hosts == {urlsplit(visit.page.url).netloc}
