@@ -53,8 +53,9 @@ def tokenizer(tiny_llama):
 
 
 def chat(tokenizer, content, arguments=None):
-    return tokenizer.encode_chat(
-        [{"role": "user", "content": content}], arguments or {}, add_generation_prompt=True
+    messages = [{"role": "user", "content": content}]
+    return tokenizer.encode_rendered(
+        tokenizer.render_chat(messages, arguments or {}, add_generation_prompt=True)
     )
 
 

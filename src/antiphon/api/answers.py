@@ -25,10 +25,24 @@ class Choice:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: str | None = None
+    thoughts: list[str] = field(default_factory=list)
+    _calls: list[tuple[str, str, list[str]]] = field(default_factory=list)  # Id, name and arguments
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(self.thoughts) or None
+
+    @property
+    def tool_calls(self) -> list[Json]:
+        return [self.call(index, "".join(parts)) for index, (*_, parts) in enumerate(self._calls)]
+
+    def call(self, index: int, arguments: str) -> Json:
+        call_id, name, _ = self._calls[index]
+        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
     def add(self, event: Event) -> None:
         if isinstance(event, TextDelta | Echo):
@@ -36,6 +50,11 @@ class Choice:
             self.logprobs += event.logprobs
         if isinstance(event, TextDelta):
             self.token_ids.append(event.token_id)
+            self.thoughts.append(event.reasoning)
+            for call in event.calls:
+                if call.name:
+                    self._calls.append((f"call_{uuid.uuid4().hex[:24]}", call.name, []))
+                self._calls[call.index][2].append(call.arguments)
         elif isinstance(event, Finished):
             self.reason = event.reason
 
@@ -50,13 +69,14 @@ class Envelope:
         self._options = body.stream_options
         self._once: Json = {"prompt_token_ids": list(prompts[0])} if body.return_token_ids else {}
         self._prompt_tokens = sum(map(len, prompts))
-        self._completion_tokens = self._cached_tokens = 0
+        self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
 
     def count(self, event: Event) -> None:
         if isinstance(event, TextDelta):
             self._completion_tokens += 1
-        elif isinstance(event, Finished) and event.choice == 0:
-            self._cached_tokens += event.cached_tokens
+        elif isinstance(event, Finished):
+            self._cached_tokens += event.cached_tokens if event.choice == 0 else 0
+            self._reasoning_tokens += event.reasoning_tokens
 
     def _usage(self) -> Json:
         return {
@@ -64,6 +84,7 @@ class Envelope:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def whole(self, kind: str, choices: list[Json]) -> Json:

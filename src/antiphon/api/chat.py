@@ -14,7 +14,7 @@ from antiphon.api.exchange import Current
 from antiphon.api.fields import Json, read_json_body
 from antiphon.api.speech_output import Broadcast, Recording, to_base64
 from antiphon.api.transcripts import LIFETIME_SECONDS, Transcripts
-from antiphon.types.events import AudioDelta, Event, Finished, Logprob, TextDelta
+from antiphon.types.events import AudioDelta, CallDelta, Event, Finished, Logprob, TextDelta
 
 router = APIRouter()
 _Part = tuple[Json, Json]
@@ -59,13 +59,23 @@ class _Answer:
         }
         return fields | ({"token_ids": token_ids} if self._body.return_token_ids and token_ids else {})
 
+    def _reasoning(self, text: str | None) -> Json:
+        """vLLM's clients read the first name, and many others the second."""
+        return {"reasoning": text, "reasoning_content": text} if text and self._body.include_reasoning else {}
+
+    def _call(self, call: CallDelta) -> Json:
+        more = {"function": {"arguments": call.arguments}}
+        return {"index": call.index} | (self._choice.call(call.index, call.arguments) if call.name else more)
+
     def message(self) -> Json:
-        choice = self._choice
+        choice, calls = self._choice, self._choice.tool_calls
+        has_content = self._body.wants_text and (choice.text or not (calls or choice.reasoning))
         message: Json = {
             "role": "assistant",
-            "content": choice.text if self._body.wants_text else None,
+            "content": choice.text if has_content else None,
             "refusal": None,
         }
+        message |= self._reasoning(choice.reasoning) | ({"tool_calls": calls} if calls else {})
         fields = self._fields(choice.logprobs, choice.token_ids, choice.reason) | {"message": message}
         if self._speaks:
             file, fields["audio_metadata"] = self._recording.take()
@@ -91,9 +101,12 @@ class _Answer:
             delta: Json = (
                 {"audio": {"transcript": event.text}} if self._broadcast else {"content": event.text}
             )
-            if not (self._broadcast or self._body.wants_text):
+            if not (event.text and (self._broadcast or self._body.wants_text)):
                 delta = {}
-            if (delta and event.text) or event.logprobs or self._body.return_token_ids:
+            delta |= self._reasoning(event.reasoning)
+            if event.calls:
+                delta["tool_calls"] = list(map(self._call, event.calls))
+            if delta or event.logprobs or self._body.return_token_ids:
                 yield self._fields(event.logprobs, [event.token_id]) | {"delta": delta}, {"modality": "text"}
         elif isinstance(event, AudioDelta):
             yield from self._audio_parts(event)

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from antiphon.api.attachments import Attachments
 from antiphon.api.fields import Fields, GenerationFields, Items, Language
+from antiphon.api.formats import FormatFields
+from antiphon.api.functions import read_tools
 from antiphon.api.messages import ProcessorOptions, read_messages
 from antiphon.api.service import Service
 from antiphon.types.errors import InvalidRequest
@@ -27,18 +29,41 @@ class _AudioOptions(Fields):
     format: AudioFormat = "wav"
 
 
-class ChatBody(GenerationFields):
+class ChatFields(FormatFields):
+    """What shapes a chat's answer, over HTTP and in Python alike."""
+
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1)  # vLLM takes -1 for no limit.
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def shaping(self, service: Service) -> dict[str, Any]:
+        """Fields for `ChatRequest`."""
+        service.check_prompt_size("chat_template_kwargs", chars=len(str(self.chat_template_kwargs)))
+        if self.reasoning_effort not in (None, "none") and not service.info.reasons:
+            message = "This model does not reason, so `reasoning_effort` can only be none."
+            raise InvalidRequest(message, "reasoning_effort", "unsupported_parameter")
+        return {
+            "tools": read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
+            "grammar": self.grammar(),
+            "reasoning_effort": self.reasoning_effort,
+            "thinking_budget": None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            "template_arguments": self.chat_template_kwargs,
+        }
+
+
+class ChatBody(GenerationFields, ChatFields):
     unsupported = {  # noqa: RUF012
         **GenerationFields.unsupported,
-        "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
         "verbosity": ("medium",),
-        "include_reasoning": (True,),
         "service_tier": ("auto", "default"),
         "prompt_cache_retention": ("in_memory",),
         "web_search_options": (),  # Even an empty object asks for a search.
         **dict.fromkeys(
-            """tools functions prediction prompt_cache_options moderation store echo documents chat_template
+            """functions prediction prompt_cache_options moderation store echo documents chat_template
             add_special_tokens ref_audio ref_text instructions height width size num_inference_steps
             negative_prompt guidance_scale think max_think_tokens cfg_text_scale cfg_img_scale cfg_interval
             timestep_shift""".split(),  # noqa: SIM905
@@ -56,8 +81,7 @@ class ChatBody(GenerationFields):
     voice: str | None = None
     speaker: str | None = None
     language: Language = None
-    reasoning_effort: Literal["none"] | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    include_reasoning: bool = True
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -91,8 +115,7 @@ class ChatBody(GenerationFields):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
-        voice = self._voice(service)
-        service.check_prompt_size("chat_template_kwargs", chars=len(str(self.chat_template_kwargs)))
+        voice, shaping = self._voice(service), self.shaping(service)
         attachments = Attachments(service, self.mm_processor_kwargs.use_audio_in_video)
         return ChatRequest(
             messages=await read_messages(service, self.messages, attachments),
@@ -101,8 +124,7 @@ class ChatBody(GenerationFields):
             voice=voice,
             language=self.language,
             cache_salt=self.cache_salt,
-            template_arguments=({"enable_thinking": False} if self.reasoning_effort else {})
-            | self.chat_template_kwargs,
             add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
+            **shaping,
         )

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse, Response
 from antiphon.api.answers import Choice, Envelope, logprob_number, token_name
 from antiphon.api.exchange import Current
 from antiphon.api.fields import GenerationFields, Items, Json, read_json_body
+from antiphon.api.formats import FormatFields
 from antiphon.api.merging import merge
 from antiphon.api.service import Service
 from antiphon.types.errors import InvalidRequest, LimitExceeded
@@ -21,11 +22,13 @@ from antiphon.types.sampling import MAX_CHOICES
 router = APIRouter()
 
 
-class _Body(GenerationFields):
+class _Body(GenerationFields, FormatFields):
     unsupported = {  # noqa: RUF012
         **GenerationFields.unsupported,
         "modalities": (["text"],),
-        **dict.fromkeys(("suffix", "max_completion_tokens", "top_logprobs", "audio", "voice"), ()),
+        **dict.fromkeys(
+            ("suffix", "max_completion_tokens", "top_logprobs", "audio", "voice", "thinking_token_budget"), ()
+        ),
     }
 
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
@@ -46,6 +49,7 @@ class _Body(GenerationFields):
             service.check_prompt_size(
                 "prompt", **{"chars" if isinstance(prompt, str) else "tokens": len(prompt)}
             )
+        grammar = self.grammar()
         return [
             CompletionRequest(
                 prompt=prompt if isinstance(prompt, str) else tuple(prompt),
@@ -54,6 +58,7 @@ class _Body(GenerationFields):
                 cache_salt=self.cache_salt,
                 add_special_tokens=self.add_special_tokens,
                 echo=self.echo,
+                grammar=grammar,
             )
             for prompt in prompts
         ]

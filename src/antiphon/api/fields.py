@@ -21,14 +21,13 @@ Language = Annotated[str | None, AfterValidator(lambda name: None if name.lower(
 
 _MAX_STAGES = 8
 _UNSUPPORTED_SAMPLING: Unsupported = {
-    "response_format": ({"type": "text"},),
     "best_of": (1,),
     "length_penalty": (1,),
     "priority": (0,),
     "detokenize": (True, False),  # Text is always returned.
     **dict.fromkeys(
-        """structured_outputs guided_json guided_regex guided_choice guided_grammar use_beam_search bad_words
-        allowed_token_ids logits_processors truncate_prompt_tokens thinking_token_budget vllm_xargs
+        """guided_json guided_regex guided_choice guided_grammar use_beam_search bad_words
+        allowed_token_ids logits_processors truncate_prompt_tokens vllm_xargs
         kv_transfer_params return_stage_metrics prompt_embeds media_io_kwargs spaces_between_special_tokens
         request_id""".split(),  # noqa: SIM905
         (False, {}),
@@ -124,6 +123,13 @@ class SamplingFields(Fields):
         return {name: getattr(self, name) for name in names & self.model_fields_set}
 
 
+class _StageFields(SamplingFields):
+    unsupported = {
+        **_UNSUPPORTED_SAMPLING,
+        **dict.fromkeys(("response_format", "structured_outputs", "thinking_token_budget"), ()),
+    }
+
+
 class GenerationFields(SamplingFields):
     """What chat and plain completions share."""
 
@@ -142,7 +148,7 @@ class GenerationFields(SamplingFields):
         if any(stage.get("logprobs") is not None for stage in self.sampling_params_list):
             raise InvalidRequest("Give `logprobs` at the top level.", "sampling_params_list")
         first, *later = (
-            SamplingFields.read(stage, f"sampling_params_list.{index}").given_sampling()
+            _StageFields.read(stage, f"sampling_params_list.{index}").given_sampling()
             for index, stage in enumerate(self.sampling_params_list or [{}])
         )
         return [SamplingParams(**values) for values in (self.given_sampling() | route_values | first, *later)]

@@ -1,5 +1,6 @@
 """OpenAI's and vLLM-Omni's message lists, as typed messages."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from antiphon.media.audio import decode_pcm16
 from antiphon.media.fetch import decode_base64
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_MESSAGES
-from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Message, Part
+from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Call, Message, Part
 
 _MAX_PARTS = 4 * MAX_MESSAGES
 
@@ -46,16 +47,35 @@ class _SpokenAnswer(Fields):
     transcript: str | None = None
 
 
-class _Message(Fields):
-    unsupported = {"tool_calls": (), "function_call": (), "tool_call_id": ()}  # noqa: RUF012
+class _CalledFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] = ""
 
-    role: Literal["system", "developer", "user", "assistant"]
+
+class _Call(Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+
+    def typed(self) -> Call:
+        arguments = self.function.arguments
+        return Call(
+            self.id, self.function.name, arguments if isinstance(arguments, str) else json.dumps(arguments)
+        )
+
+
+class _Message(Fields):
+    unsupported = {"function_call": ()}  # noqa: RUF012
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Any] | None = None
     refusal: str | None = None
     name: str | None = None
     audio: _SpokenAnswer | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[Any] = []  # noqa: RUF012
+    tool_call_id: str | None = None
 
 
 class ProcessorOptions(Fields):
@@ -78,6 +98,16 @@ def _content(service: Service, message: _Message, where: str) -> list[_Part]:
     if not isinstance(content, list):
         return [_Part(type="text", text=content or "")]
     return [_Part.read(part, f"{where}.content.{index}") for index, part in enumerate(content)]
+
+
+def _calls(message: _Message, where: str) -> tuple[Call, ...]:
+    for name, role in (("tool_calls", "assistant"), ("tool_call_id", "tool")):
+        if getattr(message, name) and message.role != role:
+            raise InvalidRequest(f"`{where}.{name}` belongs to the role {role}.", f"{where}.{name}")
+    return tuple(
+        _Call.read(call, f"{where}.tool_calls.{index}").typed()
+        for index, call in enumerate(message.tool_calls)
+    )
 
 
 async def _decode(service: Service, part: _Part, attachments: Attachments) -> Part:
@@ -113,10 +143,18 @@ async def read_messages(
     messages = [_Message.read(message, f"messages.{index}") for index, message in enumerate(given)]
     if sum(len(each.content) for each in messages if isinstance(each.content, list)) > _MAX_PARTS:
         raise LimitExceeded(f"`messages` is over the limit of {_MAX_PARTS} content parts.", "messages")
+    if sum(len(each.tool_calls) for each in messages) > _MAX_PARTS:
+        raise LimitExceeded(f"`messages` is over the limit of {_MAX_PARTS} calls.", "messages")
+    calls = [_calls(message, f"messages.{index}") for index, message in enumerate(messages)]
     contents = [_content(service, message, f"messages.{index}") for index, message in enumerate(messages)]
     parts = [part for content in contents for part in content]
     texts = [getattr(part, part.type) for part in parts if part.is_text]
-    texts += [text for each in messages for text in (each.name, each.reasoning, each.reasoning_content)]
+    texts += [
+        text
+        for each in messages
+        for text in (each.name, each.reasoning or each.reasoning_content, each.tool_call_id)
+    ]
+    texts += [text for made in calls for call in made for text in (call.id, call.name, call.arguments)]
     service.check_prompt_size("messages", chars=sum(len(text or "") for text in texts))
     with blaming("messages"):
         attachments.expect(sum(not part.is_text for part in parts))
@@ -128,7 +166,8 @@ async def read_messages(
             with blaming(f"messages.{index}.content.{place}"):
                 decoded.append(await _decode(service, part, attachments))
         role = "system" if message.role == "developer" else message.role
+        reasoning = message.reasoning or message.reasoning_content
         typed.append(
-            Message(role, tuple(decoded), message.name, message.reasoning or message.reasoning_content)
+            Message(role, tuple(decoded), message.name, reasoning, calls[index], message.tool_call_id)
         )
     return tuple(typed)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 
 from antiphon.engine.kv import Context
 from antiphon.engine.sampler import Logits
@@ -52,20 +53,23 @@ async def answer(
     prompt = await asyncio.to_thread(model.render, scope, request)
     params = request.sampling.with_defaults(model.sampling_defaults)
     params = fit(params, prompt.tokens, model.context, model.vocabulary, model.default_max_tokens)
+    params, new_guide = await model.guidance.prepare(request, prompt, params)
     await out.send(Started(tuple(prompt.tokens)))
     first = model.begin(scope)
     logits = await _read_prompt(first, model, prompt, request, out)
     narrate = await prepare_narrator(first, prompt) if prepare_narrator else _stay_silent
 
     async def sending(writer: Writer) -> AsyncIterator[TextDelta]:
-        async for delta in writer.deltas(logits):
+        async for delta, spoken in writer.deltas(logits):
             await out.send(delta)
-            yield delta
+            yield delta if spoken == delta.text else replace(delta, text=spoken)
 
     async def choose(choice: int, kv: Context) -> None:
-        writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice)
+        writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice, new_guide())
         was_stopped = await narrate(choice, sending(writer))
-        await out.send(Finished(choice, writer.reason, kv.cached_rows, was_stopped))
+        await out.send(
+            Finished(choice, writer.reason, kv.cached_rows, was_stopped, writer.reading.reasoning_tokens)
+        )
 
     async with asyncio.TaskGroup() as choices:
         for choice, kv in enumerate([first, *(first.fork() for _ in range(params.n - 1))]):

@@ -1,6 +1,8 @@
 """A model that answers in text: its decoder, its tokenizer, and how it renders a prompt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -10,11 +12,14 @@ from antiphon.models.hub import read_json
 from antiphon.models.roles import Footprint, Materials
 from antiphon.nn import llama
 from antiphon.nn.decoder import Decoder, DecoderWeights
+from antiphon.runtime.guidance import Guidance
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import Prompt
+from antiphon.text.chat import ChatFormat
+from antiphon.text.markup import Start, Turn, start_after
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest, LoadError
-from antiphon.types.parts import Media, Message, Part
+from antiphon.types.parts import Media, Part
 from antiphon.types.requests import ChatRequest, CompletionRequest
 
 
@@ -44,27 +49,35 @@ class LanguageModel:
     default_max_tokens: int | None = None  # None means as many as the context has room for.
 
     def __init__(self, materials: Materials, weights: DecoderWeights) -> None:
-        self.tokenizer = materials.tokenizer
         self.scheduler = materials.engine.add_decoder(
             Decoder(weights, materials.checkpoint.backend, materials.pages)
         )
-        self.context, self.vocabulary = materials.context, len(weights.embeddings)
+        self.set_up_text(materials, len(weights.embeddings))
+
+    def set_up_text(self, materials: Materials, vocabulary: int) -> None:
+        """All that needs no decoder. A model that runs elsewhere calls only this, and overrides `begin`."""
+        self.tokenizer, self.context, self.vocabulary = materials.tokenizer, materials.context, vocabulary
+        self.chat = ChatFormat(self.tokenizer, materials.config.model_type, materials.flags)
         generation = read_json(materials.folder / "generation_config.json")
         self.sampling_defaults = _sampling_defaults(generation)
         listed = generation.get("eos_token_id", getattr(materials.config, "eos_token_id", None))
         candidates = [self.tokenizer.eos_id, *(listed if isinstance(listed, list) else [listed])]
         self.eos = {token for token in candidates if token is not None and token < self.vocabulary}
 
+    @cached_property
+    def guidance(self) -> Guidance:
+        return Guidance(self.tokenizer, self.vocabulary, self.eos)
+
     def begin(self, scope: Scope) -> Context:
         return Kv(self.scheduler, scope)
 
     def abilities(self) -> dict[str, bool]:
         """Fields for `ModelInfo`."""
-        return {"reasons": False, "calls_functions": False}
+        return {"reasons": self.chat.reasons, "calls_functions": self.chat.calls_functions}
 
     def content(self, parts: Sequence[Part]) -> Any:
-        """A message's content, as the chat template takes it."""
-        return "".join(map(str, parts))
+        """The content of a message that holds media, as the chat template takes it."""
+        raise NotImplementedError
 
     def join_texts(self, parts: Sequence[str]) -> str:
         return "\n".join(parts)
@@ -79,25 +92,29 @@ class LanguageModel:
             tokens = (
                 self.tokenizer.encode(text, request.add_special_tokens) if isinstance(text, str) else text
             )
-            return Prompt(self.spans(scope, tokens, self._media(parts)))
+            prompt = Prompt(self.spans(scope, tokens, self._media(parts)))
+            return replace(prompt, spoken_turn=self._raw_turn(tokens)) if request.voice else prompt
         media = self._media([part for message in request.messages for part in message.parts])
-        tokens = self.tokenizer.encode_chat(
-            [self._template_message(message) for message in request.messages],
-            request.template_arguments,
-            add_generation_prompt=request.add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-        )
+        tokens, turn = self.chat.render(request, self._content)
         ends_in_space = bool(tokens) and self.tokenizer.piece(tokens[-1])[-1:].isspace()
-        return Prompt(self.spans(scope, tokens, media), request.add_generation_prompt and not ends_in_space)
+        drops_space = request.add_generation_prompt and not ends_in_space and not turn.start.is_reasoning
+        return Prompt(self.spans(scope, tokens, media), drops_space, turn)
 
-    def _template_message(self, message: Message) -> dict[str, Any]:
+    def _raw_turn(self, tokens: Sequence[int]) -> Turn:
+        """A raw prompt does not show where its last turn begins, so only an opener at its very end counts."""
+        known = (token for token in tokens[-8:] if 0 <= token < self.vocabulary)
+        tail = b"".join(map(self.tokenizer.piece, known)).decode(errors="ignore")
+        is_open = start_after(tail, self.chat.turn.reasoning) is Start.OPENED
+        return replace(self.chat.turn, start=Start.OPENED if is_open else Start.UNDECIDED)
+
+    def _content(self, given: Sequence[Part]) -> Any:
         parts: list[Part] = []
-        for is_text, group in groupby(message.parts, lambda part: isinstance(part, str)):
+        for is_text, group in groupby(given, lambda part: isinstance(part, str)):
             run = list(group)
             parts += [self.join_texts(list(map(str, run)))] if is_text else run
-        fields = {"role": message.role, "content": self.content(parts)}
-        optional = {"name": message.name, "reasoning_content": message.reasoning}
-        return fields | {name: value for name, value in optional.items() if value}
+        if all(isinstance(part, str) for part in parts):
+            return self.chat.text("".join(map(str, parts)))
+        return self.content(parts)
 
     def _media(self, parts: Sequence[Part]) -> list[Media]:
         media = [part for part in parts if not isinstance(part, str)]

@@ -1,25 +1,34 @@
 """Writes text with a decoder: the loop that every language model shares."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+import numpy as np
 
 from antiphon.engine.kv import Context
 from antiphon.engine.sampler import Logits, Sampler, likeliest, log_softmax
 from antiphon.engine.span import Span
-from antiphon.text.detokenizer import Detokenizer
+from antiphon.text.guide import Guide
+from antiphon.text.markup import Turn
+from antiphon.text.reading import Reading
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.events import FinishReason, Logprob, TextDelta
 from antiphon.types.sampling import SamplingParams
 
 _SCORED_ROWS = 64  # Logits are large, so a prompt is scored a little at a time.
+_SLOW_MASK_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
 class Prompt:
     spans: Sequence[Span]
     drop_first_space: bool = False  # The template stops short of the space before the answer.
+    turn: Turn = field(default_factory=Turn)
+    spoken_turn: Turn | None = None  # If what is spoken is read otherwise than what is returned
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -85,53 +94,79 @@ class Writer:
         params: SamplingParams,
         eos: Collection[int],
         choice: int,
+        guide: Guide | None = None,
     ) -> None:
         self.reason: FinishReason = "length"
+        self.reading = Reading(tokenizer, prompt.turn, params, prompt.drop_first_space)
+        self._spoken = prompt.spoken_turn and Reading(
+            tokenizer, prompt.spoken_turn, params, prompt.drop_first_space
+        )
         self._kv = kv
         self._tokenizer = tokenizer
         self._params = params
         self._choice = choice
+        self._guide = guide
+        self._slow_masks = 0.0  # Seconds spent on masks beyond their allowance
+        self._eos = eos
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self._sampler = Sampler(params, prompt.tokens, self._end_tokens, choice)
-        self._text = Detokenizer(params.stops, params.include_stop_str_in_output, prompt.drop_first_space)
 
-    async def deltas(self, logits: Logits) -> AsyncIterator[TextDelta]:
-        params = self._params
+    async def deltas(self, logits: Logits) -> AsyncIterator[tuple[TextDelta, str]]:
+        """Each delta, with as much of its text as may be spoken."""
+        params, guide = self._params, self._guide
         assert params.max_tokens is not None
         for count in range(1, params.max_tokens + 1):
-            token = self._sampler.sample(logits)
-            text, logprobs = self._spell(token, logits, may_stop=count > params.min_tokens)
-            if token in self._end_tokens or self._text.stopped:
-                self.reason = "stop"
-            if self.reason == "stop" or count == params.max_tokens:
+            may_stop = count > params.min_tokens
+            token, is_end = await self._choose(logits, may_stop)
+            if guide and not is_end:
+                guide.advance(token)
+            has_ended = is_end or bool(guide and guide.is_finished)
+            is_last = has_ended or count == params.max_tokens
+            written = (
+                None if is_end and not params.include_stop_str_in_output else self._scored(token, logits)
+            )
+            read = heard = self.reading.push(written, may_stop, is_last)
+            is_last |= self.reading.has_stopped
+            if self._spoken:
+                heard = self._spoken.push(written, may_stop, is_last)
+            if has_ended or self.reading.has_stopped:
+                splitter = self.reading.splitter
+                self.reason = "tool_calls" if 0 < splitter.calls == splitter.complete_calls else "stop"
+            if is_last:
                 self._kv.close()
-                rest, last_logprobs = self._text.flush()
-                yield self._delta(token, text + rest, logprobs + last_logprobs)
+            logprobs = () if params.logprobs is None else read.logprobs
+            delta = TextDelta(
+                self._choice, token, read.text, logprobs, heard.spoken_ids, read.reasoning, read.calls
+            )
+            yield delta, heard.spoken
+            if is_last:
                 return
-            yield self._delta(token, text, logprobs)
             logits = await next_logits(self._kv, Span([token]))
 
-    def _delta(self, token: int, text: str, released: list[Logprob]) -> TextDelta:
-        tokenizer = self._tokenizer
-        returned: list[int] = []
-        for each in released:  # A stop string may leave only part of a token.
-            is_whole = each.piece == tokenizer.piece(each.token_id)
-            returned += (
-                [each.token_id]
-                if is_whole
-                else tokenizer.encode_plain(each.piece.decode(errors="ignore").rstrip())
-            )
-        logprobs = () if self._params.logprobs is None else tuple(released)
-        return TextDelta(self._choice, token, text, logprobs, tuple(returned))
+    async def _choose(self, logits: Logits, may_stop: bool) -> tuple[int, bool]:
+        """A token, and whether it is one that ends the answer."""
+        if guide := self._guide:
+            # A thread would cost a quick mask its place in the batch, and a slow one must not stall others.
+            if self._slow_masks > 10 * _SLOW_MASK_SECONDS:
+                await asyncio.to_thread(guide.prepare)
+            else:
+                started = time.thread_time()
+                guide.prepare()
+                self._slow_masks = max(
+                    0, self._slow_masks + time.thread_time() - started - _SLOW_MASK_SECONDS
+                )
+            if (mask := guide.allowed(logits, may_stop and not self._params.ignore_eos)) is not None:
+                allowed = np.count_nonzero(mask)
+                if (
+                    allowed <= len(ends := {*self._end_tokens, *self._eos})
+                    and allowed == mask[list(ends)].sum()
+                ):
+                    return int(mask.argmax()), True  # `min_tokens` and `ignore_eos` give way to a grammar.
+                logits = np.where(mask, logits, np.float32(-np.inf))
+        token = self._sampler.sample(logits)
+        return token, token in self._end_tokens
 
-    def _spell(self, token: int, logits: Logits, may_stop: bool) -> tuple[str, list[Logprob]]:
-        params, tokenizer = self._params, self._tokenizer
-        if token in self._end_tokens and not params.include_stop_str_in_output:
-            return "", []
-        is_hidden = params.skip_special_tokens and token in tokenizer.special_ids
-        logprob = (
-            Logprob(token, b"", None)
-            if params.logprobs is None
-            else _logprob(tokenizer, logits, token, params.logprobs)
-        )
-        return self._text.push(b"" if is_hidden else tokenizer.piece(token), logprob, may_stop)
+    def _scored(self, token: int, logits: Logits) -> Logprob:
+        if self._params.logprobs is None:
+            return Logprob(token, self._tokenizer.piece(token), None)
+        return _logprob(self._tokenizer, logits, token, self._params.logprobs)

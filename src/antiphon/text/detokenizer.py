@@ -16,13 +16,17 @@ class Detokenizer:
     """
 
     def __init__(
-        self, stops: Sequence[str] = (), keep_stop: bool = False, drop_first_space: bool = False
+        self,
+        stops: Sequence[str] = (),
+        keep_stop: bool = False,
+        drop_first_space: bool = False,
+        errors: str = "replace",
     ) -> None:
         self.stopped = False
         self._stops = [stop.encode() for stop in stops]
         self._keep_stop = keep_stop
         self._drop_space = drop_first_space
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors)
         self._held = b""
         self._logprobs: deque[Logprob] = deque()
         self._unreported = 0  # Bytes returned as text whose logprobs have not left yet

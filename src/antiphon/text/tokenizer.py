@@ -5,13 +5,14 @@ import inspect
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from antiphon.types.errors import InvalidRequest
 
@@ -37,7 +38,17 @@ class Tokenizer:
             (self._added[token_id].content for token_id in self.special_ids), key=len, reverse=True
         )
         self._special = re.compile("(" + ("|".join(map(re.escape, specials)) or "(?!)") + ")")
-        self._is_byte_level = b"ByteLevel" in self._core.decoder.__getstate__()
+        self._is_byte_level = bool(self._core.decoder) and b"ByteLevel" in self._core.decoder.__getstate__()
+        self._mark = secrets.token_hex(8)  # Stands around special tokens that were only typed
+
+    @property
+    def template(self) -> str:
+        """The one that is used when there are functions, if the checkpoint has several."""
+        return self._wrapper.get_chat_template(tools=[]) if self._wrapper.chat_template else ""
+
+    def replace_template(self, template: str) -> None:
+        render_jinja_template([], chat_template=template)  # Compiles it.
+        self._wrapper.chat_template = template
 
     @cached_property
     def _plain(self) -> Any:
@@ -60,23 +71,44 @@ class Tokenizer:
         core = self._plain if self.has_special_token(text) else self._core
         return core.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def spell(self, text: str, avoided: Collection[int] = ()) -> list[int]:
+        """Tokens for text that follows other text, so with no space put before it."""
+        tokens = self._following(text, self.encode)
+        return self._following(text, self.encode_plain) if any(each in avoided for each in tokens) else tokens
+
+    def _following(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        wanted, plain = text.encode(), encode(text)
+        for lead in ("", "\x02"):  # No token joins this character to what follows it.
+            tokens = encode(lead + text) if lead else plain
+            for start in range(3 if lead else 1):
+                if b"".join(map(self.piece, tokens[start:])) == wanted:
+                    return tokens[start:]
+        return plain
+
     def piece(self, token_id: int) -> bytes:
         """A token's bytes, which may be only part of a character."""
         token = self._core.id_to_token(token_id) or ""  # Models pad their vocabularies.
-        if token_id in self._added:
-            return token.encode()
         if self._is_byte_level:
-            return bytes(_BYTE_OF[character] for character in token)
+            if token_id not in self._added:
+                with suppress(KeyError):
+                    return bytes(map(_BYTE_OF.__getitem__, token))
+            return token.encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes([int(token[3:5], 16)])
-        return token.replace("▁", " ").encode()
+        return (token if token_id in self.special_ids else token.replace("▁", " ")).encode()
 
-    def encode_chat(
-        self, messages: list[dict[str, Any]], arguments: Mapping[str, Any], **options: bool
-    ) -> list[int]:
-        """Render the template. Only special tokens that the template itself writes become tokens."""
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        arguments: Mapping[str, Any],
+        tools: list[Any] | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The template's text, for `encode_rendered`. Special tokens that it was given are disguised."""
         if not self._wrapper.chat_template:
-            raise InvalidRequest("This model has no chat template; use /v1/completions.", "messages")
+            message = "This model has no chat template: use /v1/completions, or start with --chat-template."
+            raise InvalidRequest(message, "messages")
         # Those would not be variables for the template, but options: one of them replaces it.
         if reserved := sorted(
             arguments.keys() & inspect.signature(self._wrapper.apply_chat_template).parameters
@@ -84,24 +116,43 @@ class Tokenizer:
             raise InvalidRequest(
                 f"`chat_template_kwargs` may not set `{reserved[0]}`.", "chat_template_kwargs"
             )
-        mark = secrets.token_hex(8)
-        given = _map_strings(
-            [messages, dict(arguments)], self._special, lambda typed: f"{mark}{typed.encode().hex()}{mark}"
-        )
+        mark = self._mark
         try:
-            text = self._wrapper.apply_chat_template(given[0], tokenize=False, **options, **given[1])
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            messages, tools, arguments = _map_strings(
+                [messages, tools, dict(arguments)],
+                self._special,
+                lambda typed: f"{mark}{typed.encode().hex()}{mark}",
+            )
+            return self._wrapper.apply_chat_template(
+                messages,
+                tools,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **arguments,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequest(
-                f"The model's chat template refused the request: {error}", "messages"
+                f"The model's chat template refused the request: {str(error).replace(mark, '')}", "messages"
             ) from error
-        if mark not in text:
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Only special tokens that the template itself wrote become tokens."""
+        mark = self._mark
+        if mark not in text.lower():
             return self.encode(text)
         tokens: list[int] = []
         for index, part in enumerate(self._special.split(text)):
+            # A template may have changed the case of what it was given.
             restored = re.sub(
-                f"{mark}([0-9a-f]+?){mark}", lambda match: bytes.fromhex(match[1]).decode(), part
+                f"(?i){mark}([0-9a-f]+?){mark}", lambda match: bytes.fromhex(match[1]).decode(), part
             )
-            tokens += self.encode(part) if index % 2 else self.encode_plain(restored)
+            if index % 2:
+                tokens += self.encode(part)
+            else:
+                tokens += (
+                    self._following(restored, self.encode_plain) if index else self.encode_plain(restored)
+                )
         return tokens
 
 

@@ -62,10 +62,9 @@ class SmolVlm(LanguageModel):
         self.sight = Sight(longest, side, _VIDEO_FPS, _VIDEO_FRAMES)
 
     def content(self, parts: Sequence[Part]) -> Any:
-        content = [
+        return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts
         ]
-        return content or [{"type": "text", "text": ""}]
 
     def spans(self, scope: Scope, tokens: Sequence[int], media: Sequence[Media]) -> list[Span]:
         visuals = [part for part in media if isinstance(part, Picture | Video)]

@@ -1,0 +1,70 @@
+"""Describes to llguidance what an answer or a call must look like."""
+
+import json
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from antiphon.text.markup import CallMarkers, Schema
+from antiphon.text.notations import Rules, json_rule, literal
+from antiphon.types.requests import Grammar, Tools
+
+
+def parameters_of(definition: Any) -> Schema:
+    return definition["function"].get("parameters") or {"type": "object", "additionalProperties": False}
+
+
+def binds_calls(tools: Tools | None, grammar: Grammar | None) -> bool:
+    """Whether calls are enforced, and not merely read."""
+    if not tools or tools.choice == "none":
+        return False
+    is_strict = any(definition["function"].get("strict") for definition in tools.definitions)
+    return is_strict or tools.choice == "required" or grammar is not None
+
+
+def _answer(grammar: Grammar) -> str:
+    match grammar.kind:
+        case "json":
+            return f"start: {json_rule(grammar.source, is_strict=True)}"
+        case "regex":
+            return f"start: /{regex_to_lark(grammar.source, 'dw')}/"
+        case "choice":
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, grammar.source))}"
+    try:
+        return any_to_lark(grammar.source)
+    except Exception as error:  # The converter raises no narrower kind.
+        raise ValueError(error) from error
+
+
+def _calls(tools: Tools, markers: CallMarkers, allows_text: bool) -> list[str]:
+    """Defines the rule `calls`."""
+    rules = Rules(markers.notation)
+    bodies = [
+        rules.call(function["name"], parameters_of(definition), bool(function.get("strict")))
+        for definition in tools.definitions
+        if tools.named in (None, (function := definition["function"])["name"])
+    ]
+    opener = literal(markers.opener)
+    lines = [*rules.lines, f"body: ({' | '.join(bodies)}) {literal(markers.closer)}"]
+    if allows_text:
+        return [*lines, "calls: (lead body)* TEXT", f"lead[lazy]: TEXT {opener}", "TEXT: /(?s:.*)/"]
+    more = f'("\\n"? {opener} body)*' if tools.parallel else ""
+    return [*lines, f"calls: {opener} body {more}"]
+
+
+def describe(
+    grammar: Grammar | None, tools: Tools | None, markers: CallMarkers | None, after_space: bool
+) -> str:
+    """What may follow the reasoning. With `after_space`, a first space will be dropped."""
+    options, lines, others = [], [], []
+    if tools and markers:
+        is_free = tools.choice == "auto" and not grammar
+        lines = _calls(tools, markers, is_free)
+        options.append('" "? calls' if after_space and not is_free else "calls")
+    if grammar and not (tools and tools.choice == "required"):
+        space = "" if not after_space else '" "?' if grammar.kind == "json" else '" "'
+        options.append(f"{space} @answer")
+        others.append({"name": "answer", "lark_grammar": _answer(grammar)})
+    main = "\n".join([f"start: {' | '.join(options)}", *lines])
+    return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
