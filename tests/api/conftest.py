@@ -1,28 +1,11 @@
 import pytest
 
 from tests.api.served import SENTENCE, read_wav, start
+from tests.servers import cascade, default_parts, idle_and_quiet_afterwards, tiny  # noqa: F401
 
-SERVERS = ("tiny", "cascade", "strict")
 SMALL_LIMITS = """--max-body-bytes 3000000 --max-image-pixels 10000 --max-audio-seconds 8
 --max-chat-audio-seconds 5 --max-video-seconds 3 --max-video-frames 25 --max-media-parts 3
 --max-speech-chars 100 --max-model-len 1024"""
-
-
-@pytest.fixture(scope="session")
-def default_parts(published):
-    published("HuggingFaceTB/SmolVLM-500M-Instruct")
-
-
-@pytest.fixture(scope="package")
-def tiny(tiny_llama, tmp_path_factory):
-    with start(tmp_path_factory.mktemp("tiny"), tiny_llama, "--served-model-name", "tiny", "a/b") as served:
-        yield served
-
-
-@pytest.fixture(scope="package")
-def cascade(default_parts, tmp_path_factory):
-    with start(tmp_path_factory.mktemp("cascade")) as served:
-        yield served
 
 
 @pytest.fixture(scope="package")
@@ -31,7 +14,7 @@ def media_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def strict(default_parts, media_folder, tmp_path_factory):
+def strict(default_parts, media_folder, tmp_path_factory):  # noqa: F811
     """The cascade with --omni, small limits, and access to one folder and to loopback."""
     access = ("--allowed-local-media-path", media_folder, "--allowed-media-domains", "127.0.0.1")
     with start(tmp_path_factory.mktemp("strict"), "--omni", *access, *SMALL_LIMITS.split()) as served:
@@ -39,16 +22,6 @@ def strict(default_parts, media_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def spoken(cascade):
+def spoken(cascade):  # noqa: F811
     """`SENTENCE`, as samples at 48 kHz."""
     return read_wav(cascade.say(SENTENCE, sample_rate=48_000), 48_000)
-
-
-@pytest.fixture(autouse=True)
-def idle_and_quiet_afterwards(request):
-    """Whatever a client did, the server holds nothing for it and has printed nothing."""
-    servers = [request.getfixturevalue(name) for name in SERVERS if name in request.fixturenames]
-    yield
-    for served in servers:
-        served.wait_until_idle()
-        assert served.new_output() == ""

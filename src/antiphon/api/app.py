@@ -4,6 +4,7 @@ import functools
 import time
 
 from fastapi import APIRouter, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -49,7 +50,9 @@ async def model(name: str, exchange: Current) -> Json:
 @router.get("/metrics")
 async def metrics(exchange: Current) -> Response:
     load = await exchange.service.worker.load()
-    return Response(exchange.metrics().render(load), media_type=CONTENT_TYPE_LATEST)
+    return Response(
+        exchange.metrics().render(load, exchange.service.conversations), media_type=CONTENT_TYPE_LATEST
+    )
 
 
 def build_app(service: Service) -> FastAPI:
@@ -67,6 +70,14 @@ def build_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.metrics = functools.cache(lambda: Metrics(service.names[0]))  # The name is known once loaded.
     app.add_middleware(Lifetime, service=service)
+    if origins := service.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Location"],
+        )
     app.include_router(router)
     for module in (chat, completions, responses, speech, transcription, socket, calls, page):
         app.include_router(module.router)

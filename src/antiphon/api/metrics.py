@@ -33,6 +33,7 @@ class Metrics:
         self._waiting = gauge("vllm:num_requests_waiting", "Requests that wait for a place in a batch")
         self._cache_usage = gauge("vllm:kv_cache_usage_perc", "Share of cache pages that requests hold")
         self._streams = gauge("antiphon:open_streams", "Streams between stages that have not ended")
+        self._conversations = gauge("antiphon:conversations", "Live conversations that are open")
         self._totals = {
             "prefix_queries": counter("vllm:prefix_cache_queries", "Rows looked up in the prefix cache"),
             "prefix_hits": counter("vllm:prefix_cache_hits", "Rows found in the prefix cache"),
@@ -80,7 +81,8 @@ class Metrics:
             raise
         self._whole.observe(time.monotonic() - began)
 
-    def render(self, load: Load) -> bytes:
+    def render(self, load: Load, conversations: int) -> bytes:
+        self._conversations.set(conversations)
         self._running.set(load.requests - load.waiting)
         self._waiting.set(load.waiting)
         self._cache_usage.set(load.pages_held / max(load.pages, 1))

@@ -29,6 +29,8 @@ class Service:
     access: MediaAccess = field(default_factory=MediaAccess)
     served_names: tuple[str, ...] = ()
     omni: bool = False  # Where a request gives no clue, answer as vLLM-Omni would, not as OpenAI would.
+    allowed_origins: tuple[str, ...] = ()
+    conversations: int = 0  # Live ones, now open
     transcripts: Transcripts = field(default_factory=Transcripts)
     # Few threads, since each decode may briefly hold hundreds of megabytes.
     _decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "media"))

@@ -11,12 +11,13 @@ import uvicorn
 from PIL import Image
 
 from antiphon.api.app import build_app
+from antiphon.api.realtime.origins import read_origin
 from antiphon.api.service import Service
 from antiphon.cli.flags import values_for
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import AntiphonError, LoadError
-from antiphon.types.limits import Limits, MediaAccess
+from antiphon.types.limits import MAX_EVENT_BYTES, Limits, MediaAccess
 
 _GRACE_SECONDS = 3  # For requests under way to finish
 
@@ -53,14 +54,23 @@ def _greeting(service: Service, address: tuple[str, int]) -> str:
         examples.append(post("audio/speech", {"input": "Hello!", "response_format": "wav"}) + " -o hello.wav")
     if info.hears:
         examples.append(f"  curl {url}/v1/audio/transcriptions -F file=@hello.wav")
-    return "\n".join([f"\nAntiphon is serving {service.names[0]} at {url}/v1", "Try:", *examples, ""])
+    lines = [f"\nAntiphon is serving {service.names[0]} at {url}/v1", f"Open {url}/ to talk to it."]
+    return "\n".join([*lines, "Try:", *examples, ""])
 
 
 class _Server(uvicorn.Server):
     """Answers while the model loads. When told to stop, it ends requests by ways that print nothing."""
 
     def __init__(self, service: Service) -> None:
-        super().__init__(uvicorn.Config(build_app(service), log_level="warning", lifespan="off"))
+        config = uvicorn.Config(
+            build_app(service),
+            log_level="warning",
+            lifespan="off",
+            ws="websockets-sansio",
+            ws_max_size=2 * MAX_EVENT_BYTES,  # So that an event somewhat over gets an answer
+            ws_per_message_deflate=False,  # Sound hardly shrinks, and the model needs the cores.
+        )
+        super().__init__(config)
         self._service = service
         self.failure: AntiphonError | None = None
 
@@ -91,8 +101,9 @@ def serve(flags: Namespace) -> None:
     Image.core.set_block_size(64 * 2**20)
     config, listener = EngineConfig(**values_for(EngineConfig, flags)), _listen(flags.host, flags.port)
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
+    origins = tuple(map(read_origin, flags.allowed_origins))
     with contextlib.closing(WorkerClient(config)) as worker:
-        server = _Server(Service(worker, limits, access, tuple(flags.served_model_name), flags.omni))
+        server = _Server(Service(worker, limits, access, tuple(flags.served_model_name), flags.omni, origins))
         asyncio.run(server.serve([listener]))
     if server.failure:
         raise server.failure

@@ -55,7 +55,7 @@ class AudioEncoder:
         if self._compressor:
             self._compressor.write(samples)
         else:
-            self._pending.append(_to_pcm16(samples).tobytes())
+            self._pending.append(to_pcm16(samples).tobytes())
         return self._take_pending()
 
     def close(self) -> bytes:
@@ -74,7 +74,7 @@ def encode_audio(samples: Samples, format: str, rate: int = OUTPUT_RATE) -> byte
     """A whole file, whose header gives its true length."""
     spec = _look_up(format, rate)
     if not spec.codec:
-        pcm = _to_pcm16(samples).tobytes()
+        pcm = to_pcm16(samples).tobytes()
         return _wav_header(rate, len(pcm)) + pcm if format == "wav" else pcm
     file = io.BytesIO()
     compressor = _Compressor(file, spec, rate)
@@ -96,7 +96,7 @@ class _Compressor:
 
     def write(self, samples: Samples) -> None:
         if len(samples):
-            frame = mono_frame(_to_pcm16(samples), "s16", self._rate)
+            frame = mono_frame(to_pcm16(samples), "s16", self._rate)
             frame.pts = self._written
             self._written += len(samples)
             self._container.mux(self._stream.encode(frame))
@@ -115,7 +115,7 @@ def _look_up(format: str, rate: int) -> AudioFormat:
     return FORMATS[format]
 
 
-def _to_pcm16(samples: Samples) -> np.ndarray:
+def to_pcm16(samples: Samples) -> np.ndarray:
     return (np.nan_to_num(samples).clip(-1, 32767 / 32768) * 32768).round().astype("<i2")
 
 

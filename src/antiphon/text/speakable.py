@@ -93,6 +93,15 @@ class Clauses:
         self._words = _WordReader(self._splitter)
 
 
+def written_length(clause: str, text: str) -> int:
+    """How much of `text`, which starts where the clause before ended, was turned into `clause`."""
+    end = 0
+    for word in re.findall(r"[^\W_]+", clause):
+        if (found := text.find(word, end)) >= 0:
+            end = found + len(word)
+    return end + len(re.split(r"[\w\s]", text[end:], maxsplit=1)[0])
+
+
 class _HiddenTextFilter:
     """Drops HTML tags and link addresses. Text that turns out to be neither is given back."""
 

@@ -14,10 +14,14 @@ class Limits:
     max_video_pixels: int = 4096 * 2304
     max_media_parts: int = 32
     max_speech_chars: int = 16_384
+    max_conversations: int = 64
+    max_idle_seconds: int = 600
+    max_turn_seconds: int = 300
 
 
 CHARS_PER_TOKEN = 32  # Text longer than this many characters a token of context is refused untokenised.
 MAX_DECODED_PIXELS = 256_000_000  # In one request, once reduced to what the model can use
+MAX_EVENT_BYTES = 24 * 2**20  # From the client of a live conversation
 MAX_JSON_VALUES = 2_000_000
 MAX_MESSAGES = 4096
 

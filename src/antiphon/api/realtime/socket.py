@@ -1,5 +1,94 @@
 """The WebSocket at `/v1/realtime`."""
 
-from fastapi import APIRouter
+import asyncio
+import json
+from contextlib import suppress
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from antiphon.api.fields import Json
+from antiphon.api.realtime.conversation import Conversation, read_event
+from antiphon.api.realtime.dialects import Beta, Dialect
+from antiphon.api.realtime.keys import settings_for
+from antiphon.api.realtime.origins import ForeignOrigin, check_origin
+from antiphon.api.realtime.outbox import error_event
+from antiphon.types.errors import AntiphonError
 
 router = APIRouter()
+_NORMAL, _REFUSED, _TRY_LATER = 1000, 1008, 1013
+_CLOSING_SECONDS = 5
+_KEY_PROTOCOL = "openai-insecure-api-key."
+
+
+class _Line:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._protocols = socket.scope["subprotocols"]
+        beta = socket.headers.get("openai-beta", "")
+        is_beta = "realtime=v1" in beta or "openai-beta.realtime-v1" in self._protocols
+        self._dialect = Beta() if is_beta else Dialect()
+
+    async def serve(self) -> None:
+        socket = self._socket
+        await socket.accept("realtime" if "realtime" in self._protocols else None)
+        try:
+            conversation = Conversation(socket, self._settings())
+        except AntiphonError as error:  # A page cannot read the body of a refused handshake.
+            await self._send(error_event(error))
+            return await socket.close(_REFUSED if error.status < 500 else _TRY_LATER, error.code)
+        with conversation:
+            works = conversation.until_idle(), self._listen(conversation), self._tell(conversation)
+            tasks: list[asyncio.Task[str | None]] = [asyncio.create_task(work) for work in works]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+        for task in done:
+            if reason := task.result():
+                with suppress(TimeoutError):  # The client may have stopped reading.
+                    await asyncio.wait_for(socket.close(_NORMAL, reason), _CLOSING_SECONDS)
+
+    def _settings(self) -> Json:
+        query = self._socket.query_params
+        settings: Json = {"model": query.get("model")}
+        if query.get("intent") == "transcription":
+            settings["type"] = "transcription"
+        elif isinstance(self._dialect, Beta) and self._socket.app.state.service.info.max_model_len:
+            settings["type"] = "realtime"
+        return settings | settings_for(self._key())
+
+    def _key(self) -> str | None:
+        """A browser can set no header, so it sends its key as a subprotocol."""
+        offered = (
+            name.removeprefix(_KEY_PROTOCOL) for name in self._protocols if name.startswith(_KEY_PROTOCOL)
+        )
+        return next(offered, self._socket.headers.get("authorization", "").partition(" ")[2].strip() or None)
+
+    async def _listen(self, conversation: Conversation) -> None:
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            await conversation.keep_up()
+            with conversation.reporting():
+                event = read_event(message.get("text") or message.get("bytes") or "")
+                for translated in self._dialect.inward(event):
+                    await conversation.receive(translated)
+
+    async def _tell(self, conversation: Conversation) -> None:
+        with suppress(WebSocketDisconnect):
+            async for event in conversation.events():
+                await self._send(event)
+
+    async def _send(self, event: Json) -> None:
+        for translated in self._dialect.outward(event):
+            await self._socket.send_text(json.dumps(translated, separators=(",", ":")))
+            await asyncio.sleep(0)  # Sending need not pause, and a lost connection shows only in a pause.
+
+
+@router.websocket("/v1/realtime")
+async def realtime(socket: WebSocket) -> None:
+    with suppress(WebSocketDisconnect):
+        try:
+            check_origin(socket)
+        except ForeignOrigin:
+            return await socket.close()  # Before the handshake, this is a 403.
+        await _Line(socket).serve()

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from antiphon.models.language import LanguageModel
 from antiphon.models.roles import Ears
 from antiphon.runtime.scope import Scope
+from antiphon.text.recordings import quote_recording
 from antiphon.types.errors import NO_EARS, InvalidRequest
 from antiphon.types.parts import Audio, Message, Part, Video
 from antiphon.types.requests import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
@@ -31,7 +32,7 @@ class Hearing:
         for part in parts:
             if isinstance(part, Audio):
                 words = await self._words(part)
-                heard.append(f'The recording says: "{words}"' if is_typed else words)
+                heard.append(quote_recording(words) if is_typed else words)
             else:
                 heard.append(part)
                 if isinstance(part, Video) and part.sound and (words := await self._words(part.sound)):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,11 +15,11 @@ from antiphon.models.roles import Ears, Speaker, Voices
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.runtime.writing import Prompt
-from antiphon.text.speakable import Clauses
+from antiphon.text.speakable import Clauses, written_length
 from antiphon.types.config import ModelInfo
 from antiphon.types.errors import NO_ANSWERS, NO_EARS, NO_VOICE, InvalidRequest
 from antiphon.types.events import AudioDelta, Event, Finished, Started, TextDelta
-from antiphon.types.parts import INPUT_RATE, Audio, Picture, Video
+from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio, Picture, Video
 from antiphon.types.requests import (
     ChatRequest,
     CompletionRequest,
@@ -35,25 +35,37 @@ def _all_clauses(text: str) -> list[str]:
     return clauses.push(text) + clauses.flush()
 
 
-async def _say(scope: Scope, speaker: Speaker, clause: str, choice: int, out: Sink[Event]) -> None:
+async def _say(scope: Scope, speaker: Speaker, clause: str, text: str, choice: int, out: Sink[Event]) -> None:
+    """`text` is the clause as it was written. Its last sound, which is usually its only one, carries it."""
+    held = None
     async for samples, rate in speaker(clause):
         scope.plays(len(samples) / rate)
-        await out.send(AudioDelta(choice, samples, rate))
+        if held:
+            await out.send(held)
+        held = AudioDelta(choice, samples, rate, says="")
+    await out.send(replace(held or AudioDelta(choice, np.zeros(0, np.float32), OUTPUT_RATE), says=text))
 
 
 async def _narrate(
     scope: Scope, speaker: Speaker, out: Sink[Event], choice: int, deltas: AsyncIterator[TextDelta]
 ) -> bool:
-    async def write(to_voice: Sink[str]) -> None:
-        clauses = Clauses()
-        async for delta in deltas:
-            for clause in clauses.push(delta.text):
-                await to_voice.send(clause)
-        for clause in clauses.flush():
-            await to_voice.send(clause)
+    async def write(to_voice: Sink[tuple[str, str]]) -> None:
+        clauses, unsaid = Clauses(), ""
 
-    async for clause in scope.stream(write):
-        await _say(scope, speaker, clause, choice, out)
+        async def pass_on(released: list[str]) -> None:
+            nonlocal unsaid
+            for clause in released:
+                end = written_length(clause, unsaid)
+                text, unsaid = unsaid[:end], unsaid[end:]
+                await to_voice.send((clause, text))
+
+        async for delta in deltas:
+            unsaid += delta.text
+            await pass_on(clauses.push(delta.text))
+        await pass_on(clauses.flush())
+
+    async for clause, text in scope.stream(write):
+        await _say(scope, speaker, clause, text, choice, out)
     return False
 
 
@@ -117,7 +129,7 @@ class Cascade:
         speaker = await self._speaker(scope, request.voice, request.seed is not None)
         await out.send(Started())
         for clause in clauses:
-            await _say(scope, speaker, clause, 0, out)
+            await _say(scope, speaker, clause, clause, 0, out)
         await out.send(Finished(0, "stop"))
 
     def _model_for(self, request: ChatRequest | CompletionRequest) -> LanguageModel:

@@ -13,7 +13,6 @@ from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Sampler, log_softmax
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
 from antiphon.models.roles import Footprint, Materials
-from antiphon.models.voice_activity import VoiceActivity
 from antiphon.models.whisper.pieces import WINDOW, Piece, next_piece
 from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP, Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
@@ -74,7 +73,6 @@ class Whisper:
         config, root, backend = materials.config, materials.checkpoint, materials.checkpoint.backend
         self._tokenizer = materials.tokenizer
         self._controls = Controls(materials.folder)
-        self._activity = VoiceActivity()
         self._log_mel = LogMel(config.num_mel_bins)
         self._encoder = WhisperEncoder(root / "model.encoder", config)
         self._encode = materials.engine.add_network(self._encode_windows)
@@ -99,9 +97,7 @@ class Whisper:
 
     async def _transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
         recording, start = request.audio.samples, 0
-        while piece := await asyncio.to_thread(
-            next_piece, self._activity, recording, start, self._takes_shortcuts
-        ):
+        while piece := await asyncio.to_thread(next_piece, recording, start, self._takes_shortcuts):
             # The model may stop at a pause or a new speaker. Timestamps show it, and we go on from there.
             is_long = len(recording) > WINDOW or (
                 self._takes_shortcuts and len(piece.samples) > _LONGEST_UNTIMED

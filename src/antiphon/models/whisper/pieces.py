@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from antiphon.models.voice_activity import FRAME, VoiceActivity
+from antiphon.media.voice_activity import FRAME, VoiceActivity
 from antiphon.types.parts import INPUT_RATE, Samples
 
 WINDOW = 30 * INPUT_RATE
@@ -33,11 +33,11 @@ def _level(samples: Samples) -> Samples:
     return np.clip(samples * np.float32(0.3 / peak), -1, 1)
 
 
-def next_piece(activity: VoiceActivity, recording: Samples, start: int, trim: bool) -> Piece | None:
+def next_piece(recording: Samples, start: int, trim: bool) -> Piece | None:
     """The next window's worth of speech from `start` on. Without `trim`, a short recording stays whole."""
     while start < len(recording):
         samples = _level(recording[start : start + WINDOW])
-        chances = activity(samples)
+        chances = VoiceActivity()(samples)
         lasting = np.convolve(chances > _SPEECH_CHANCE, np.ones(_SHORTEST_SPEECH)) >= _SHORTEST_SPEECH
         speech = np.flatnonzero(lasting)
         is_last = start + WINDOW >= len(recording)

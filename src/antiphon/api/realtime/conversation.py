@@ -1,0 +1,249 @@
+"""A live conversation, whatever carries it: client events and sound go in, and server events come out."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+from starlette.requests import HTTPConnection
+
+from antiphon.api.fields import Fields, Json, blaming, read_json_body
+from antiphon.api.realtime.items import Item, ItemReader, Sound
+from antiphon.api.realtime.outbox import error_event
+from antiphon.api.realtime.responder import Responder
+from antiphon.api.realtime.response import Order
+from antiphon.api.realtime.session import Player, Session, explained
+from antiphon.api.realtime.settings import Rate, Settings
+from antiphon.api.realtime.transcriber import Transcriber
+from antiphon.api.realtime.turns import Turns
+from antiphon.media.fetch import decode_base64
+from antiphon.media.raw import decode_raw
+from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
+from antiphon.types.limits import MAX_EVENT_BYTES, MAX_MESSAGES
+from antiphon.types.parts import Samples
+
+_UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
+_Short = Annotated[str, Field(max_length=512)]
+
+
+class _Append(Fields):
+    audio: str
+    sample_rate_hz: Rate | None = None
+
+
+class _Create(Fields):
+    item: Json
+    previous_item_id: str | None = None
+
+
+class _Named(Fields):
+    item_id: str
+
+
+class _Truncate(_Named):
+    content_index: Literal[0] = 0
+    audio_end_ms: int = Field(ge=0)
+
+
+class _Cancel(Fields):
+    response_id: str | None = None
+
+
+class _ResponseOptions(Fields):
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[Any] | None = Field(None, max_length=MAX_MESSAGES)
+    metadata: dict[_Short, _Short] | None = Field(None, max_length=16)
+
+
+def read_event(message: str | bytes) -> Json:
+    if len(message) > MAX_EVENT_BYTES:
+        raise LimitExceeded(f"The event is over the limit of {MAX_EVENT_BYTES:,} bytes.")
+    event = read_json_body(message.encode() if isinstance(message, str) else message)
+    if not isinstance(event, dict):
+        raise InvalidRequest("An event must be a JSON object.", code="invalid_event")
+    return event
+
+
+class Conversation:
+    """Holds one of the server's places from its creation, which may be refused, until `close`."""
+
+    def __init__(self, connection: HTTPConnection, settings: Any, player: Player | None = None) -> None:
+        state = connection.app.state
+        self._service = service = state.service
+        self._session = session = Session(
+            service, state.metrics(), Settings.initial(service, settings), player
+        )
+        if service.conversations >= (most := service.limits.max_conversations):
+            message = f"The server is at its limit of {most} conversations (--max-conversations)."
+            raise Unavailable(message, code="too_many_conversations")
+        self.emit = session.emit
+        self._responder, self._transcriber = Responder(session), Transcriber(session)
+        self._turns = Turns(session, self._responder, self._transcriber)
+        self._active_at, self._pending_byte, self._is_open = time.monotonic(), b"", True
+        service.conversations += 1
+        self._show_session("created")
+
+    def close(self) -> None:
+        self._service.conversations -= self._is_open
+        self._is_open = False
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def events(self) -> AsyncIterator[Json]:
+        """In GA's dialect, without end. A reader that falls behind slows only this conversation."""
+        async for event in self._session.outbox:
+            self._active_at = time.monotonic()
+            yield event
+
+    async def until_idle(self) -> str:
+        """Returns the reason to hang up, once no event has passed either way for too long."""
+        most = self._service.limits.max_idle_seconds
+        while (left := self._active_at + most - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        return f"The conversation was idle for {most} seconds."
+
+    @contextmanager
+    def reporting(self, cause: Any = None) -> Iterator[None]:
+        """A failure inside becomes an `error` event."""
+        try:
+            yield
+        except Exception as error:
+            self._session.outbox.add(
+                error_event(explained(error), cause[:512] if isinstance(cause, str) else None)
+            )
+
+    async def hear(self, samples: Samples, rate: int) -> None:
+        await self._session.outbox.room(_UNREAD_BYTES)
+        with self.reporting():
+            await self._turns.hear(samples, rate)
+
+    async def receive(self, event: Json) -> None:
+        """Call it for one event at a time."""
+        await self.keep_up()
+        self._active_at = time.monotonic()
+        with self.reporting(event.get("event_id")):
+            await self._obey(event)
+
+    async def keep_up(self) -> None:
+        await asyncio.sleep(0)  # A flood of events must not keep the event loop.
+        await self._session.outbox.room(_UNREAD_BYTES)
+        await self._transcriber.keep_up()
+
+    async def _obey(self, event: Json) -> None:
+        session = self._session
+        match kind := event.get("type"):
+            case "session.update":
+                session.settings = session.settings.updated(self._service, event.get("session"))
+                self._show_session("updated")
+            case "input_audio_buffer.append":
+                await self._append(_Append.read(event))
+            case "input_audio_buffer.commit":
+                self._turns.commit()
+                self._pending_byte = b""
+            case "input_audio_buffer.clear":
+                self._turns.clear()
+                self._pending_byte = b""
+                self.emit("input_audio_buffer.cleared")
+            case "conversation.item.create":
+                await self._create(_Create.read(event))
+            case "conversation.item.retrieve":
+                await self._retrieve(session.history.find(_Named.read(event).item_id))
+            case "conversation.item.delete":
+                item = session.history.find(_Named.read(event).item_id)
+                self._responder.stop_writing(item)
+                session.history.remove([item])
+            case "conversation.item.truncate":
+                self._truncate(_Truncate.read(event))
+            case "response.create":
+                await self._respond(event.get("response") or {})
+            case "response.cancel":
+                self._responder.cancel(_Cancel.read(event).response_id)
+            case "output_audio_buffer.clear" if session.player:
+                self._responder.interrupt("client_cancelled")
+            case _:
+                raise InvalidRequest(
+                    f"{str(kind)[:100]!r} is not a type of event here.", "type", "invalid_event"
+                )
+
+    def _show_session(self, stage: str) -> None:
+        session = self._session
+        self.emit(f"session.{stage}", session={"id": session.id} | session.settings.shown(self._service))
+
+    async def _append(self, event: _Append) -> None:
+        settings = self._session.settings
+        with blaming("audio"):
+            data, encoding = self._pending_byte + decode_base64(event.audio), settings.audio.input.format.type
+        self._pending_byte = data[-1:] if encoding == "audio/pcm" and len(data) % 2 else b""
+        await self._turns.hear(
+            decode_raw(data, encoding), event.sample_rate_hz or settings.input_rate(self._service)
+        )
+
+    async def _create(self, event: _Create) -> None:
+        settings, history = self._session.settings, self._session.history
+        item = await ItemReader(self._service, settings).read(event.item, "item")
+        if any(each.id == item.id for each in history.items):
+            raise InvalidRequest(
+                f"The conversation already has an item {item.id!r}.", "item.id", "item_exists"
+            )
+        calls = (each.call_id for each in history.items if each.kind == "function_call")
+        if item.kind == "function_call_output" and item.call_id not in calls:
+            raise InvalidRequest(f"The conversation has no call {item.call_id!r}.", "item.call_id")
+        previous = event.previous_item_id
+        after = None if previous in (None, "root") else history.find(str(previous), "previous_item_id")
+        history.make_room(item, settings.truncation != "disabled")
+        index = history.items.index(after) + 1 if after in history.items and after else 0
+        history.add(item, None if previous is None else index)
+        history.announce("added", item)
+        history.announce("done", item)
+        self._transcriber.report(item)
+
+    async def _retrieve(self, item: Item) -> None:
+        shown = item.shown()
+        for part, content in zip(item.parts, shown.get("content", ()), strict=False):
+            if isinstance(part, Sound):
+                content["audio"] = await self._service.decode(
+                    part.encoded, self._service, self._session.settings
+                )
+        self.emit("conversation.item.retrieved", item=shown)
+
+    def _truncate(self, event: _Truncate) -> None:
+        item = self._session.history.find(event.item_id)
+        if not item.timeline:
+            raise InvalidRequest(
+                "Only the assistant's audio can be truncated.", "item_id", "unsupported_content_type"
+            )
+        if event.audio_end_ms > (length := math.ceil(1000 * item.timeline.seconds)):
+            raise InvalidRequest(
+                f"Audio content of {length}ms is already shorter than {event.audio_end_ms}ms.", "audio_end_ms"
+            )
+        self._responder.truncate(item, event.audio_end_ms)
+
+    async def _respond(self, given: Any) -> None:
+        session, options, began = self._session, _ResponseOptions.read(given, "response"), time.monotonic()
+        if session.settings.type == "transcription":
+            raise InvalidRequest("A transcription session has no responses.", "type")
+        self._service.check_prompt_size("response")
+        settings = session.settings.updated(self._service, given, "response")
+        reader, items = ItemReader(self._service, settings), []
+        for index, entry in enumerate(options.input or ()):
+            if isinstance(entry, Mapping) and entry.get("type") == "item_reference":
+                items.append(session.history.find(str(entry.get("id")), f"response.input.{index}.id"))
+            else:
+                items.append(await reader.read(entry, f"response.input.{index}"))
+        is_whole, is_in_band = options.input is None, options.conversation == "auto"
+        items = list(session.history.items) if is_whole else items
+        self._responder.start(Order(settings, items, is_in_band, is_whole, options.metadata, began))
+        if is_in_band:
+            self._turns.leave_unanswered()
+        for sound in (
+            sound for item in items for sound in item.sounds if self._service.info.hears_by_transcript
+        ):
+            self._transcriber.hear(sound)

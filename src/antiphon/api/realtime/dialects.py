@@ -1,0 +1,66 @@
+"""The beta dialect and vLLM-Omni's turn mode, as translations of GA's events."""
+
+from functools import reduce
+
+from antiphon.api.fields import Json
+from antiphon.api.realtime.settings import FLAT_NAMES, FORMAT_NAMES
+
+_BETA_FORMATS = {new: old for old, new in FORMAT_NAMES.items()}
+
+
+class Dialect:
+    """GA, which needs no translation."""
+
+    def inward(self, event: Json) -> list[Json]:
+        return [event]
+
+    def outward(self, event: Json) -> list[Json]:
+        return [event]
+
+
+def _beta_item(item: Json) -> Json:
+    if "content" not in item:
+        return item
+    return item | {
+        "content": [part | {"type": part["type"].removeprefix("output_")} for part in item["content"]]
+    }
+
+
+def _flat(nested: Json) -> Json:
+    """A session or a response. Beta's `model` can hold only OpenAI's names."""
+    flat = {
+        name: value
+        for name, value in nested.items()
+        if name not in ("audio", "output_modalities", "model", "type")
+    }
+    for name, path in FLAT_NAMES.items():
+        *parents, last = path.split(".")
+        if last in (parent := reduce(lambda values, step: values.get(step, {}), parents, nested)):
+            flat[name] = _BETA_FORMATS[parent[last]["type"]] if last == "format" else parent[last]
+    if flat.get("modalities") == ["audio"]:
+        flat["modalities"] = ["text", "audio"]
+    if isinstance(flat.get("tool_choice"), dict):
+        flat["tool_choice"] = "required"
+    return flat | ({"output": list(map(_beta_item, flat["output"]))} if "output" in flat else {})
+
+
+class Beta(Dialect):
+    def inward(self, event: Json) -> list[Json]:
+        if event.get("type") == "transcription_session.update" and isinstance(event.get("session"), dict):
+            return [
+                event | {"type": "session.update", "session": event["session"] | {"type": "transcription"}}
+            ]
+        return [event]
+
+    def outward(self, event: Json) -> list[Json]:
+        kind = event["type"].replace(".output_audio", ".audio").replace(".output_text", ".text")
+        if kind == "conversation.item.done":
+            return []
+        beta = event | {"type": kind.replace("conversation.item.added", "conversation.item.created")}
+        for name, translate in (("item", _beta_item), ("session", _flat), ("response", _flat)):
+            if name in event:
+                beta[name] = translate(event[name])
+        if kind == "session.updated" and event["session"]["type"] == "transcription":
+            beta["type"] = "transcription_session.updated"
+            beta["session"]["client_secret"] = {"value": "", "expires_at": 0}  # The SDK's type requires one.
+        return [beta]

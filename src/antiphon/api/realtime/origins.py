@@ -1,0 +1,27 @@
+"""Which web pages may hold a conversation. A browser lets any page open a WebSocket or post an offer."""
+
+import re
+
+from starlette.requests import HTTPConnection
+
+from antiphon.types.errors import InvalidRequest, LoadError
+
+
+class ForeignOrigin(InvalidRequest):
+    status = 403
+    code = "origin_not_allowed"
+
+
+def read_origin(text: str) -> str:
+    """An entry of `--allowed-origins`, as a browser would write it."""
+    origin = re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", text.lower().rstrip("/"))
+    if not re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^/*\s]+", origin):
+        raise LoadError(f"--allowed-origins takes * or origins such as https://example.com, not {text}.")
+    return origin
+
+
+def check_origin(connection: HTTPConnection) -> None:
+    origin = connection.headers.get("origin", "").lower()
+    is_ours = origin.partition("://")[2] == connection.headers.get("host", "?").lower()
+    if origin and not is_ours and not {origin, "*"} & set(connection.app.state.service.allowed_origins):
+        raise ForeignOrigin(f"Pages from {origin[:100]} may not connect: see --allowed-origins.")

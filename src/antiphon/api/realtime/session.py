@@ -1,0 +1,73 @@
+"""What the parts of one conversation share."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from typing import Any, Protocol
+
+from antiphon.api.metrics import Metrics
+from antiphon.api.realtime.history import History
+from antiphon.api.realtime.outbox import Outbox, error_event, new_id
+from antiphon.api.realtime.settings import Settings
+from antiphon.api.service import Service
+from antiphon.types.errors import AntiphonError
+from antiphon.types.events import Event
+from antiphon.types.parts import Samples
+from antiphon.types.requests import Request
+
+logger = logging.getLogger(__name__)
+
+
+class Player(Protocol):
+    """Plays answers to the person, where the server does that and not the client."""
+
+    rate: int
+
+    async def play(self, response_id: str, item_id: str, samples: Samples) -> None:
+        """Waits while enough is queued. The wait is cancelled if the response is."""
+
+    def end(self, response_id: str) -> None:
+        """The response has no more audio, and may have had none. What is queued plays on."""
+
+    def cut(self) -> dict[str, float]:
+        """Drops what is queued. Returns the seconds that were played of each item that lost any."""
+
+
+def explained(error: BaseException) -> AntiphonError:
+    if isinstance(error, AntiphonError):
+        return error
+    logger.error("A conversation's work failed", exc_info=error)
+    return AntiphonError("The server failed; its log has the details.")
+
+
+class Session:
+    def __init__(self, service: Service, metrics: Metrics, settings: Settings, player: Player | None) -> None:
+        self.id, self.conversation_id = new_id("sess"), new_id("conv")
+        self.service = service
+        self.settings = settings
+        self.player = player
+        self.outbox = Outbox()
+        self.emit = self.outbox.emit
+        self.history = History(service, self.outbox)
+        self._metrics = metrics
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def run(self, request: Request, is_counted: bool = True) -> "aclosing[AsyncGenerator[Event, None]]":
+        events = self.service.worker.run(request)
+        return aclosing(self._metrics.watch(events) if is_counted else events)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.outbox.add(error_event(explained(error)))

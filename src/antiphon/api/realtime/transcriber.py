@@ -1,0 +1,68 @@
+"""Finds the words of a conversation's recordings, one at a time and each once."""
+
+import asyncio
+import time
+from collections import deque
+
+from antiphon.api.exchange import error_body
+from antiphon.api.realtime.items import Item, Sound
+from antiphon.api.realtime.session import Session, explained
+from antiphon.api.realtime.settings import Transcription
+from antiphon.types.events import Segment
+from antiphon.types.requests import TranscriptionRequest
+
+_EVENT = "conversation.item.input_audio_transcription"
+_MAX_WAITING = 4
+
+
+class Transcriber:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._turn = asyncio.Lock()
+        self._waiting: deque[asyncio.Task[None]] = deque()
+
+    def hear(self, sound: Sound) -> None:
+        """Begin, unless nobody needs the words."""
+        session, options = self._session, self._session.settings.transcription
+        if sound.audio and not sound.hearing and (options or session.service.info.hears_by_transcript):
+            sound.hearing = session.spawn(self._transcribe(sound, options or Transcription()))
+
+    def report(self, item: Item) -> None:
+        """Tell the client the words of an item that it now knows."""
+        for index, part in enumerate(item.parts):
+            if isinstance(part, Sound) and part.audio:
+                self.hear(part)
+                if part.hearing:
+                    self._waiting.append(
+                        self._session.spawn(self._report(item.id, index, part, part.audio.seconds))
+                    )
+
+    async def keep_up(self) -> None:
+        """Slows a client that sends recordings faster than they can be heard."""
+        while len(self._waiting) > _MAX_WAITING:
+            await asyncio.wait([self._waiting.popleft()])
+
+    async def _transcribe(self, sound: Sound, options: Transcription) -> None:
+        assert sound.audio
+        language = options.language or next(iter(options.languages or ()), None)
+        prompt = ", ".join(filter(None, [options.prompt, *(options.keywords or ())]))
+        request = TranscriptionRequest(audio=sound.audio, language=language, prompt=prompt)
+        try:
+            async with self._turn, self._session.run(request, is_counted=False) as events:
+                texts = [event.text async for event in events if isinstance(event, Segment)]
+            sound.transcript, sound.heard_at = "".join(texts).strip(), time.monotonic()
+        except Exception as error:
+            sound.error = explained(error)
+
+    async def _report(self, item_id: str, index: int, sound: Sound, seconds: float) -> None:
+        assert sound.hearing
+        session, place = self._session, {"item_id": item_id, "content_index": index}
+        is_wanted = session.settings.transcription is not None
+        await sound.hearing
+        if sound.error:
+            session.emit(f"{_EVENT}.failed", **place, **error_body(sound.error, omni=False))
+        elif is_wanted:
+            if sound.transcript:
+                session.emit(f"{_EVENT}.delta", **place, delta=sound.transcript)
+            usage = {"type": "duration", "seconds": seconds}
+            session.emit(f"{_EVENT}.completed", **place, transcript=sound.transcript, usage=usage)

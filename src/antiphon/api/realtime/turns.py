@@ -1,0 +1,167 @@
+"""Taking turns: what follows when the person starts, pauses and stops."""
+
+import asyncio
+import time
+
+from antiphon.api.realtime.draft import Draft, until_heard
+from antiphon.api.realtime.items import Item, Sound
+from antiphon.api.realtime.microphone import SAMPLES_A_MS, Change, Microphone
+from antiphon.api.realtime.outbox import new_id
+from antiphon.api.realtime.responder import Responder
+from antiphon.api.realtime.response import Order
+from antiphon.api.realtime.session import Session
+from antiphon.api.realtime.settings import TurnDetection
+from antiphon.api.realtime.transcriber import Transcriber
+from antiphon.types.errors import NO_EARS, InvalidRequest, LimitExceeded
+from antiphon.types.parts import Samples
+
+_SLICES_A_SECOND = 4  # Other conversations get the event loop between slices.
+_SHORTEST_COMMIT = 0.1
+_UNANSWERED_KEPT = 8
+
+
+class Turns:
+    def __init__(self, session: Session, responder: Responder, transcriber: Transcriber) -> None:
+        self._session = session
+        self._responder = responder
+        self._transcriber = transcriber
+        self._microphone = Microphone(session.service.limits.max_turn_seconds)
+        self._item_id = new_id("item")  # Of the turn to come
+        self._paused_at = 0.0
+        self._early: Item | None = None  # The turn as it will be if the pause lasts
+        self._ahead: Draft | None = None
+        self._handed: Draft | None = None  # That of a turn that has ended, until its response takes it
+        self._unanswered: list[Item] = []
+        self._answering: asyncio.Task[None] | None = None
+
+    async def hear(self, samples: Samples, rate: int) -> None:
+        session, microphone, step = self._session, self._microphone, rate // _SLICES_A_SECOND
+        if not session.service.info.hears:
+            raise InvalidRequest(NO_EARS, "audio")
+        most = session.service.limits.max_turn_seconds
+        if not self._detection and microphone.seconds + len(samples) / rate > most:
+            raise LimitExceeded(
+                f"The input audio buffer is at its limit of {most} seconds: commit or clear it."
+            )
+        for start in range(0, len(samples), step):
+            if start:
+                await asyncio.sleep(0)
+            await self._transcriber.keep_up()
+            for change in microphone.add(samples[start : start + step], rate, self._detection):
+                self._notice(change)
+        if microphone.pause is not None and not self._early:
+            self._work_ahead()
+
+    def commit(self) -> None:
+        if (seconds := self._microphone.seconds) < _SHORTEST_COMMIT:
+            message = f"The input audio buffer is too small: it has {1000 * seconds:.0f} ms, and needs 100."
+            raise InvalidRequest(message, code="input_audio_buffer_commit_empty")
+        item = Item("user", self._item_id, (Sound(self._microphone.everything()),))
+        self.clear()
+        self._commit(item)
+
+    def clear(self) -> None:
+        self._microphone.clear(self._microphone.end)
+        self._discard()
+
+    def leave_unanswered(self) -> None:
+        """The client has asked for a response itself."""
+        self._unanswered.clear()
+        self._stop_answering()
+
+    @property
+    def _detection(self) -> TurnDetection | None:
+        return self._session.settings.audio.input.turn_detection
+
+    @property
+    def _answers(self) -> bool:
+        detection = self._detection
+        return bool(
+            detection and detection.create_response and self._session.settings.type != "transcription"
+        )
+
+    def _notice(self, change: Change) -> None:
+        session, microphone = self._session, self._microphone
+        match change:
+            case "started":
+                assert self._detection and microphone.turn_start is not None
+                start_ms = microphone.turn_start // SAMPLES_A_MS
+                session.emit(
+                    "input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self._item_id
+                )
+                self._discard()
+                if self._detection.interrupt_response:
+                    self._stop_answering()
+                    self._responder.interrupt("turn_detected")
+            case "paused":
+                self._paused_at = time.monotonic()
+            case "resumed":
+                self._discard()
+            case "stopped":
+                self._end_turn()
+
+    def _turn(self) -> Item:
+        return self._early or Item("user", self._item_id, (Sound(self._microphone.turn()),))
+
+    def _work_ahead(self) -> None:
+        session, self._early = self._session, self._turn()
+        if session.service.info.hears_by_transcript or session.settings.type == "transcription":
+            self._transcriber.hear(self._early.sounds[0])
+        if self._answers and not self._responder.current:
+            self._ahead = Draft(
+                session, session.settings, [*session.history.items, self._early], forgets=True
+            )
+
+    def _discard(self) -> None:
+        if self._early and (hearing := self._early.sounds[0].hearing):
+            hearing.cancel()
+        if self._ahead:
+            self._ahead.cancel()
+        self._early = self._ahead = None
+
+    def _end_turn(self) -> None:
+        microphone, item, ahead, now = self._microphone, self._turn(), self._ahead, time.monotonic()
+        began = now if microphone.pause is None else self._paused_at
+        self._early = self._ahead = None
+        microphone.clear(microphone.judged)
+        end_ms = microphone.judged // SAMPLES_A_MS
+        self._session.emit("input_audio_buffer.speech_stopped", audio_end_ms=end_ms, item_id=item.id)
+        self._stop_answering()
+        self._handed = ahead
+        self._commit(item)
+        if self._answers:
+            self._unanswered = [*self._unanswered[-_UNANSWERED_KEPT:], item]
+            self._answering = self._session.spawn(self._answer(began, now))
+        else:
+            self._stop_answering()
+
+    async def _answer(self, began: float, turn_ended: float) -> None:
+        """Sound in which the model finds no words gets no answer."""
+        session = self._session
+        await until_heard(session.service, self._unanswered)
+        while current := self._responder.current:
+            await current.done.wait()
+        turns, self._unanswered = self._unanswered, []
+        if not session.service.info.hears_by_transcript or any(turn.sounds[0].transcript for turn in turns):
+            items, ahead, self._handed = list(session.history.items), self._handed, None
+            self._responder.start(
+                Order(session.settings, items, began=began, turn_ended=turn_ended, ahead=ahead)
+            )
+        self._answering = None
+        self._stop_answering()
+
+    def _stop_answering(self) -> None:
+        for work in (self._answering, self._handed):
+            if work:
+                work.cancel()
+        self._answering = self._handed = None
+
+    def _commit(self, item: Item) -> None:
+        session, history = self._session, self._session.history
+        self._item_id = new_id("item")
+        history.make_room(item, session.settings.truncation != "disabled")
+        history.add(item)
+        session.emit("input_audio_buffer.committed", previous_item_id=history.before(item), item_id=item.id)
+        history.announce("added", item)
+        history.announce("done", item)
+        self._transcriber.report(item)

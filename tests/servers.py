@@ -1,0 +1,34 @@
+"""Servers that every folder of tests shares."""
+
+import pytest
+
+from tests.api.served import start
+
+SERVERS = ("tiny", "cascade", "strict", "tight", "thinker")
+
+
+@pytest.fixture(scope="session")
+def default_parts(published):
+    published("HuggingFaceTB/SmolVLM-500M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_llama, tmp_path_factory):
+    with start(tmp_path_factory.mktemp("tiny"), tiny_llama, "--served-model-name", "tiny", "a/b") as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def cascade(default_parts, tmp_path_factory):
+    with start(tmp_path_factory.mktemp("cascade")) as served:
+        yield served
+
+
+@pytest.fixture(autouse=True)
+def idle_and_quiet_afterwards(request):
+    """Whatever a client did, the server holds nothing for it and has printed nothing."""
+    servers = [request.getfixturevalue(name) for name in SERVERS if name in request.fixturenames]
+    yield
+    for served in servers:
+        served.wait_until_idle()
+        assert served.new_output() == ""
