@@ -1,6 +1,6 @@
 """Decodes one request's media, and holds their total to the limits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -14,7 +14,7 @@ from antiphon.media.video import decode_video, video_from_frames
 from antiphon.types.config import Sight
 from antiphon.types.errors import NO_EARS, InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_DECODED_PIXELS
-from antiphon.types.parts import Audio, Picture, Pixels, Video
+from antiphon.types.parts import Audio, Part, Picture, Pixels, Video
 
 
 class Attachments:
@@ -34,6 +34,15 @@ class Attachments:
             raise LimitExceeded(
                 f"The request has {self._count} pictures, recordings and videos; the limit is {most}."
             )
+
+    def include(self, parts: Iterable[Part]) -> None:
+        """Count the media of earlier turns, which are already decoded."""
+        for part in parts:
+            self.expect(not isinstance(part, str))
+            if isinstance(part, Audio):
+                self._count_audio(part)
+            elif isinstance(part, Picture):
+                self._count_pixels(part.pixels)
 
     async def audio(self, source: Any) -> Audio:
         if not self._service.info.hears:

@@ -29,9 +29,10 @@ def error_response(error: AntiphonError, omni: bool) -> Response:
     return JSONResponse(error_body(error, omni), error.status)
 
 
-def _event(payload: Json) -> str:
+def _event(payload: Json, named: bool = False) -> str:
+    name = f"event: {payload['type']}\n" if named else ""
     # ASCII, because some clients take U+2028 and its like for the end of a line.
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+    return f"{name}data: {json.dumps(payload, separators=(',', ':'))}\n\n"
 
 
 class ByteStream(StreamingResponse):
@@ -57,11 +58,13 @@ class Exchange:
         assert isinstance(started, Started)
         return started, events
 
-    def event_stream(self, payloads: AsyncIterator[Json], ends_with_done: bool = True) -> Response:
+    def event_stream(
+        self, payloads: AsyncIterator[Json], ends_with_done: bool = True, named: bool = False
+    ) -> Response:
         async def lines() -> AsyncIterator[str]:
             try:
                 async for payload in payloads:
-                    yield _event(payload)
+                    yield _event(payload, named)
             except AntiphonError as error:
                 yield _event(error_body(error, self.service.omni))
             if ends_with_done:
