@@ -162,3 +162,18 @@ def test_every_control_is_in_reach_of_the_keyboard_at_phone_width(visit, thinker
     script.wait_for("response.cancel")
     script.end("cancelled")
     expect(visit.message).to_be_focused()
+
+
+def test_markup_stays_text(visit, thinker):
+    markup = '<img src=x onerror="alert(1)"><b>bold</b> &amp; **stars**'
+    script = Script(visit, name=markup, voices=[markup])
+    visit.open(thinker.url).write(markup)
+    assert script.wait_for("conversation.item.create")["item"]["content"][0]["text"] == markup
+    script.begin(markup)
+    script.delta("output_audio_transcript", "", reasoning=markup)
+    script.emit("error", error={"message": markup})
+    script.end("failed", status_details={"error": {"message": markup}})
+    visit.answer()
+    shown = visit.page.locator("option, .words, .reasoning p, .note, .notice p").all_text_contents()
+    assert shown == [markup] * 6
+    expect(visit.page.locator("b, [onerror]")).to_have_count(0)

@@ -10,6 +10,7 @@ export class Answers {
   #history;
   #player;
   #latest = null; // Only the latest answer can be under way or playing.
+  #requested = false; // And not yet begun
   #truncated = new Map(); // Turns by item id, until the server says which words were heard
 
   constructor(connection, history, player) {
@@ -27,6 +28,7 @@ export class Answers {
 
     connection.on("response.created", ({ response: { id } }) => {
       this.silence();
+      this.#requested = false;
       this.#latest = { id, turn: new Turn("assistant"), samples: 0, done: false, silenced: false };
       this.onchange();
     });
@@ -51,6 +53,7 @@ export class Answers {
       this.#truncated.delete(item.id);
     });
     connection.on("closed", () => {
+      this.#requested = false;
       this.silence();
       if (this.underWay) this.#finish(this.#latest, { status: "failed" });
     });
@@ -60,8 +63,13 @@ export class Answers {
     return this.#latest?.done === false;
   }
 
+  request() {
+    this.#requested = true;
+    this.#connection.send("response.create");
+  }
+
   stop() {
-    if (this.underWay) this.#connection.send("response.cancel");
+    if (this.underWay || this.#requested) this.#connection.send("response.cancel");
     this.silence();
   }
 

@@ -16,7 +16,8 @@ import { runStaff } from "./staff.js";
 import { clearTranscript } from "./transcript.js";
 
 const STATES = { connecting: "Connecting", loading: "Loading", lost: "Offline", resting: "Resting", unsuited: "" };
-const HARMLESS_ERRORS = ["response_cancel_not_active"]; // The answer ended just as it was stopped.
+// An answer ended just as it was stopped, or an old frame was forgotten just as it was deleted.
+const HARMLESS_ERRORS = ["response_cancel_not_active", "item_not_found"];
 
 const connection = new Connection();
 const history = new History(connection);
@@ -100,7 +101,7 @@ composer.onsend = (text, attachments) => {
   dismiss("server");
   answers.stop();
   questions.write(text, attachments);
-  if (model.max_model_len) connection.send("response.create");
+  if (model.max_model_len) answers.request();
   return true;
 };
 
