@@ -5,6 +5,7 @@ import pytest
 from tests.api.served import start
 from tests.page.browser import chromium
 from tests.page.visit import Visit
+from tests.servers import cascade, default_parts, idle_and_quiet_afterwards  # noqa: F401
 
 
 @pytest.fixture(scope="package")

@@ -4,7 +4,7 @@ import { byId, closeButton, element, releaseFocus } from "./dom.js";
 import { readFile } from "./files.js";
 import { announce, dismiss, notify } from "./notices.js";
 
-const MOST_CHARACTERS = 12 * 2 ** 20; // Of encoded files in one message. The server takes no larger event.
+const MOST_CHARACTERS = 20 * 2 ** 20; // Of encoded files in one message. The server takes events of 24 MiB.
 
 export class Composer {
   onsend = () => false; // Gets the text and the attachments, and returns whether they went
