@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pydantic import Field
+
 from antiphon.api.attachments import Attachments
 from antiphon.api.fields import Fields, Items, Json, blaming
 from antiphon.api.service import Service
@@ -131,7 +133,7 @@ def _read_item(given: Any, where: str, find_item: Callable[[str], Json]) -> Fiel
 
 
 def _turns(items: Sequence[Fields], call_ids: set[str]) -> list[_Turn]:
-    turns: list[_Turn] = Field(default=[])
+    turns: list[_Turn] = []
     for index, item in enumerate(items):
         where, last = f"input.{index}", turns[-1] if turns and turns[-1].role == "assistant" else None
         match item:
