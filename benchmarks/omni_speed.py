@@ -6,27 +6,31 @@ the same numbers of tokens and frames, and take turns. The figures are medians.
 
 import argparse
 import base64
-import json
-import shutil
 import statistics
 import time
 import uuid
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import httpx
 import torch
-from transformers import AutoConfig, AutoTokenizer, Qwen3OmniMoeForConditionalGeneration
+from transformers import AutoTokenizer, Qwen3OmniMoeForConditionalGeneration
 
 from benchmarks.cache import cached
+from benchmarks.omni_peer import (
+    QUESTION,
+    copy_tokenizer,
+    peer_seconds,
+    random_model,
+    real_settings,
+    samples_for,
+)
 from benchmarks.report import print_machine, print_table, progress
 from benchmarks.server import PeakMemory, connect, serve
 from benchmarks.speed import take_turns
 
-QUESTION = "Describe the small garden, please, and say what is near the old market."
 TOKENS, FRAMES = 20, 63  # Five seconds, at an ordinary pace
-SAMPLES = 1920 * FRAMES - 555
+SAMPLES = samples_for(FRAMES)
 # Half the width, and a quarter of the depth and of the inner width. Heads keep their size.
 DIVISORS = {
     2: "hidden_size d_model output_dim out_hidden_size thinker_hidden_size",
@@ -37,60 +41,13 @@ DIVISORS = {
 }
 
 
-def shrink(full: dict[str, Any], tiny: dict[str, Any]) -> dict[str, Any]:
-    """Sizes from the real configuration. Text token ids are the tiny one's, whose tokenizer is used."""
-    divisors = {name: divisor for divisor, names in DIVISORS.items() for name in names.split()}
-    small = dict(full)
-    for name, value in full.items():
-        if name.endswith("_config"):
-            small[name] = shrink(value, tiny[name])
-        elif name in divisors:
-            small[name] = -(-value // divisors[name])
-        elif name.endswith("_token_id") and not name.startswith("codec"):
-            small[name] = tiny[name]
-    small.pop("layer_types", None)
-    return small
-
-
 def write_checkpoint(source: Path, folder: Path) -> None:
-    full, tiny = (
-        json.loads((source / name).read_bytes()) for name in ("full-size-config.json", "tiny/config.json")
-    )
-    settings = shrink(full, tiny)
+    divisors = {name: divisor for divisor, names in DIVISORS.items() for name in names.split()}
+    settings = real_settings(source, divisors)
     settings["thinker_config"]["text_config"]["vocab_size"] //= 16
     settings["thinker_config"]["vision_config"]["deepstack_visual_indexes"] = [2, 4, 6]
-    torch.manual_seed(0)
-    model = Qwen3OmniMoeForConditionalGeneration(AutoConfig.for_model(settings.pop("model_type"), **settings))
-    for name, parameter in model.named_parameters():
-        if "experts" in name or name.endswith("mlp.gate.weight"):  # Not all of them are initialised.
-            torch.nn.init.normal_(parameter, std=0.02)
-    model.to(torch.bfloat16).save_pretrained(folder)
-    for name in (
-        "tokenizer_config.json",
-        "vocab.json",
-        "merges.txt",
-        "preprocessor_config.json",
-        "chat_template.json",
-    ):
-        shutil.copyfile(source / "tiny" / name, folder / name)
-
-
-def peer_seconds(model: Qwen3OmniMoeForConditionalGeneration, prompt: torch.Tensor) -> float:
-    # It never speaks its last token, and it drops its last frame.
-    lengths = {"thinker": TOKENS + 1, "talker": FRAMES + 1}
-    options = {
-        f"{stage}_{bound}_new_tokens": count for stage, count in lengths.items() for bound in ("min", "max")
-    }
-    start = time.perf_counter()
-    _, sound = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        thinker_eos_token_id=model.config.im_end_token_id,
-        **options,
-    )
-    if sound.numel() != SAMPLES:
-        raise RuntimeError(f"transformers gave {sound.numel()} samples, not {SAMPLES}.")
-    return time.perf_counter() - start
+    random_model(settings).save_pretrained(folder)
+    copy_tokenizer(source, folder)
 
 
 def our_seconds(client: httpx.Client, letter: int) -> float:
@@ -115,9 +72,6 @@ def main() -> None:
     args = parser.parse_args()
     folder = cached("qwen3-omni-1b", partial(write_checkpoint, args.source))
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer.encode(
-        f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n", return_tensors="pt"
-    )
     rows = []
     with serve(str(folder), "--max-model-len", "4096") as server, connect(server.url) as client:
         ours = partial(our_seconds, client, tokenizer.convert_tokens_to_ids("a"))
@@ -125,7 +79,9 @@ def main() -> None:
             progress(f"transformers in {dtype}")
             model = Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=dtype)
             with PeakMemory(server.process) as memory:
-                timings = take_turns(partial(peer_seconds, model, prompt), ours, [()] * (args.rounds + 1))
+                timings = take_turns(
+                    partial(peer_seconds, model, tokenizer, TOKENS, FRAMES), ours, [()] * (args.rounds + 1)
+                )
             mine, theirs = statistics.median(timings.ours), statistics.median(timings.peer)
             rows.append(
                 [

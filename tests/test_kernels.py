@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.cpu.machine import build
 from antiphon.kernels.cpu.target import Target
+from antiphon.kernels.ops import private_store
 from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.twins import TorchBackend
 from antiphon.kernels.weights import Experts, Norm
@@ -120,7 +121,7 @@ def test_attention(cpu, lengths, heads, size, mode):
     runs = [Run(pages[20 * index :][: pages_for(length)], 0, length) for index, length in enumerate(lengths)]
     stop = np.concatenate([np.arange(1, length + 1) for length in lengths])
     layout = Layout(runs, np.maximum(stop // 3, 1) if "memory" in mode else stop // 3, stop)
-    store = cpu.kv_store(2, 60, keys, size)
+    store = private_store(cpu, 2, 60, keys, size)
 
     def network(ops, x):
         store.keys.fill_(torch.nan)  # What a page's last holder left there must not matter.

@@ -161,6 +161,21 @@ def test_typed_media_marks_stay_text(omni, golden):
     assert (tokens.count(642), tokens.count(632)) == (12, 1)
 
 
+def test_the_thinker_transcribes(omni, golden):
+    file = (golden.folder / "media/tones.wav").read_bytes()
+
+    def transcribe(**fields):
+        return omni.http.post("/v1/audio/transcriptions", files={"file": file}, data=fields)
+
+    asked = omni.answer(
+        url_part("audio", file), text_part("Transcribe the French audio into text."), max_tokens=24
+    )
+    said = asked.json()["choices"][0]["message"]["content"].strip()
+    assert said and transcribe(language="fr-CA").json()["text"].startswith(said)
+    assert refusal(transcribe(language="xx"))["param"] == "language"
+    assert refusal(transcribe(response_format="srt"))["param"] == "response_format"
+
+
 def test_what_it_cannot_do_is_refused(omni, golden):
     assert omni.http.get("/v1/audio/voices").json()["voices"] == ["ethan", "chelsie", "aiden"]
     assert (

@@ -10,30 +10,31 @@ from antiphon.engine.kv import Kv
 from antiphon.engine.owner import Owner
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.models.hub import Source, weight_files
-from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.decoder import Decoder
 from antiphon.nn.llama import load_decoder
 
 
 @cache
-def _weights(folder, backend):
+def weights_of(folder, backend):
     config = Source(str(folder), ["llama"]).config
-    return load_decoder(Checkpoint(weight_files(folder), backend), "model", config, 512)
+    return load_decoder(Checkpoint(Files(weight_files(folder)), backend), "model", config, 512)
 
 
 @cache
-def _int8():
+def int8():
     return CpuBackend(2)
 
 
 class Rig:
     def __init__(self, folder, pages=64, max_sequences=8, chunk_rows=64, backend=None):
-        backend = backend or _int8()
-        self.decoder = Decoder(_weights(folder, backend), backend, pages)
-        self.decoder.store.keys.fill_(torch.nan)
-        self.decoder.store.values.fill_(torch.nan)
+        backend = backend or int8()
+        self.decoder = Decoder(weights_of(folder, backend), backend, pages)
         self.engine = Engine(max_sequences, chunk_rows)
         self.scheduler = self.engine.add_decoder(self.decoder)
+        self.engine.allocate()
+        self.decoder.store.keys.fill_(torch.nan)
+        self.decoder.store.values.fill_(torch.nan)
         self.batches = []  # The rows of each sequence, step by step
         forward = self.decoder.forward
 

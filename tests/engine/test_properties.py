@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from antiphon.engine.memory import Blocks
 from antiphon.engine.pages import PagePool
 from antiphon.engine.span import Embeds, Mask, Span
 from antiphon.runtime.scope import Scope
@@ -97,7 +98,7 @@ def test_neighbours_chunks_cache_and_preemption_change_nothing(
     )
 )
 def test_the_pool_never_hands_out_a_held_page_or_finds_a_reused_one(steps):
-    pool, held, contents = PagePool(4), [], {}
+    pool, held, contents = PagePool(Blocks(4)), [], {}
     for action, number in steps:
         keys = (number // 2, number)
         if action == "take" and pool.available:

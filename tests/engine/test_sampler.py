@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from antiphon.engine.sampler import Sampler, likeliest
+from antiphon.engine.sampler import Sampler, choose_on_device, choose_on_host, likeliest
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.sampling import SamplingParams
 
@@ -76,3 +76,28 @@ def test_a_value_out_of_range_is_named(bad):
     with pytest.raises(InvalidRequest) as refusal:
         SamplingParams(**bad)
     assert [refusal.value.param] == list(bad)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 23, 2048])
+def test_the_device_makes_the_choices_of_the_host(vocabulary):
+    settings = [
+        {},
+        {"temperature": 0, "repetition_penalty": 1.5},
+        {"temperature": 0.9, "top_k": 50, "repetition_penalty": 1.05, "min_tokens": 20 * (vocabulary > 1)},
+        {"top_k": 5, "top_p": 0.8, "logit_bias": {0: 2}},
+        {"top_p": 0, "frequency_penalty": 0.5, "presence_penalty": -0.2},
+        {"temperature": 2, "min_p": 0.3, "top_k": -1},
+    ]
+    samplers = [Sampler(SamplingParams(seed=5, **each), [0], [vocabulary - 1]) for each in settings]
+    for logits in np.random.default_rng(0).normal(0, 2, (60, len(settings), vocabulary)).astype(np.float32):
+        plans = np.concatenate([sampler.plan(vocabulary) for sampler in samplers])
+        adjustments = np.stack([sampler.adjustments(vocabulary) for sampler in samplers])
+        expected = list(map(Sampler.sample, samplers, logits))
+        for choose in (choose_on_device, choose_on_host):
+            assert choose(*map(torch.from_numpy, (logits, plans, adjustments))).tolist() == expected
+
+
+def test_the_device_chooses_a_real_token_even_from_nan():
+    plan = torch.from_numpy(Sampler(SamplingParams(top_k=3, top_p=0.5)).plan(23, draws=2))
+    chosen = choose_on_device(torch.tensor([[torch.nan], [-torch.inf]]).expand(2, 23), plan)
+    assert ((chosen >= 0) & (chosen < 23)).all()

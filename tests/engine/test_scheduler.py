@@ -4,6 +4,7 @@ import time
 import pytest
 import torch
 
+from antiphon.engine.memory import Blocks
 from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
 from antiphon.engine.span import Embeds, Span
@@ -163,7 +164,7 @@ def test_many_choices_do_not_keep_a_newcomer_out(tiny_llama):
 
 
 def test_old_prefixes_give_way_before_untouched_memory_is_used():
-    pool, touched = PagePool(1000, max_idle=5), set()
+    pool, touched = PagePool(Blocks(1000), max_idle=5), set()
     for number in range(100):
         touched.add(page := pool.take())
         pool.publish(page, b"", (number,))

@@ -1,5 +1,6 @@
 """The kernels' results, on a GPU or under Triton's interpreter. `test_running.py` starts these."""
 
+import asyncio
 import json
 from dataclasses import replace
 
@@ -10,13 +11,18 @@ import triton.language as tl
 from safetensors.numpy import load_file
 from triton.runtime import interpreter
 
+from antiphon.engine.span import Span
+from antiphon.kernels.gpu import graphs
 from antiphon.kernels.gpu.backend import GpuBackend
+from antiphon.kernels.ops import private_store
 from antiphon.kernels.paged import PAGE, KvStore, Layout, Run, pages_for
 from antiphon.kernels.twins import TorchBackend
 from antiphon.kernels.weights import Experts, Norm
 from antiphon.models import hardware
 from antiphon.types.sampling import SamplingParams
 from tests import test_kernels
+from tests.engine.rig import Rig, logits_alone
+from tests.gpu.tape import Tape
 from tests.models.served import FLOAT32, Served, chat
 from tests.test_kernels import assert_twins, randn
 
@@ -149,7 +155,7 @@ def attention(gpu, lengths, rows, heads, size, mode, pages):
         stop = np.concatenate([np.arange(run.start, run.start + run.rows) + 1 for run in runs])
         return Layout(runs, np.maximum(stop // 3, 1) if "memory" in mode else stop // 3, stop)
 
-    store, width = gpu.kv_store(2, pages, keys, size), (queries + 2 * keys) * size
+    store, width = private_store(gpu, 2, pages, keys, size), (queries + 2 * keys) * size
     fill = test_kernels.TWIN.compile(lambda ops, x: ops.store(x, 0, store, 1))
 
     def network(ops, x):
@@ -199,16 +205,53 @@ def test_a_page_past_two_to_the_31_values(real_bfloat16):
     assert torch.equal(y, x[:, -size:])
 
 
-def test_golden(shared, monkeypatch):
+@pytest.fixture
+def replays(monkeypatch):
+    """Counts the replays of graphs. With no GPU, a tape stands in for CUDA's recorder."""
+    recorder, heights = graphs.Recorder if DEVICE.type == "cuda" else Tape, []
+
+    class Counting(recorder):
+        def record(self, run):
+            outputs, replay = super().record(run)
+            return outputs, lambda: heights.append(len(outputs[0])) or replay()
+
+    monkeypatch.setattr(graphs, "Recorder", Counting)
+    return heights
+
+
+def test_replayed_decodes_follow_their_batch_and_their_pages(tiny_llama, replays, monkeypatch):
+    monkeypatch.setattr(graphs, "_HEIGHTS", [1, 2, 4])
+    rig = Rig(tiny_llama, pages=8, backend=GpuBackend(DEVICE, torch.float32, records=True))
+    jobs = [(list(range(10, 24)), 4), ([30, 31], 3), (list(range(50, 81)), 2)]  # Two cross into a new page.
+
+    async def write(prompt, steps):
+        with rig.kv() as kv:
+            await kv.feed(Span(prompt))
+            return [(await kv.feed(Span([100 + step]))).logits[0] for step in range(steps)][-1]
+
+    async def together():
+        return await asyncio.gather(*(write(*job) for job in jobs))
+
+    results = rig.run(together())
+    assert replays == [4, 4, 2, 1]
+    whole = ([Span([*prompt, *range(100, 100 + steps)])] for prompt, steps in jobs)
+    expected = logits_alone(tiny_llama, *whole, backend=TorchBackend(DEVICE, torch.float32))
+    torch.testing.assert_close(results, expected, rtol=0, atol=1e-4)
+
+
+def test_golden(shared, monkeypatch, replays):
     folder = shared / "models/qwen3-omni"
     cases = json.loads((folder / "golden/cases.json").read_bytes())["cases"]
     [case] = (case for case in cases if case["name"] == "one_token")
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(hardware, "choose_backend", lambda *_: GpuBackend(DEVICE, torch.float32))
+    monkeypatch.setattr(graphs, "_HEIGHTS", [1])
+    monkeypatch.setattr(
+        hardware, "choose_backend", lambda *_: GpuBackend(DEVICE, torch.float32, records=True)
+    )
     request = chat(case["messages"][0]["content"], voice=case["voice"], max_tokens=case["max_tokens"])
     flags = FLOAT32 | {"device": DEVICE.type}
     with Served(folder / "tiny", **flags) as served:
         reply = served.one(replace(request, later_stages=(SamplingParams(temperature=0),)))
     assert (reply.prompt, reply.tokens) == (case["prompt_ids"], case["thinker_ids"])
+    assert len(replays) >= 2 * case["num_frames"]  # The talker's step, and the rest of its frame
     expected = load_file(folder / "golden/tensors.safetensors")["one_token.waveform"].ravel()
     np.testing.assert_allclose(reply.samples, expected, rtol=0, atol=1e-4)

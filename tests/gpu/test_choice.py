@@ -13,6 +13,8 @@ from antiphon.types.config import EngineConfig
 @pytest.fixture
 def choose(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
 
     def choose(**flags):

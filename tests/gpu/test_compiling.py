@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from antiphon.kernels.gpu import attention, experts, rowwise  # noqa: E402
 from antiphon.kernels.gpu.backend import GpuBackend  # noqa: E402
 from antiphon.kernels.gpu.step import Step  # noqa: E402
+from antiphon.kernels.ops import private_store  # noqa: E402
 from antiphon.kernels.paged import Layout, Run, pages_for  # noqa: E402
 from antiphon.kernels.weights import Experts, Norm  # noqa: E402
 from antiphon.nn.layer import Attention, GatedMlp, GeluMlp, Heads, Layer, SharedExpert  # noqa: E402
@@ -76,7 +77,7 @@ def stepper(name, dtype):
         )
     shared = SharedExpert(gated(768), empty(1, width)) if name == "talker" else None
     mixing = Attention(norm, qkv, output, head_norm, head_norm, rotary=name != "audio")
-    store = backend.kv_store(2, pages, heads.keys, heads.size)
+    store = private_store(backend, 2, pages, heads.keys, heads.size)
     stack = Stack([Layer(heads, mixing, norm, mlp, shared=shared)] * 2, norm, store, backend, [1])
 
     def step(rows, start=0, runs=1):

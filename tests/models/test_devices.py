@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from antiphon.engine.owner import Owner
 from antiphon.engine.span import Span
 from antiphon.kernels.twins import TorchBackend
+from antiphon.models.hardware import choose_backend
 from antiphon.models.hub import Source, weight_files
-from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.whisper_encoder import LogMel, WhisperEncoder
+from antiphon.types.config import EngineConfig
 from tests.engine.rig import Rig, logits_alone
 
 META = torch.device("meta")
@@ -34,7 +37,7 @@ def test_the_decoder_keeps_to_its_device(tiny_llama, quantized):
 def test_the_encoders_keep_to_their_device(published):
     def load(name, kind):
         folder = published(name)
-        return Checkpoint(weight_files(folder), TorchBackend(META, torch.bfloat16)), Source(
+        return Checkpoint(Files(weight_files(folder)), TorchBackend(META, torch.bfloat16)), Source(
             str(folder), [kind]
         ).config
 
@@ -52,3 +55,21 @@ def test_a_gpu_gives_the_logits_of_the_cpu(tiny_llama):
         for name in ("cpu", "cuda")
     )
     torch.testing.assert_close(on_gpu, on_cpu, rtol=0, atol=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_step_never_waits_for_the_gpu(tiny_llama):
+    rig = Rig(tiny_llama, backend=choose_backend(EngineConfig(device="cuda"), 1))
+
+    async def write(mode):
+        torch.cuda.set_sync_debug_mode(mode)
+        with rig.kv(Owner(cache_salt=mode)) as kv:
+            return [await kv.feed(span) for span in (*PROMPT, Span([5]), Span([6]))][-1].logits
+
+    async def twice():
+        try:
+            return await write("default"), await write("error")  # Recording a graph does wait.
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    torch.testing.assert_close(*rig.run(twice()))

@@ -21,6 +21,7 @@ from antiphon.models.roles import Materials
 from antiphon.nn import checkpoint
 from antiphon.runtime import writing
 from antiphon.text.tokenizer import Tokenizer
+from antiphon.types.config import EngineConfig
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import AudioDelta, TextDelta
 from antiphon.types.parts import Audio, Picture, Video
@@ -89,12 +90,22 @@ def test_pieces_of_any_size_equal_the_one_piece_decode(folder, tensors):
     with torch.no_grad():
         expected = oracle(torch.tensor(codes, dtype=torch.int64)[None]).flatten().numpy()
     weights = checkpoint.Checkpoint(
-        sorted((folder / "tiny").glob("*.safetensors")), TorchBackend(torch.device("cpu"), torch.float32)
+        checkpoint.Files(sorted((folder / "tiny").glob("*.safetensors"))),
+        TorchBackend(torch.device("cpu"), torch.float32),
     )
     vocoder = Vocoder(weights / "code2wav", oracle.config)
-    state, cuts = vocoder.begin(), np.cumsum([1, 25, *np.random.default_rng(0).integers(1, 26, 60)])
-    pieces = [vocoder.decode(state, piece.tolist()) for piece in np.split(codes.T, cuts) if len(piece)]
-    np.testing.assert_allclose(np.concatenate(pieces), expected, rtol=0, atol=1e-4)
+    pieces = [[], [], []]
+    states, random = [vocoder.begin() for _ in pieces], np.random.default_rng(0)
+    while unfinished := [index for index, state in enumerate(states) if state.frames < codes.shape[1]]:
+        sizes = random.choice([1, 7, 25, 25], len(unfinished))  # Some agree, and so share a batch.
+        chunks = [
+            (states[at], codes.T[states[at].frames :][:size].tolist())
+            for at, size in zip(unfinished, sizes, strict=True)
+        ]
+        for index, (states[index], samples) in zip(unfinished, vocoder(chunks), strict=True):
+            pieces[index].append(samples)
+    for each in pieces:
+        np.testing.assert_allclose(np.concatenate(each), expected, rtol=0, atol=1e-4)
 
 
 def media(seed):
@@ -174,7 +185,7 @@ def published_shapes(config):
     return shapes
 
 
-def test_the_loader_takes_every_tensor_of_the_full_size_checkpoint(folder, monkeypatch):
+def test_the_loader_takes_every_tensor_of_the_full_size_checkpoint(folder):
     settings = json.loads((folder / "full-size-config.json").read_bytes())
     config = AutoConfig.for_model(settings.pop("model_type"), **settings)
     shapes = published_shapes(config)
@@ -183,17 +194,26 @@ def test_the_loader_takes_every_tensor_of_the_full_size_checkpoint(folder, monke
     unread = set(shapes)
 
     class Files:
-        homes = shapes
+        __contains__ = shapes.__contains__
 
         def read(self, name):
             unread.discard(name)
             return torch.empty(shapes[name], dtype=torch.bfloat16, device="meta")
 
-    monkeypatch.setattr(checkpoint, "_Files", lambda *_: Files())
-    weights = checkpoint.Checkpoint([], TorchBackend(torch.device("meta"), torch.bfloat16))
+    weights = checkpoint.Checkpoint(Files(), TorchBackend(torch.device("meta"), torch.bfloat16))
     tiny = folder / "tiny"
     qwen3_omni.load(
-        Materials("full size", tiny, config, Tokenizer(tiny), weights, Engine(8, 256), 65_536, 65_536)
+        Materials(
+            "full size",
+            tiny,
+            config,
+            Tokenizer(tiny),
+            weights,
+            Engine(8, 256),
+            65_536,
+            65_536,
+            EngineConfig(),
+        )
     )
     assert not unread
     footprint = qwen3_omni.footprint(config)

@@ -5,8 +5,12 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
+import torch
+
+from antiphon.engine.memory import Blocks, divide
 from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
@@ -32,10 +36,15 @@ class Batcher(Generic[In, Out]):
     """Queues calls to a network that keeps no cache, such as an encoder or a vocoder."""
 
     def __init__(
-        self, run: Callable[[list[In]], Sequence[Out]], max_batch: int, wake: Callable[[], None]
+        self,
+        run: Callable[[list[In]], Sequence[Out]],
+        max_batch: int,
+        size: Callable[[In], int],
+        wake: Callable[[], None],
     ) -> None:
         self._run = run
         self._max_batch = max_batch
+        self._size = size
         self._wake = wake
         self._calls: list[_Call[In, Out]] = []
 
@@ -51,7 +60,8 @@ class Batcher(Generic[In, Out]):
 
     def step(self) -> bool:
         self._calls.sort(key=lambda call: call.deadline)
-        self._answer(self._calls[: self._max_batch])
+        totals = accumulate(self._size(call.item) for call in self._calls)
+        self._answer(self._calls[: max(1, sum(total <= self._max_batch for total in totals))])
         return True
 
     def _answer(self, calls: list[_Call[In, Out]]) -> None:
@@ -75,23 +85,44 @@ class Engine:
         """`max_idle_bytes` keeps old prefixes from filling a cache that was sized for one long context."""
         self._max_idle_bytes = max_idle_bytes
         self._max_sequences = max_sequences
-        self._chunk_rows = chunk_rows
+        self.chunk_rows = chunk_rows
+        self.blocks = Blocks(0)
         self.schedulers: list[Scheduler] = []
         self._queues: list[Scheduler | Batcher[Any, Any]] = []
         self._work = asyncio.Event()
 
     def add_decoder(self, decoder: Decoder) -> Scheduler:
-        page_bytes = 2 * decoder.store.keys[:, 0].nbytes
-        pool = PagePool(decoder.pages, self._max_idle_bytes and self._max_idle_bytes // page_bytes)
-        scheduler = Scheduler(decoder, pool, self._max_sequences, self._chunk_rows, self._work.set)
+        scheduler = Scheduler(decoder, self.schedulers, self._max_sequences, self.chunk_rows, self._work.set)
         self.schedulers.append(scheduler)
         self._queues.append(scheduler)
         return scheduler
 
-    def add_network(self, run: Callable[[list[In]], Sequence[Out]], max_batch: int = 1) -> Batcher[In, Out]:
-        batcher = Batcher(run, max_batch, self._work.set)
+    def add_network(
+        self,
+        run: Callable[[list[In]], Sequence[Out]],
+        max_batch: int = 1,
+        size: Callable[[In], int] = lambda _: 1,
+    ) -> Batcher[In, Out]:
+        """A batch is one item, or several whose sizes add up to at most `max_batch`."""
+        batcher = Batcher(run, max_batch, size, self._work.set)
         self._queues.append(batcher)
         return batcher
+
+    def allocate(self) -> None:
+        """Give the decoders their cache, once all have been added."""
+        if not (decoders := [scheduler.decoder for scheduler in self.schedulers]):
+            return
+        division = divide([each.page_bytes for each in decoders], [each.share for each in decoders])
+        memory = torch.empty(
+            division.blocks * division.block_bytes, dtype=torch.uint8, device=decoders[0].device
+        )
+        self.blocks = Blocks(division.blocks)
+        for scheduler, count in zip(self.schedulers, division.pages_a_block, strict=True):
+            stride = division.block_bytes // count
+            scheduler.decoder.attach(memory.view(-1, stride))
+            scheduler.pool = PagePool(
+                self.blocks, count, self._max_idle_bytes and self._max_idle_bytes // stride
+            )
 
     async def run(self) -> None:
         while True:

@@ -34,7 +34,8 @@ class Kv:
     def __init__(self, scheduler: Scheduler, owner: Owner) -> None:
         self._scheduler = scheduler
         self._owner = owner
-        self._sequence = CachedSequence(scheduler.pool, scheduler.decoder.store, owner)
+        siblings = sum(isinstance(other, Kv) and other._scheduler is scheduler for other in owner.caches)
+        self._sequence = CachedSequence(scheduler.pool, scheduler.decoder.store, owner, siblings)
         self.next_position = 0
         self.cached_rows = 0  # How many rows of the first feed came from the prefix cache
         scheduler.sequences.add(self._sequence)
@@ -115,7 +116,10 @@ class Kv:
         rows = rows_of(span, self.next_position)
         next_position = max([self.next_position, *(max(axes(row.position)) + 1 for row in rows)])
         # One page is spare, for copying a shared page before writing to it.
-        if next_position > decoder.max_positions or pages_for(len(self) + len(rows)) >= decoder.pages:
+        if (
+            next_position > decoder.max_positions
+            or pages_for(len(self) + len(rows)) >= self._scheduler.pool.size
+        ):
             raise LimitExceeded(f"The sequence is over the limit of {decoder.max_positions} tokens.")
         if span.mask is Mask.MEMORY:
             assert len(self) == sequence.memory_rows, "Memory comes first."

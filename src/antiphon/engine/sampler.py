@@ -1,4 +1,4 @@
-"""The one sampler."""
+"""The one sampler. A choice follows from its logits and a plan, on the host or on the device alike."""
 
 import math
 import secrets
@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
 
 from antiphon.types.sampling import SamplingParams
 
@@ -25,11 +28,8 @@ def likeliest(logits: Logits, count: int) -> list[int]:
     return sorted(tokens, key=lambda token: (-logits[token], token))
 
 
-def _truncate(weights: Logits, params: SamplingParams) -> Logits:
+def _truncate(weights: Logits, floor: float, top_k: int, top_p: float) -> Logits:
     """Zero what min-p, top-k and top-p exclude. The largest weight is 1."""
-    floor = params.min_p or 0.0
-    top_k = params.top_k if params.top_k and params.top_k > 0 else len(weights)
-    top_p = 1.0 if params.top_p is None else params.top_p
     if top_k < len(weights) or top_p < 1:
         ranked = np.sort(weights[weights >= floor])[::-1][:top_k]
         mass = ranked.cumsum(dtype=np.float64)
@@ -37,17 +37,62 @@ def _truncate(weights: Logits, params: SamplingParams) -> Logits:
     return np.where(weights >= floor, weights, np.float32(0)) if floor else weights
 
 
-def _draw(weights: Logits, random: np.random.Generator) -> int:
+def _block_size(vocabulary: int) -> int:
+    return math.isqrt(vocabulary) + 1
+
+
+def _draw(weights: Logits, noise: Logits) -> int:
     """An exponential race among blocks of tokens, then within the winner.
 
     Unlike a walk along the cumulative sum, a race rarely changes with the rounding of other tokens'
     weights. Two small races need far fewer random numbers than one large one.
     """
-    side = math.isqrt(len(weights)) + 1
+    side = _block_size(len(weights))
     blocks = np.add.reduceat(weights, np.arange(0, len(weights), side))
-    start = side * int(np.argmax(blocks / random.standard_exponential(len(blocks))))
+    start = side * int(np.argmax(blocks / noise[: len(blocks)]))
     block = weights[start : start + side]
-    return start + int(np.argmax(block / random.standard_exponential(len(block))))
+    return start + int(np.argmax(block / noise[side : side + len(block)]))
+
+
+def _pick(logits: Logits, plan: Logits) -> int:
+    (temperature, min_p, top_k, top_p), best = plan[:4].tolist(), int(logits.argmax())
+    if temperature < _GREEDY_BELOW:
+        return best
+    weights = np.exp((logits - logits[best]) / np.float32(temperature))
+    return _draw(_truncate(weights, min_p, int(top_k), top_p), plan[4:])
+
+
+def _adjusted(logits: Tensor, adjustments: Tensor | None) -> Tensor:
+    if adjustments is None:
+        return logits
+    bias, penalty, deduction = adjustments.unbind(1)
+    logits = logits + bias
+    return torch.where(logits > 0, logits / penalty, logits * penalty) - deduction
+
+
+def choose_on_host(logits: Tensor, plans: Tensor, adjustments: Tensor | None = None) -> Tensor:
+    """A token for each row, from its sampler's `plan` and `adjustments`."""
+    return torch.tensor(list(map(_pick, _adjusted(logits, adjustments).numpy(), plans.numpy())))
+
+
+def choose_on_device(logits: Tensor, plans: Tensor, adjustments: Tensor | None = None) -> Tensor:
+    """The same tokens, with nothing read back. On a CPU it is three times as slow."""
+    logits = _adjusted(logits, adjustments)
+    vocabulary, side = logits.shape[1], _block_size(logits.shape[1])
+    temperature, min_p, top_k, top_p, among_blocks, within = plans.split([1, 1, 1, 1, side, side], dim=1)
+    peak, best = logits.max(dim=1, keepdim=True)
+    weights = ((logits - peak) / temperature.clamp_min(_GREEDY_BELOW)).exp()
+    ranked = weights.sort(dim=1, descending=True).values
+    is_kept = (ranked >= min_p) & (torch.arange(vocabulary, device=logits.device) < top_k)
+    mass = (ranked * is_kept).cumsum(dim=1, dtype=torch.float64)
+    # A parallel sum may waver in its last bit among the excluded tokens, so those are never counted.
+    is_short = (mass < top_p * mass[:, -1:])[:, :-1] & is_kept[:, 1:]
+    floor = ranked.gather(1, is_short.sum(dim=1, keepdim=True))
+    blocks = pad(weights * (weights >= floor), (0, side * side - vocabulary)).view(-1, side, side)
+    winner = (blocks.sum(dim=2) / among_blocks).argmax(dim=1, keepdim=True)
+    block = blocks.gather(1, winner[:, :, None].expand(-1, 1, side))[:, 0]
+    drawn = winner * side + (block / within).argmax(dim=1, keepdim=True)
+    return torch.where(temperature < _GREEDY_BELOW, best, drawn)[:, 0]
 
 
 class Sampler:
@@ -62,6 +107,7 @@ class Sampler:
         stage: int = 0,
     ) -> None:
         self._params = params
+        self._temperature = 1.0 if params.temperature is None else params.temperature
         self._end_tokens = list(end_tokens)
         self._identity = (secrets.randbits(64) if params.seed is None else params.seed % 2**64, choice, stage)
         self._seen = set(prompt)
@@ -69,29 +115,56 @@ class Sampler:
         self._step = 0
 
     def sample(self, logits: Logits) -> int:
-        params, logits = self._params, self._adjust(logits)
-        temperature = 1.0 if params.temperature is None else params.temperature
-        token = int(logits.argmax())
-        if temperature >= _GREEDY_BELOW:
-            weights = _truncate(np.exp((logits - logits[token]) / np.float32(temperature)), params)
-            token = _draw(weights, np.random.default_rng([*self._identity, self._step]))
-        self._step += 1
-        self._seen.add(token)
-        self._counts[token] += 1
+        logits, is_greedy = self._adjust(logits), self._temperature < _GREEDY_BELOW
+        token = int(logits.argmax()) if is_greedy else _pick(logits, self.plan(len(logits))[0])
+        self.accept(token)
         return token
 
+    def accept(self, *tokens: int) -> None:
+        """End a step, in which these tokens were chosen."""
+        self._step += 1
+        self._seen.update(tokens)
+        self._counts.update(tokens)
+
+    def plan(self, vocabulary: int, draws: int = 1) -> Logits:
+        """A row of settings and random numbers for each of this step's draws."""
+        params = self._params
+        top_k = params.top_k if params.top_k and params.top_k > 0 else vocabulary
+        settings = [self._temperature, params.min_p or 0, top_k, 1 if params.top_p is None else params.top_p]
+        random = np.random.default_rng([*self._identity, self._step])
+        noise = random.standard_exponential((draws, 2 * _block_size(vocabulary)))
+        return np.hstack([np.tile(settings, (draws, 1)), noise], dtype=np.float32)
+
+    def adjustments(self, vocabulary: int) -> Logits:
+        """Each token's bias, repetition penalty and deduction."""
+        bias, penalty, deduction = rows = np.zeros((3, vocabulary), np.float32)
+        self._bias(bias)
+        penalty[:] = 1
+        penalty[list(self._seen)] = self._params.repetition_penalty or 1
+        self._deduct(deduction)
+        deduction *= -1
+        return rows
+
     def _adjust(self, logits: Logits) -> Logits:
-        params, logits = self._params, logits.copy()
+        logits = logits.copy()
+        self._bias(logits)
+        if (penalty := self._params.repetition_penalty) and penalty != 1:
+            seen = np.fromiter(self._seen, np.int64)
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        self._deduct(logits)
+        return logits
+
+    def _bias(self, logits: Logits) -> None:
+        params = self._params
         if params.logit_bias:
             logits[list(params.logit_bias)] += list(params.logit_bias.values())
         if self._step < params.min_tokens:
             logits[self._end_tokens] = -np.inf
-        if (penalty := params.repetition_penalty) and penalty != 1:
-            seen = np.fromiter(self._seen, np.int64)
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+
+    def _deduct(self, logits: Logits) -> None:
+        params = self._params
         if params.frequency_penalty or params.presence_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)
             logits[np.fromiter(self._counts, np.int64)] -= (
                 counts * params.frequency_penalty + params.presence_penalty
             )
-        return logits

@@ -15,6 +15,7 @@ from antiphon.engine.pages import PagePool
 from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds, Row, axes
 from antiphon.kernels.paged import Run
+from antiphon.kernels.transfer import upload
 from antiphon.nn.decoder import Decoder
 from antiphon.types.errors import Unavailable
 
@@ -61,11 +62,19 @@ def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
 
 
 class Scheduler:
+    pool: PagePool  # Set once the engine has divided its memory
+
     def __init__(
-        self, decoder: Decoder, pool: PagePool, max_sequences: int, chunk_rows: int, wake: Callable[[], None]
+        self,
+        decoder: Decoder,
+        neighbours: list["Scheduler"],
+        max_sequences: int,
+        chunk_rows: int,
+        wake: Callable[[], None],
     ) -> None:
+        """`neighbours` are all who share its memory, itself among them."""
         self.decoder = decoder
-        self.pool = pool
+        self._neighbours = neighbours
         self.sequences: set[CachedSequence] = set()
         self.wake = wake
         self.prefix_queries = self.prefix_hits = self.preemptions = self.waiting = 0
@@ -152,14 +161,19 @@ class Scheduler:
     def _make_room(self, feed: Feed, write_from: int) -> bool:
         sequence = feed.sequence
         while sequence.pages_lacking(write_from) > self.pool.available:
-            holders = [other for other in self.sequences if other.pages and other is not sequence]
+            holders = [
+                other
+                for each in self._neighbours
+                for other in each.sequences
+                if other.pages and other is not sequence
+            ]
             movable = [other for other in holders if not other.edited]
             if not movable:
                 feed.done.set_exception(
                     Unavailable("The KV cache is full of sequences that cannot be moved.")
                 )
                 return False
-            active = {other.sequence for other in self._feeds}
+            active = {other.sequence for each in self._neighbours for other in each._feeds}
             stalled_since = time.monotonic() - STALLED_SECONDS
             stalled = [other for other in movable if other not in active and other.last_step < stalled_since]
             victims = stalled or [other for other in movable if other.seniority > sequence.seniority]
@@ -177,7 +191,11 @@ class Scheduler:
                 pieces.append(self.decoder.embed(sources))
             else:
                 assert embeds.rows is not None
-                pieces.append(embeds.rows[sources])
+                is_whole = sources[-1] - sources[0] == len(sources) - 1  # Unless rows were cut from it
+                index = (
+                    slice(sources[0], sources[-1] + 1) if is_whole else upload(sources, self.decoder.device)
+                )
+                pieces.append(embeds.rows[index])
         widest = max(piece.shape[1] for piece in pieces)
         return torch.cat(
             [

@@ -9,15 +9,16 @@ from antiphon.engine.span import Row, content_hash
 from antiphon.kernels.paged import PAGE, KvStore, pages_for
 
 _serials = itertools.count()
-# Each further sequence of one owner counts as this much younger, so many choices cannot keep newcomers out.
+# Each further sequence of one owner in one decoder counts as this much younger, so that many choices cannot
+# keep newcomers out.
 _SIBLING_SECONDS = 5.0
 
 
 class CachedSequence:
-    def __init__(self, pool: PagePool, store: KvStore, owner: Owner) -> None:
+    def __init__(self, pool: PagePool, store: KvStore, owner: Owner, siblings: int) -> None:
         self._pool = pool
         self._store = store
-        self.seniority = (time.monotonic() + _SIBLING_SECONDS * len(owner.caches), next(_serials))
+        self.seniority = (time.monotonic() + _SIBLING_SECONDS * siblings, next(_serials))
         self.rows: list[Row] = []
         self.memory_rows = 0
         self.pages: list[int] = []

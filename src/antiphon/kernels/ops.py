@@ -48,6 +48,10 @@ class Ops(Protocol[Rows]):
 Network = Callable[[Ops[Any], Any], Any]
 
 
+Replayable = Callable[..., tuple[Tensor, ...]]
+MAX_REPLAYED_ROWS = 64  # A larger batch is launched anew each time.
+
+
 class Compiled(Protocol):
     def __call__(self, x: Tensor, layout: Layout | None = None) -> Tensor: ...
 
@@ -57,10 +61,28 @@ class Backend(Protocol):
     dtype: torch.dtype  # Of activations
     cache_dtype: torch.dtype
     quantized: bool
+    runs_behind: bool  # Its work is queued, so reading a result makes the host wait.
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Prepare (outputs, inputs) or (experts, outputs, inputs) weights."""
 
-    def kv_store(self, layers: int, pages: int, heads: int, size: int) -> KvStore: ...
+    def page_bytes(self, layers: int, heads: int, size: int) -> int: ...
+
+    def kv_store(self, memory: Tensor, layers: int, heads: int, size: int) -> KvStore:
+        """A view of (pages, bytes) memory. Each page may have more bytes than it needs."""
 
     def compile(self, network: Network) -> Compiled: ...
+
+    def replaying(self, function: Replayable) -> Replayable:
+        """On a GPU, record the function's launches once, and from then on replay them.
+
+        It takes and returns tensors of equally many rows, and perhaps a layout of one row a run. What
+        it launches may depend on their shapes alone, and running a row twice must do no harm.
+        """
+
+
+def private_store(backend: Backend, layers: int, pages: int, heads: int, size: int) -> KvStore:
+    """For a network whose cache lasts one call."""
+    page_bytes = backend.page_bytes(layers, heads, size)
+    memory = torch.empty(pages, page_bytes, dtype=torch.uint8, device=backend.device)
+    return backend.kv_store(memory, layers, heads, size)

@@ -18,7 +18,10 @@ def pages_for(rows: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class KvStore:
-    """Both tensors are shaped (layers, pages, heads, PAGE, head size); a backend picks the strides."""
+    """Both tensors are shaped (layers, pages, heads, PAGE, head size); a backend picks the strides.
+
+    All that belongs to one page lies together, so that decoders of any shape can share memory.
+    """
 
     keys: Tensor
     values: Tensor

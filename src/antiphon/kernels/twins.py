@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from antiphon.kernels.ops import Compiled, Network
+from antiphon.kernels.ops import Compiled, Network, Replayable
 from antiphon.kernels.paged import PAGE, KvStore, Layout, pages_for
 from antiphon.kernels.weights import Experts, FloatLinear, Linear, Norm, quantize
 
@@ -136,6 +136,7 @@ class TorchBackend:
         self.device = device
         self.dtype = self.cache_dtype = dtype
         self.quantized = quantized
+        self.runs_behind = device.type != "cpu"
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         weight = weight.reshape(-1, *weight.shape[-2:])
@@ -147,9 +148,15 @@ class TorchBackend:
             bias = bias.to(self.device, self.dtype, copy=True)
         return FloatLinear(weight.to(self.device, self.dtype, copy=True), bias)
 
-    def kv_store(self, layers: int, pages: int, heads: int, size: int) -> KvStore:
-        keys, values = torch.empty(2, layers, pages, heads, PAGE, size, dtype=self.dtype, device=self.device)
-        return KvStore(keys, values)
+    def page_bytes(self, layers: int, heads: int, size: int) -> int:
+        return 2 * layers * heads * PAGE * size * self.dtype.itemsize
+
+    def kv_store(self, memory: Tensor, layers: int, heads: int, size: int) -> KvStore:
+        pages = memory[:, : self.page_bytes(layers, heads, size)].view(self.dtype)
+        return KvStore(*pages.unflatten(1, (layers, 2, heads, PAGE, size)).transpose(0, 1).unbind(2))
+
+    def replaying(self, function: Replayable) -> Replayable:
+        return function
 
     def compile(self, network: Network) -> Compiled:
         def run(x: Tensor, layout: Layout | None = None) -> Tensor:

@@ -74,7 +74,7 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
         return TorchBackend(device, dtype)
     from antiphon.kernels.gpu.backend import GpuBackend  # Imports Triton, which a CPU has no use for.
 
-    return GpuBackend(device, dtype)
+    return GpuBackend(device, dtype, records=not config.enforce_eager)
 
 
 def on_all_cores(network: Callable[[In], Out]) -> Callable[[In], Out]:

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from antiphon.types.errors import LoadError
 
-_WANTED = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+_WANTED = ["*.json", "*.txt", "*.jinja", "*.model"]
 
 
 @contextmanager
@@ -57,11 +57,12 @@ class Source:
         with explaining(f"The config.json of {name} is not valid"):
             self.config = AutoConfig.for_model(self.kind, **settings)
 
-    def download(self) -> Path:
+    def download(self, weights: bool = True) -> Path:
         if self._is_local:
             return self._folder
+        wanted = [*_WANTED, "model*.safetensors"] if weights else _WANTED
         with explaining(f"{self.name} could not be downloaded"):
-            return Path(snapshot_download(self.name, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 
 def weight_files(folder: Path) -> list[Path]:

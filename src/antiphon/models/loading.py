@@ -13,13 +13,14 @@ from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.models import hardware, sizing
 from antiphon.models.cascade.pipeline import Cascade
+from antiphon.models.dummy import RandomTensors
 from antiphon.models.hub import Source, explaining, weight_files
 from antiphon.models.llm import model as llm
 from antiphon.models.qwen3_omni import model as qwen3_omni
 from antiphon.models.roles import Materials
 from antiphon.models.smolvlm import model as smolvlm
 from antiphon.models.whisper import model as whisper
-from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.runtime.host import Model
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import EngineConfig
@@ -62,14 +63,17 @@ def _find_sources(config: EngineConfig) -> dict[str, Source]:
 def _load_part(
     role: str, source: Source, size: sizing.Size, backend: Backend, engine: Engine, flags: EngineConfig
 ) -> Any:
-    folder = source.download()
-    paths = weight_files(folder)
+    is_dummy = flags.load_format == "dummy"
+    folder = source.download(weights=not is_dummy)
+    paths = [] if is_dummy else weight_files(folder)
     with explaining(f"The tokenizer in {folder} could not be loaded"):
         tokenizer = Tokenizer(folder, source.config)
     total = sum(path.stat().st_size for path in paths)
     logger.info("Loading %s (context %d tokens, cache %d)", source.name, size.context, size.cache_tokens)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        checkpoint = Checkpoint(paths, backend, bar.update)
+        checkpoint = Checkpoint(
+            RandomTensors(source.config, backend) if is_dummy else Files(paths, bar.update), backend
+        )
         return FAMILIES[role].load(
             Materials(
                 source.name,
@@ -110,6 +114,7 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
         role: _load_part(role, source, size, backend, engine, config)
         for (role, source), size in zip(sources.items(), sizes, strict=True)
     }
+    engine.allocate()
     if not config.model and not config.vision_model:
         parts["vision_model"].sampling_defaults |= _DEFAULT_SAMPLING
         parts["vision_model"].default_max_tokens = _DEFAULT_MAX_TOKENS

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,10 +16,19 @@ from antiphon.types.errors import LoadError
 _REOPEN_BYTES = 64 * 2**20  # What has been read stays resident for as long as its file is mapped.
 
 
-class _Files:
-    def __init__(self, paths: Sequence[Path], progress: Callable[[int], object]) -> None:
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class Files:
+    def __init__(self, paths: Sequence[Path], progress: Callable[[int], object] = int) -> None:
         self._progress = progress
-        self.homes = {name: path for path in paths for name in self._open(path).keys()}  # noqa: SIM118
+        self._homes = {name: path for path in paths for name in self._open(path).keys()}  # noqa: SIM118
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._homes
 
     def _open(self, path: Path) -> safe_open:
         try:
@@ -28,10 +38,10 @@ class _Files:
         return self._file
 
     def read(self, name: str) -> Tensor:
-        if name not in self.homes:
+        if name not in self._homes:
             raise LoadError(f"The checkpoint in {self._path.parent} has no tensor named {name}.")
-        if self.homes[name] != self._path or self._bytes_read > _REOPEN_BYTES:
-            self._open(self.homes[name])
+        if self._homes[name] != self._path or self._bytes_read > _REOPEN_BYTES:
+            self._open(self._homes[name])
         tensor = self._file.get_tensor(name)
         self._bytes_read += tensor.nbytes
         self._progress(tensor.nbytes)
@@ -41,11 +51,9 @@ class _Files:
 class Checkpoint:
     """`checkpoint / "model" / "layers" / 0` is the same checkpoint, seen from that prefix."""
 
-    def __init__(
-        self, paths: Sequence[Path], backend: Backend, progress: Callable[[int], object] = int
-    ) -> None:
+    def __init__(self, tensors: Tensors, backend: Backend) -> None:
         self.backend = backend
-        self._files = _Files(paths, progress)
+        self._tensors = tensors
         self._prefix = ""
 
     def __truediv__(self, name: str | int) -> "Checkpoint":
@@ -59,11 +67,11 @@ class Checkpoint:
         return view
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._files.homes
+        return self._prefix + name in self._tensors
 
     def read(self, name: str) -> Tensor:
         """The tensor as stored, still backed by its file."""
-        return self._files.read(self._prefix + name)
+        return self._tensors.read(self._prefix + name)
 
     def tensor(self, name: str) -> Tensor:
         return self.read(name).to(self.backend.device, self.backend.dtype, copy=True)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from antiphon.kernels.ops import Backend, Ops, Rows
 from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout, Run
+from antiphon.kernels.transfer import upload
 from antiphon.kernels.twins import rotate_halves
 from antiphon.kernels.weights import Linear, Norm
 from antiphon.nn.layer import Layer
@@ -28,48 +30,62 @@ class DecoderWeights:
 
 
 class Decoder:
-    """Weights joined to a store of `pages` cache pages."""
+    """Weights joined to a cache. It adds `share` pages to the pool, and may use more or fewer."""
 
-    def __init__(self, weights: DecoderWeights, backend: Backend, pages: int) -> None:
+    def __init__(self, weights: DecoderWeights, backend: Backend, share: int) -> None:
         self._weights = weights
         self._backend = backend
+        self.device, self.share = backend.device, share
         self.vocabulary, self.width = weights.embeddings.shape
         positions, heads = weights.positions, weights.layers[0].heads
         self.max_positions = len(positions.table if isinstance(positions, Rotary) else positions)
-        self.pages = pages
-        self.store = backend.kv_store(len(weights.layers), pages, heads.keys, heads.size)
         self.input_widths = [self.width, self.width * (1 + weights.additions)]
+        self._shape = len(weights.layers), heads.keys, heads.size
+        self._tap_bytes = 0 if weights.tap is None else PAGE * self.width * backend.dtype.itemsize
+        self.page_bytes = self._tap_bytes + backend.page_bytes(*self._shape)
+        self._decode = backend.replaying(self._step)
+        self.logits = backend.compile(lambda ops, x: ops.linear(x, weights.head) if weights.head else x)
+
+    def attach(self, memory: Tensor) -> None:
+        """Keep the cache in (pages, bytes) memory."""
+        weights, backend = self._weights, self._backend
+        self.store = backend.kv_store(memory[:, self._tap_bytes :], *self._shape)
         pauses = [*range(1, weights.additions + 1)]
         if weights.tap is not None:
-            states = torch.empty(pages, PAGE, self.width, dtype=backend.dtype, device=backend.device)
+            states = memory[:, : self._tap_bytes].view(backend.dtype).unflatten(1, (PAGE, self.width))
             self.store, pauses = replace(self.store, states=states), [*pauses, weights.tap]
         self._stack = Stack(weights.layers, weights.norm, self.store, backend, pauses)
         self._remember = backend.compile(partial(_remember, weights, self.store))
-        self.logits = backend.compile(lambda ops, x: ops.linear(x, weights.head) if weights.head else x)
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        index = torch.tensor(tokens, dtype=torch.int64, device=self._backend.device)
+    def embed(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        index = tokens if isinstance(tokens, Tensor) else upload(np.array(tokens, np.int64), self.device)
         return self._weights.embeddings.index_select(0, index).to(self._backend.dtype)
 
     def forward(
         self, x: Tensor, positions: Indices, runs: Sequence[Run], first: Indices, stop: Indices
     ) -> Tensor:
         """Cache these rows' keys and values, and return their hidden states after the final norm."""
-        index = torch.from_numpy(positions).to(x.device)
+        layout = Layout(runs, first, stop)
+        places = upload(np.column_stack([layout.slots, positions]), self.device)
+        is_decode = x.shape == (len(runs), self.width) and positions.ndim == 1
+        return (self._decode if is_decode else self._step)(x, places, layout=layout)[0]
+
+    def _step(self, x: Tensor, places: Tensor, layout: Layout) -> tuple[Tensor]:
+        slots, positions = places[:, 0], places[:, 1:].squeeze(1)
         table, (x, *additions) = self._weights.positions, x.split(self.width, dim=1)
         if isinstance(table, Rotary):
-            layout = Layout(runs, first, stop, table.look_up(index))
+            layout.rotation = table.look_up(positions)
         else:
-            x, layout = x + table.index_select(0, index), Layout(runs, first, stop)
+            x = x + table.index_select(0, positions)
 
         def pause(layers_run: int, x: Tensor) -> Tensor:
             if layers_run <= len(additions):
                 x = x + additions[layers_run - 1]
             if layers_run == self._weights.tap and self.store.states is not None:
-                self.store.states.flatten(0, 1)[torch.from_numpy(layout.slots)] = x
+                self.store.states[slots // PAGE, slots % PAGE] = x
             return x
 
-        return self._stack(x, layout, pause)
+        return (self._stack(x, layout, pause),)
 
     def tapped(self, pages: Sequence[int], indices: Sequence[int]) -> Tensor:
         assert self.store.states is not None, "This decoder has no tap."
@@ -93,12 +109,13 @@ class Decoder:
         rotary = self._weights.positions
         assert isinstance(rotary, Rotary), "Only rotary positions can be shifted."
         page, offset = self._locate(pages, indices)
-        rotation = rotary.rotation(torch.tensor(distance)).to(page.device)
+        rotation = upload(rotary.rotation(torch.tensor(distance)), self.device)
         self.store.keys[:, page, :, offset] = rotate_halves(self.store.keys[:, page, :, offset], rotation)
 
     def _locate(self, pages: Sequence[int], indices: Sequence[int]) -> tuple[Tensor, Tensor]:
-        index = torch.tensor(indices, dtype=torch.int64, device=self._backend.device)
-        return torch.tensor(pages, device=index.device)[index // PAGE], index % PAGE
+        index = np.array(indices, np.int64)
+        page, offset = upload(np.stack([np.array(pages, np.int64)[index // PAGE], index % PAGE]), self.device)
+        return page, offset
 
 
 def _remember(weights: DecoderWeights, store: KvStore, ops: Ops[Rows], x: Rows) -> Rows:

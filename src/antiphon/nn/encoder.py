@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from antiphon.kernels.ops import Backend
+from antiphon.kernels.ops import Backend, private_store
 from antiphon.kernels.paged import Layout, pages_for
 from antiphon.kernels.weights import Norm
 from antiphon.nn.layer import Layer
@@ -22,7 +22,7 @@ class Encoder:
     ) -> None:
         """`max_rows` counts each sequence of a batch as a whole number of pages."""
         heads, self._pages = layers[0].heads, pages_for(max_rows)
-        scratch = backend.kv_store(1, self._pages, heads.keys, heads.size)
+        scratch = private_store(backend, 1, self._pages, heads.keys, heads.size)
         self._stack = Stack(layers, norm, scratch, backend, taps)
 
     def __call__(

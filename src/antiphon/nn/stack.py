@@ -37,7 +37,7 @@ class Stack:
         }
         self._last = backend.compile(partial(piece, range(counts[-1], len(layers)), True))
 
-    def __call__(self, x: Tensor, layout: Layout, pause: Pause) -> Tensor:
+    def __call__(self, x: Tensor, layout: Layout, pause: Pause = lambda _, x: x) -> Tensor:
         for count, piece in self._pieces.items():
             x = pause(count, piece(x, layout))
         return self._last(x, layout)

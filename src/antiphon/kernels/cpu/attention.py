@@ -1,7 +1,7 @@
 """Paged attention.
 
-A page holds keys as (head size, PAGE) and values as (PAGE, padded head size). Both products then
-add one term at a time into lanes, in an order set by cache indices alone, so a query's result does
+A page holds each head's keys as (head size, PAGE), then its values as (PAGE, padded head size). Both products
+then add one term at a time into lanes, in an order set by cache indices alone, so a query's result does
 not depend on which others share its tile.
 """
 
@@ -24,15 +24,16 @@ def _as_cache(emit: Emitter, memory: Bytes) -> Pointer:
 
 def store(
     emit: Emitter, task: Value, rows: Int, slots: Ints, x: Floats, stride: Int,
-    keys: Bytes, values: Bytes, kv_heads: Int, size: Int,
+    keys: Bytes, values: Bytes, page_stride: Int, kv_heads: Int, size: Int,
 ) -> None:  # fmt: skip
     padded = size.ceil_div(LANES) * LANES
     for row in task_rows(emit, task, rows):
         page, offset = slots[row] // PAGE, slots[row] % PAGE
         for head in emit.range(0, kv_heads):
             key, value = x + (row * stride + head * size), x + (row * stride + (kv_heads + head) * size)
-            page_keys = _as_cache(emit, keys) + ((page * kv_heads + head) * size * PAGE + offset)
-            page_values = _as_cache(emit, values) + ((page * kv_heads + head) * PAGE + offset) * padded
+            place = page * page_stride + head * (size + padded) * PAGE
+            page_keys = _as_cache(emit, keys) + (place + offset)
+            page_values = _as_cache(emit, values) + (place + offset * padded)
             for at in emit.range(0, size):
                 page_keys[at * PAGE] = key[at].min(_HALF_MAX).max(-_HALF_MAX)
             for at, lanes in emit.sweep(size):
@@ -42,13 +43,14 @@ def store(
 def attend(
     emit: Emitter, task: Value, tiles: Ints, page_table: Ints, first: Ints, stop: Ints,
     x: Floats, stride: Int, out: Floats, out_stride: Int,
-    keys: Bytes, values: Bytes, heads: Int, kv_heads: Int, size: Int, window: Int, memory: Int,
+    keys: Bytes, values: Bytes, page_stride: Int,
+    heads: Int, kv_heads: Int, size: Int, window: Int, memory: Int,
 ) -> None:  # fmt: skip
     """A task is one KV head for one tile: (first row, rows, where its pages start in the table)."""
     most = emit.target.float_tile
     padded, group = size.ceil_div(LANES) * LANES, heads // kv_heads
     tile, kv_head = tiles + task // kv_heads * 3, task % kv_heads
-    pages = page_table + tile[2]
+    pages, head_offset = page_table + tile[2], kv_head * (size + padded) * PAGE
     queries, scores = emit.scratch(Floats, size * most), emit.scratch(Floats, most * _BLOCK)
     sums, masses = emit.scratch(Floats, padded * most), emit.scratch(Floats, most * LANES)
     peaks, decays = emit.scratch(Floats, most), emit.scratch(Floats, most)
@@ -56,10 +58,10 @@ def attend(
     lane_numbers = Value(emit.builder, ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
 
     def page_keys(index: Value) -> Pointer:
-        return _as_cache(emit, keys) + (pages[index // PAGE] * kv_heads + kv_head) * size * PAGE
+        return _as_cache(emit, keys) + (pages[index // PAGE] * page_stride + head_offset)
 
     def page_values(index: Value) -> Pointer:
-        return _as_cache(emit, values) + (pages[index // PAGE] * kv_heads + kv_head) * PAGE * padded
+        return _as_cache(emit, values) + (pages[index // PAGE] * page_stride + head_offset)
 
     def locate(query: Value) -> tuple[Value, Value]:
         return tile[0] + query // group, (kv_head * group + query % group) * size

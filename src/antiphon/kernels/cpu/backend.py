@@ -10,7 +10,7 @@ from antiphon.kernels.cpu.machine import Machine, machine_for
 from antiphon.kernels.cpu.recorder import Recorder
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import LANES
-from antiphon.kernels.ops import Compiled, Network
+from antiphon.kernels.ops import Compiled, Network, Replayable
 from antiphon.kernels.paged import PAGE, KvStore, Layout
 from antiphon.kernels.weights import Linear, quantize, round_up
 
@@ -72,6 +72,7 @@ class CpuBackend:
     device = torch.device("cpu")
     dtype = torch.float32
     quantized = True
+    runs_behind = False
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self._machine = machine_for(target or Target.host(), threads)
@@ -89,10 +90,19 @@ class CpuBackend:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return quantize(weight.reshape(-1, *weight.shape[-2:]), bias, self._allocate)
 
-    def kv_store(self, layers: int, pages: int, heads: int, size: int) -> KvStore:
-        keys = torch.empty(layers, pages, heads, size, PAGE, dtype=self.cache_dtype)
-        values = torch.empty(layers, pages, heads, PAGE, round_up(size, LANES), dtype=self.cache_dtype)
-        return KvStore(keys.transpose(3, 4), values[..., :size])
+    def page_bytes(self, layers: int, heads: int, size: int) -> int:
+        return layers * heads * PAGE * (size + round_up(size, LANES)) * self.cache_dtype.itemsize
+
+    def kv_store(self, memory: Tensor, layers: int, heads: int, size: int) -> KvStore:
+        pages = memory[:, : self.page_bytes(layers, heads, size)].view(self.cache_dtype)
+        both = pages.unflatten(1, (layers, heads, -1)).transpose(0, 1)
+        keys, values = both[..., : size * PAGE], both[..., size * PAGE :]
+        return KvStore(
+            keys.unflatten(3, (size, PAGE)).transpose(3, 4), values.unflatten(3, (PAGE, -1))[..., :size]
+        )
+
+    def replaying(self, function: Replayable) -> Replayable:
+        return function
 
     def compile(self, network: Network) -> Compiled:
         return _Program(self._machine, network)

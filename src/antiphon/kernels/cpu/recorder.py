@@ -164,7 +164,8 @@ class Recorder:
         _, _, kv_heads, _, size = store.keys.shape
         self._call(
             attention.store, x=x.memory[:, column:], stride=x.stride,
-            keys=store.keys[layer], values=store.values[layer], kv_heads=kv_heads, size=size,
+            keys=store.keys[layer], values=store.values[layer], page_stride=store.keys.stride(1),
+            kv_heads=kv_heads, size=size,
         )  # fmt: skip
 
     def attend(
@@ -175,7 +176,7 @@ class Recorder:
         self._call(
             attention.attend, ("tile_count", 1, kv_heads),
             x=x, stride=x.stride, out=out, out_stride=out.stride,
-            keys=store.keys[layer], values=store.values[layer], heads=heads, kv_heads=kv_heads, size=size,
-            window=window, memory=memory,
+            keys=store.keys[layer], values=store.values[layer], page_stride=store.keys.stride(1),
+            heads=heads, kv_heads=kv_heads, size=size, window=window, memory=memory,
         )  # fmt: skip
         return out

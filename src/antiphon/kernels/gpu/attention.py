@@ -26,6 +26,7 @@ def _store(
     slots: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMN: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -35,15 +36,15 @@ def _store(
     index = tl.arange(0, BLOCK)
     inside = index < HEADS * SIZE
     source = x + row * WIDTH + COLUMN + index
-    target = ((slot // _PAGE * HEADS + index // SIZE) * _PAGE + slot % _PAGE) * SIZE + index % SIZE
+    target = slot // _PAGE * PAGE_STRIDE + (index // SIZE * _PAGE + slot % _PAGE) * SIZE + index % SIZE
     tl.store(keys + target, tl.load(source, inside), inside)
     tl.store(values + target, tl.load(source + HEADS * SIZE, inside), inside)
 
 
 def store(x: Tensor, step: Step, column: int, store: KvStore, layer: int) -> None:
     (rows, width), (_, _, heads, _, size) = x.shape, store.keys.shape
-    block = triton.next_power_of_2(heads * size)
-    _store[rows,](x, store.keys[layer], store.values[layer], step.slots, width, column, heads, size, block)
+    keys, values, block = store.keys[layer], store.values[layer], triton.next_power_of_2(heads * size)
+    _store[rows,](x, keys, values, step.slots, width, column, keys.stride(0), heads, size, block)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -60,6 +61,7 @@ def _attend(
     splits: tl.int32,
     scale: tl.float32,
     WIDTH: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -105,7 +107,7 @@ def _attend(
     for start in range(low, high, KEYS):
         index = start + tl.arange(0, KEYS)
         page = tl.load(pages + index // _PAGE, index < high, 0).to(tl.int64)
-        at = (((page * KV_HEADS + kv_head) * _PAGE + index % _PAGE) * SIZE)[:, None] + column
+        at = (page * PAGE_STRIDE + (kv_head * _PAGE + index % _PAGE) * SIZE)[:, None] + column
         # Unused slots are never read, since a weight of 0 would not cancel a NaN there.
         is_written = (index < high)[:, None] & (column < SIZE)
         scores = tl.dot(q, tl.trans(tl.load(keys + at, is_written, 0.0)), input_precision="ieee") * scale
@@ -180,6 +182,7 @@ def attend(
         splits,
         math.log2(math.e) / math.sqrt(size),
         WIDTH=width,
+        PAGE_STRIDE=store.keys.stride(1),
         KV_HEADS=kv_heads,
         GROUP=group,
         SIZE=size,

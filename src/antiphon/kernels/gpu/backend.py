@@ -6,10 +6,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from antiphon.kernels.gpu import attention, rowwise
+from antiphon.kernels.gpu import attention, graphs, rowwise
 from antiphon.kernels.gpu.experts import experts as mix_experts
 from antiphon.kernels.gpu.step import Step
-from antiphon.kernels.ops import Compiled, Network
+from antiphon.kernels.ops import Compiled, Network, Replayable
 from antiphon.kernels.paged import KvStore, Layout
 from antiphon.kernels.twins import TorchBackend, TorchOps
 from antiphon.kernels.weights import Experts, Linear, Norm
@@ -45,13 +45,18 @@ class GpuOps(TorchOps):
 
 
 class GpuBackend(TorchBackend):
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, records: bool = False) -> None:
         super().__init__(device, dtype)
+        self.runs_behind = True
+        self._recorder = graphs.Recorder(device) if records else None
         # A stack's pieces are separate networks that are given the same layout.
         self._steps: WeakKeyDictionary[Layout, Step] = WeakKeyDictionary()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return super().linear(weight.contiguous(), bias)
+
+    def replaying(self, function: Replayable) -> Replayable:
+        return graphs.Replayed(function, self._recorder, self._steps) if self._recorder else function
 
     def compile(self, network: Network) -> Compiled:
         def run(x: Tensor, layout: Layout | None = None) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.paged import Layout
+from antiphon.kernels.transfer import upload
 
 _TILE_ROWS = 64
 
@@ -23,8 +24,8 @@ class Step:
     tile_rows: int  # In the tallest tile
 
     @classmethod
-    def upload(cls, layout: Layout, device: torch.device) -> "Step":
-        """One copy, which the host does not wait for."""
+    def upload(cls, layout: Layout, device: torch.device, buffer: Tensor | None = None) -> "Step":
+        """In a `buffer`, decode steps of equally many rows have their parts in the same places."""
         tiles: list[tuple[int, int, int]] = []
         page_table: list[int] = []
         row = 0
@@ -39,10 +40,13 @@ class Step:
         parts = [layout.slots, layout.first, layout.stop, np.ravel(tiles), np.array(page_table)]
         # Triton compiles a kernel again for each pointer that is off a 16-byte boundary.
         starts = np.cumsum([0, *(len(part) + -len(part) % 4 for part in parts)])
-        host = torch.zeros(starts[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
+        host = np.zeros(starts[-1], dtype=np.int32)
         places = [slice(start, start + len(part)) for start, part in zip(starts, parts, strict=False)]
         for place, part in zip(places, parts, strict=True):
-            host.numpy()[place] = part
-        packed = host.to(device, non_blocking=True)
+            host[place] = part
+        packed = upload(host, device)
+        if buffer is not None:
+            buffer[: len(packed)] = packed
+            packed, places[-1] = buffer, slice(places[-1].start, None)
         slots, first, stop, flat_tiles, table = (packed[place] for place in places)
         return cls(slots, first, stop, flat_tiles.view(-1, 3), table, max(rows for _, rows, _ in tiles))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d, gelu, pad
 
 from antiphon.kernels.paged import PAGE
+from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import round_up
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
@@ -57,7 +58,8 @@ class AudioEncoder:
         return [Window(part, min(self._piece, len(frames))) for part in frames.split(self._window)]
 
     def _embed(self, window: Window) -> Tensor:
-        padded = pad(window.frames, (0, 0, 0, -len(window.frames) % window.piece)).to(self._positions)
+        padded = pad(window.frames, (0, 0, 0, -len(window.frames) % window.piece))
+        padded = upload(padded, self._positions.device).to(self._positions)
         x = padded.unflatten(0, (-1, window.piece)).transpose(1, 2)[:, None]
         for weight, bias in self._convolutions:
             x = gelu(conv2d(x, weight, bias, stride=2, padding=1))

@@ -5,15 +5,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from antiphon.engine.engine import Batcher
+import numpy as np
+
 from antiphon.engine.kv import Context
 from antiphon.kernels.twins import TorchBackend
 from antiphon.models.answering import Narrator, answer
 from antiphon.models.hardware import on_all_cores
 from antiphon.models.language import decoder_footprint
-from antiphon.models.qwen3_omni.talker import Frame, Speech, Talker
+from antiphon.models.qwen3_omni.predictor import Frame
+from antiphon.models.qwen3_omni.talker import Speech, Talker
 from antiphon.models.qwen3_omni.thinker import Thinker
-from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder, VocoderState
+from antiphon.models.qwen3_omni.transcribing import transcribe
+from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder
 from antiphon.models.roles import Footprint, Materials
 from antiphon.nn.llama import multiplied_parameters
 from antiphon.runtime.scope import Scope
@@ -22,13 +25,15 @@ from antiphon.runtime.writing import Prompt
 from antiphon.types.config import ModelInfo
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import AudioDelta, Event, TextDelta
-from antiphon.types.parts import OUTPUT_RATE, Message, Samples
-from antiphon.types.requests import ChatRequest, CompletionRequest, Request
+from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio, Message, Part, Picture
+from antiphon.types.requests import ChatRequest, Request, SpeechRequest, TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 
 KINDS = ("qwen3_omni_moe",)
 _DEFAULT_SPEAKER = "ethan"
 _FIRST_CHUNK = 4  # Frames. Each later chunk is twice the last, up to the vocoder's most.
+_REHEARSED_TOKENS = 400
+_VOCODER_BATCH = 16
 _VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count
 
 
@@ -63,11 +68,11 @@ class _Voice:
         self._tokenizer = materials.tokenizer
         self._most_tokens = materials.context
         self.talker = Talker(materials, thinker.scheduler.decoder)
-        unquantised = materials.checkpoint.on(TorchBackend(backend.device, backend.dtype))
-        self._vocoder = Vocoder(unquantised / "code2wav", materials.config.code2wav_config)
-        self._decode: Batcher[tuple[VocoderState, list[Frame]], Samples] = materials.engine.add_network(
-            on_all_cores(lambda chunks: [self._vocoder.decode(*chunk) for chunk in chunks])
-        )
+        root, most_chunks = materials.checkpoint / "code2wav", _VOCODER_BATCH
+        if backend.quantized:  # That path repeats bit for bit, and sums of floats change with their batch.
+            root, most_chunks = root.on(TorchBackend(backend.device, backend.dtype)), 1
+        self._vocoder = Vocoder(root, materials.config.code2wav_config)
+        self._decode = materials.engine.add_network(on_all_cores(self._vocoder), most_chunks)
 
     async def narrator(
         self,
@@ -100,7 +105,8 @@ class _Voice:
         chunk: list[Frame] = []
 
         async def flush() -> None:
-            samples = await self._decode(scope, (state, chunk))
+            nonlocal state
+            state, samples = await self._decode(scope, (state, chunk))
             scope.plays(len(samples) / OUTPUT_RATE)
             await out.send(AudioDelta(choice, samples, OUTPUT_RATE))
 
@@ -121,6 +127,7 @@ class _Discard:
 class Qwen3Omni:
     def __init__(self, materials: Materials) -> None:
         self.thinker = Thinker(materials)
+        self._on_gpu = materials.checkpoint.backend.device.type == "cuda"
         self.voice = _Voice(materials, self.thinker) if materials.config.enable_audio_output else None
         speakers = sorted(
             self.voice.talker.speakers if self.voice else (), key=lambda name: name != _DEFAULT_SPEAKER
@@ -135,10 +142,10 @@ class Qwen3Omni:
         )
 
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
-        if not isinstance(request, ChatRequest | CompletionRequest):
-            raise InvalidRequest(
-                "This model hears and speaks only in conversation: use /v1/chat/completions.", "model"
-            )
+        if isinstance(request, TranscriptionRequest):
+            return await transcribe(scope, self.thinker, request, out)
+        if isinstance(request, SpeechRequest):
+            raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", "model")
         if request.language:
             raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
         narrator = None
@@ -151,11 +158,20 @@ class Qwen3Omni:
         await answer(scope, self.thinker, request, out, narrator)
 
     async def warm_up(self, scope: Scope) -> None:
+        await self._rehearse(scope, ("Hello",), frames=2)
+        if self._on_gpu and self.info.max_model_len >= _REHEARSED_TOKENS * 2:
+            # Each encoder, a long prompt and each length of chunk have kernels of their own to compile.
+            media = Audio(np.zeros(INPUT_RATE, np.float32)), Picture(np.zeros((256, 256, 3), np.uint8))
+            await self._rehearse(scope, (*media, "1." * (_REHEARSED_TOKENS // 2)), frames=3 * MAX_CHUNK)
+
+    async def _rehearse(self, scope: Scope, parts: tuple[Part, ...], frames: int) -> None:
+        [letter] = self.thinker.tokenizer.encode("a")  # Something to say, whatever the weights
         request = ChatRequest(
-            messages=(Message("user", ("Hello",)),),
-            sampling=SamplingParams(max_tokens=2, min_tokens=2),
-            later_stages=(SamplingParams(max_tokens=2),),
+            messages=(Message("user", parts),),
+            sampling=SamplingParams(max_tokens=2, min_tokens=2, logit_bias={letter: 100}),
+            later_stages=(SamplingParams(max_tokens=frames, min_tokens=frames),),
             voice=next(iter(self.info.voices), None),
+            reasoning_effort="none",
         )
         await self.run(scope, request, _Discard())
 

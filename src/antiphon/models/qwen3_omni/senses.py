@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from antiphon.engine.span import content_hash
+from antiphon.kernels.paged import PAGE
+from antiphon.kernels.transfer import upload
+from antiphon.kernels.weights import round_up
 from antiphon.models.hardware import on_all_cores
 from antiphon.models.hub import read_json
 from antiphon.models.qwen3_omni.audio_encoder import MAX_BATCH, AudioEncoder
@@ -25,6 +28,7 @@ from antiphon.types.parts import Audio, Picture, Pixels, Video
 SIGHT = Sight(image_side=4096, video_side=1280, video_fps=2.0, video_frames=64)
 _VIDEO_AREAS = (131_072, 786_432)  # The processor's defaults, which the checkpoint's files leave out
 _FEWEST_SAMPLES = 3 * HOP
+_CHUNKS_OF_PATCHES = 4  # A batch of patches costs about what one chunk of a prompt does.
 
 Place = tuple[int, int, int]  # Time, height and width
 
@@ -66,7 +70,7 @@ def _interleave(sight: Block, sound: Block) -> Block:
 
     async def compute() -> Tensor:
         seen, heard = await sight.compute(), await sound.compute()
-        return torch.cat([seen, pad(heard, (0, seen.shape[1] - heard.shape[1]))])[order]
+        return torch.cat([seen, pad(heard, (0, seen.shape[1] - heard.shape[1]))])[upload(order, seen.device)]
 
     places, digest = [places[index] for index in order], content_hash(sight.digest, sound.digest)
     return Block(
@@ -83,13 +87,20 @@ class Senses:
         most = min(settings.get("max_pixels", 12_845_056), materials.context * self._step**2)
         self._picture_areas = settings.get("min_pixels", 3136), most
         self._mean, self._deviation = (
-            torch.tensor(settings.get(name, 0.5)) for name in ("image_mean", "image_std")
+            torch.tensor(settings.get(name, 0.5), device=thinker.backend.device)
+            for name in ("image_mean", "image_std")
         )
         self._log_mel = LogMel(config.audio_config.num_mel_bins)
         self._audio = AudioEncoder(thinker / "audio_tower", config.audio_config)
-        self._vision = VisionEncoder(thinker / "visual", vision, 2 * max(most, _VIDEO_AREAS[1]))
+        batch = _CHUNKS_OF_PATCHES * materials.engine.chunk_rows
+        largest = 2 * max(most, _VIDEO_AREAS[1]) // vision.patch_size**2
+        self._vision = VisionEncoder(thinker / "visual", vision, max(largest, batch))
         self._hear = materials.engine.add_network(on_all_cores(self._audio), MAX_BATCH)
-        self._see = materials.engine.add_network(self._encode_pairs)
+        self._see = materials.engine.add_network(
+            self._encode_pairs,
+            batch,
+            lambda pair: round_up(pair[0, :, :, 0].size // vision.patch_size**2, PAGE),
+        )
 
     def block(self, scope: Scope, part: Audio | Picture | Video) -> Block:
         if isinstance(part, Audio):
@@ -131,13 +142,15 @@ class Senses:
             ]
             return np.stack([sized[0], sized[-1]])
 
+        async def see(pair: Sequence[Pixels]) -> Tensor:
+            return await self._see(scope, await asyncio.to_thread(resize, pair))
+
         async def compute() -> Tensor:
-            return torch.cat(
-                [await self._see(scope, await asyncio.to_thread(resize, pair)) for pair in pairs]
-            )
+            return torch.cat(await asyncio.gather(*map(see, pairs)))
 
         digest = content_hash(repr((token, height, width)).encode(), *map(np.ascontiguousarray, frames))
         return Block([token] * len(places), places, _extent(places), digest, compute)
 
     def _encode_pairs(self, pairs: list[Pixels]) -> list[Tensor]:
-        return [self._vision((torch.from_numpy(pair) / 255 - self._mean) / self._deviation) for pair in pairs]
+        device = self._mean.device
+        return self._vision([(upload(pair, device) / 255 - self._mean) / self._deviation for pair in pairs])

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -14,8 +13,9 @@ from antiphon.engine.kv import Context, Kv
 from antiphon.engine.sampler import Sampler
 from antiphon.engine.span import Position, Span, shifted
 from antiphon.kernels.paged import pages_for
+from antiphon.kernels.transfer import upload
 from antiphon.models.hub import read_json
-from antiphon.models.qwen3_omni.predictor import MAX_BATCH, Opening, Predictor
+from antiphon.models.qwen3_omni.predictor import MAX_BATCH, Frame, Opening, Predictor
 from antiphon.models.roles import Materials
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import Decoder
@@ -28,10 +28,8 @@ from antiphon.types.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-Frame = list[int]
 FRAMES_A_SECOND = 12.5
 MAX_FRAMES = 4096
-_CONTROL_CODES = 1024  # The last ids of the vocabulary. Only the end may be chosen.
 _OPENING_ROWS = 9
 _GRACE_SECONDS, _SECONDS_A_TOKEN = 5, 1  # Speech any longer than this has lost its text.
 
@@ -72,7 +70,13 @@ class Talker:
         self._decoder = Decoder(weights, root.backend, materials.pages + pages_for(own_rows))
         self._scheduler = materials.engine.add_decoder(self._decoder)
         self._predict = materials.engine.add_network(
-            Predictor(root / "code_predictor", config.code_predictor_config), MAX_BATCH
+            Predictor(
+                root / "code_predictor",
+                config.code_predictor_config,
+                self._decoder,
+                config.codec_eos_token_id,
+            ),
+            MAX_BATCH,
         )
         self._thinker = thinker
         [self._newline] = materials.tokenizer.encode("\n")
@@ -115,7 +119,8 @@ class Talker:
         )[kept]
         rows = self._text([tokens[index] for index in kept])
         if is_media.any():
-            rows[is_media] = self._project_state(await thinker.tapped(np.array(kept)[is_media].tolist()))
+            states = await thinker.tapped(np.array(kept)[is_media].tolist())
+            rows[upload(np.flatnonzero(is_media), rows.device)] = self._project_state(states)
         # The reference never tells the talker that a video has sound, and it then just counts rows.
         has_video_sound = any(span.embeds and len(set(span.tokens)) > 1 for span in prompt.spans)
         return Span.of(rows, None if has_video_sound else positions)
@@ -154,11 +159,13 @@ class Talker:
         )
         with Kv(self._scheduler, scope) as kv:
             for frames in range(MAX_FRAMES if params.max_tokens is None else params.max_tokens):
-                output = await kv.feed(*unfed)
-                logits = output.logits[0].cpu().numpy()
-                logits[-_CONTROL_CODES:end] = logits[end + 1 :] = -np.inf
-                if (code := sampler.sample(logits)) in ends:
+                frame, embedded = await self._predict(
+                    scope, Opening(await kv.feed(*unfed), sampler, finer_sampler)
+                )
+                if frame[0] in ends:
                     return
+                sampler.accept(frame[0])
+                finer_sampler.accept()
                 allowed = FRAMES_A_SECOND * (_GRACE_SECONDS + _SECONDS_A_TOKEN * speech.text_tokens)
                 if frames >= min(allowed, MAX_FRAMES - 1):
                     speech.was_stopped = True
@@ -168,7 +175,5 @@ class Talker:
                         speech.text_tokens,
                     )
                     return
-                opening = Opening(torch.cat([output.hidden, self._decoder.embed([code])]), finer_sampler)
-                codes, embedded = await self._predict(scope, opening)
-                await out.send([code, *codes])
+                await out.send(frame)
                 unfed = [Span.of(embedded + await anext(trailing))]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
@@ -42,7 +43,7 @@ def _load_layer(block: Checkpoint, config: Any) -> Layer:
 
 
 class VisionEncoder:
-    def __init__(self, visual: Checkpoint, config: Any, max_pixels: int) -> None:
+    def __init__(self, visual: Checkpoint, config: Any, max_patches: int) -> None:
         self._patch, self._merged = config.patch_size, config.spatial_merge_size
         self._embed = visual.projection("patch_embed.proj")
         side = math.isqrt(config.num_position_embeddings)
@@ -52,7 +53,7 @@ class VisionEncoder:
         self._rotary = Rotary(config.rope_parameters, half_head, 0, visual.backend.device)
         layers = [_load_layer(visual / "blocks" / index, config) for index in range(config.depth)]
         taps = [index + 1 for index in config.deepstack_visual_indexes]
-        self._encoder = Encoder(layers, None, visual.backend, max_pixels // self._patch**2, taps)
+        self._encoder = Encoder(layers, None, visual.backend, max_patches, taps)
         self._output = _Merger(visual / "merger")
         self._deepstack = [_Merger(visual / "merger_list" / index) for index in range(len(taps))]
 
@@ -61,8 +62,8 @@ class VisionEncoder:
         squares = grid.unflatten(1, (-1, self._merged)).unflatten(0, (-1, self._merged))
         return squares.transpose(1, 2).flatten(0, 3)
 
-    def __call__(self, frames: Tensor) -> Tensor:
-        """From normalised (2, height, width, 3) pixels. Each row is followed by its deepstack additions."""
+    def _prepare(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The patches as rows, and their rotation."""
         patches = frames.unfold(1, self._patch, self._patch).unfold(2, self._patch, self._patch)
         grid = patches.shape[1:3]
         x = self._embed(self._by_square(patches.permute(1, 2, 3, 0, 4, 5).flatten(2)))
@@ -70,8 +71,13 @@ class VisionEncoder:
         x = x + self._by_square(positions[0].permute(1, 2, 0)).to(x.dtype)
         places = self._by_square(torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"), dim=-1))
         cos, sin = self._rotary.rotation(places).chunk(2, dim=-1)
-        *states, last = self._encoder(
-            x, rotation=torch.cat([cos.flatten(1), sin.flatten(1)], dim=1).to(x.device)
-        )
+        return x, upload(torch.cat([cos.flatten(1), sin.flatten(1)], dim=1), x.device)
+
+    def __call__(self, pairs: list[Tensor]) -> list[Tensor]:
+        """From normalised (2, height, width, 3) pixels. Each row is followed by its deepstack additions."""
+        inputs, rotations = zip(*map(self._prepare, pairs), strict=True)
+        lengths = list(map(len, inputs))
+        *states, last = self._encoder(torch.cat(inputs), lengths, torch.cat(rotations))
         additions = [merge(state) for merge, state in zip(self._deepstack, states, strict=True)]
-        return torch.cat([self._output(last), *additions], dim=1)
+        rows = torch.cat([self._output(last), *additions], dim=1)
+        return list(rows.split([length // self._merged**2 for length in lengths]))

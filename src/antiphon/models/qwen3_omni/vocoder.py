@@ -1,5 +1,6 @@
 """Code2wav: frames of codes to samples. It carries its state, so pieces join with no seam."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,25 +10,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from antiphon.kernels.paged import KvStore, Layout, Run, pages_for
+from antiphon.kernels.paged import Layout, Run, pages_for
+from antiphon.kernels.transfer import upload
 from antiphon.kernels.twins import TorchOps
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.llama import heads_of
 from antiphon.nn.rotary import Rotary
+from antiphon.nn.stack import Stack
 from antiphon.types.parts import Samples
 
 MAX_CHUNK = 25  # Frames in one call
 
 Tails = dict[object, Tensor]  # For each convolution, the inputs that its next call needs again
-Step = Callable[[Tensor, Tails], Tensor]  # On (1, channels, time)
+Step = Callable[[Tensor, Tails], Tensor]  # On (batch, channels, time)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class VocoderState:
-    cache: KvStore
+    cache: Tensor  # (pages, bytes)
     frames: int = 0
     tails: Tails = field(default_factory=dict)
+
+
+Chunk = tuple[VocoderState, list[list[int]]]  # What came before, and the next frames
 
 
 def _chain(*steps: Step) -> Step:
@@ -84,8 +90,8 @@ def _conv_next(block: Checkpoint) -> Step:
     up, down, ops = block.linear("pwconv1"), block.linear("pwconv2"), TorchOps(block.backend.device, None)
 
     def run(x: Tensor, tails: Tails) -> Tensor:
-        rows = ops.norm(mix(x, tails)[0].T, norm)
-        return x + (gain * ops.linear(ops.gelu(ops.linear(rows, up), tanh=False), down)).T
+        rows = ops.norm(mix(x, tails).mT, norm)
+        return x + (gain * ops.linear(ops.gelu(ops.linear(rows, up), tanh=False), down)).mT
 
     return run
 
@@ -116,18 +122,18 @@ def _load_layer(layer: Checkpoint, config: Any) -> Layer:
 
 class Vocoder:
     def __init__(self, root: Checkpoint, config: Any) -> None:
-        """`root` must have a torch backend that does not quantise."""
-        self._backend, self._heads, body = root.backend, heads_of(config), root / "pre_transformer"
+        """`root` must have a backend that does not quantise."""
+        self._backend, heads, body = root.backend, heads_of(config), root / "pre_transformer"
         self._table = root.table("code_embedding")
-        self._offsets = torch.arange(config.num_quantizers) * config.codebook_size
+        self._offsets = np.arange(config.num_quantizers) * config.codebook_size
         self._layers = [
             _load_layer(body / "layers" / index, config) for index in range(config.num_hidden_layers)
         ]
         self._norm = body.norm("norm", config.rms_norm_eps)
-        self._rotary = Rotary(config.rope_parameters, self._heads.size, 0, root.backend.device)
-        self._ring = (
-            pages_for(config.sliding_window + MAX_CHUNK) + 1
-        )  # Pages outside the window are used again.
+        self._rotary = Rotary(config.rope_parameters, heads.size, 0, root.backend.device)
+        # Pages outside the window are used again.
+        self._ring = pages_for(config.sliding_window + MAX_CHUNK) + 1
+        self._shape = len(self._layers), heads.keys, heads.size
         steps: list[Step] = []
         for index, ratio in enumerate(config.upsampling_ratios):
             steps += [
@@ -143,19 +149,45 @@ class Vocoder:
         self._to_samples = _chain(*steps, _snake(decoder / (last + 1)), _causal(decoder / (last + 2)))
 
     def begin(self) -> VocoderState:
-        return VocoderState(
-            self._backend.kv_store(len(self._layers), self._ring, self._heads.keys, self._heads.size)
-        )
+        size = self._ring, self._backend.page_bytes(*self._shape)
+        return VocoderState(torch.empty(size, dtype=torch.uint8, device=self._backend.device))
 
-    def decode(self, state: VocoderState, frames: list[list[int]]) -> Samples:
-        assert 0 < len(frames) <= MAX_CHUNK
-        device, start, state.frames = self._backend.device, state.frames, state.frames + len(frames)
-        x = self._table[torch.tensor(frames) + self._offsets].to(self._backend.dtype).mean(dim=1)
-        run = Run([page % self._ring for page in range(pages_for(state.frames))], start, len(frames))
-        index = np.arange(start, state.frames)
-        rotation = self._rotary.rotation(torch.from_numpy(index)).to(device)
-        ops = TorchOps(device, Layout([run], np.zeros_like(index), index + 1, rotation))
-        for number, layer in enumerate(self._layers):
-            x = layer.forward(ops, x, state.cache, number)
-        samples = self._to_samples(ops.norm(x, self._norm).T[None], state.tails)
-        return samples.flatten().float().clamp(-1, 1).cpu().numpy()
+    def __call__(self, chunks: list[Chunk]) -> list[tuple[VocoderState, Samples]]:
+        """Chunks of one length run together. First chunks are trimmed, and so run apart from the others."""
+        groups: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        for index, (state, frames) in enumerate(chunks):
+            assert 0 < len(frames) <= MAX_CHUNK
+            groups[len(frames), not state.frames].append(index)
+        results: dict[int, tuple[VocoderState, Tensor]] = {}
+        for group in groups.values():
+            results.update(zip(group, self._decode([chunks[index] for index in group]), strict=True))
+        return [(results[index][0], results[index][1].cpu().numpy()) for index in range(len(chunks))]
+
+    def _decode(self, chunks: list[Chunk]) -> list[tuple[VocoderState, Tensor]]:
+        states, codes = [state for state, _ in chunks], np.array([frames for _, frames in chunks])
+        backend, length, ring = self._backend, codes.shape[1], self._ring
+        x = self._table[upload(codes + self._offsets, backend.device)].to(backend.dtype).mean(dim=2)
+        runs = [
+            Run(
+                [place * ring + page % ring for page in range(pages_for(state.frames + length))],
+                state.frames,
+                length,
+            )
+            for place, state in enumerate(states)
+        ]
+        index = np.concatenate([np.arange(state.frames, state.frames + length) for state in states])
+        rotation = upload(self._rotary.rotation(torch.from_numpy(index)), backend.device)
+        cache = torch.cat([state.cache for state in states])
+        stack = Stack(self._layers, self._norm, backend.kv_store(cache, *self._shape), backend, ())
+        rows = stack(x.flatten(0, 1), Layout(runs, np.zeros_like(index), index + 1, rotation))
+        tails = {key: torch.cat([state.tails[key] for state in states]) for key in states[0].tails}
+        samples = self._to_samples(rows.view_as(x).mT, tails)[:, 0].float().clamp(-1, 1)
+        return [
+            (
+                VocoderState(
+                    pages, state.frames + length, {key: tail[place, None] for key, tail in tails.items()}
+                ),
+                samples[place],
+            )
+            for place, (state, pages) in enumerate(zip(states, cache.split(ring), strict=True))
+        ]

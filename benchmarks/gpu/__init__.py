@@ -1,0 +1,1 @@
+"""Every GPU check and benchmark. Needs no network, FastAPI, pydantic or PyAV."""

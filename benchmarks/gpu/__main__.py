@@ -1,0 +1,82 @@
+"""Checks the kernels and Qwen3-Omni's goldens on a GPU, then times the full size on random weights."""
+
+import argparse
+import json
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gpu import goldens, speed
+from benchmarks.omni_peer import copy_tokenizer, real_settings
+from benchmarks.report import print_table, progress
+
+PARTS = ("kernels", "goldens", "speed")
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a process of its own, which gives the card back when it ends. Two copies of the model do not fit."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _kernels_hold() -> bool:
+    tests = ["tests/gpu/running.py", "tests/models/test_devices.py", "-k", "not golden and not encoders"]
+    return subprocess.run([sys.executable, "-m", "pytest", "-q", *tests]).returncode == 0
+
+
+def _time(flags: argparse.Namespace) -> None:
+    tiny = json.loads((flags.source / "tiny/config.json").read_bytes())
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(
+            json.dumps(tiny if flags.tiny else real_settings(flags.source, {}))
+        )
+        copy_tokenizer(flags.source, folder)
+        progress("transformers")
+        peer = _apart(speed.theirs, folder, flags.device, flags.seconds)
+        progress(f"transformers took {peer:.1f} s. Now Antiphon")
+        mine = _apart(speed.ours, folder, flags.device, flags.seconds, flags.rounds)
+    rows = [
+        ["First audio, one request", f"{1000 * mine['first']:.0f} ms", "200 ms"],
+        ["First audio, ten at once", f"{1000 * mine['first of ten']:.0f} ms", "500 ms"],
+        ["Real-time factor, one request", f"{mine['factor']:.3f}", "0.10"],
+        ["Whole request against transformers", f"{peer / mine['whole']:.1f}×", "15×"],
+    ]
+    print_table([f"{flags.seconds:g} s of speech", "Measured", "Goal"], rows)
+    print(
+        torch.cuda.get_device_name(flags.device) if flags.device != "cpu" else "CPU",
+        "torch",
+        torch.__version__,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--source", type=Path, default=Path("../shared/models/qwen3-omni"))
+    parser.add_argument("--pack", type=Path, metavar="FOLDER", help="only make a --source that needs no PyAV")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="time the tiny configuration, to try this script")
+    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    if flags.pack:
+        return goldens.pack(flags.source, flags.pack)
+    if flags.device != "cpu" and not torch.cuda.is_available():
+        sys.exit("torch finds no GPU.")
+    held = ["kernels" not in flags.only or _kernels_hold()]
+    held.append("goldens" not in flags.only or _apart(goldens.check, flags.source, flags.device))
+    if "speed" in flags.only:
+        _time(flags)
+    sys.exit(not all(held))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""A model in this process, with no server around it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from antiphon.models.loading import load_model
+from antiphon.runtime.host import Model
+from antiphon.runtime.scope import Scope
+from antiphon.types.config import EngineConfig
+from antiphon.types.events import AudioDelta, Started, TextDelta
+from antiphon.types.parts import Samples
+from antiphon.types.requests import ChatRequest
+
+
+@dataclass
+class Reply:
+    prompt: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    sounds: list[Samples] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)  # Of each sound, in seconds from the request
+
+    @property
+    def samples(self) -> Samples:
+        return np.concatenate([np.zeros(0, np.float32), *self.sounds])
+
+
+@asynccontextmanager
+async def running(config: EngineConfig) -> AsyncIterator[Model]:
+    model, engine = load_model(config)
+    computing = asyncio.create_task(engine.run())
+    async with Scope("warm-up") as scope:
+        await model.warm_up(scope)
+    yield model
+    computing.cancel()
+
+
+async def ask(model: Model, request: ChatRequest) -> Reply:
+    reply, start = Reply(), time.perf_counter()
+    async with Scope(request.cache_salt) as scope:
+        async for event in scope.stream(partial(model.run, scope, request)):
+            match event:
+                case Started():
+                    reply.prompt += event.prompt_token_ids
+                case TextDelta():
+                    reply.tokens.append(event.token_id)
+                case AudioDelta():
+                    reply.sounds.append(event.samples)
+                    reply.arrivals.append(time.perf_counter() - start)
+    return reply

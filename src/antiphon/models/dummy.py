@@ -1,0 +1,34 @@
+"""Random weights in a configuration's shapes, for timing a model without its checkpoint."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from antiphon.kernels.ops import Backend
+from antiphon.types.errors import LoadError
+
+
+def _plain(name: str) -> tuple[str, ...]:
+    """transformers nests a checkpoint's tensors in wrappers that its files do not have."""
+    return tuple(part for part in name.split(".") if part not in ("model", "language_model"))
+
+
+class RandomTensors:
+    def __init__(self, config: Any, backend: Backend) -> None:
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+        if not kind:
+            raise LoadError("--load-format dummy needs a config.json that names a known architecture.")
+        with torch.device("meta"):  # Only for its tensors' names and shapes
+            self._shapes = {_plain(name): tensor.shape for name, tensor in kind(config).state_dict().items()}
+        self._random = torch.Generator(backend.device).manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return _plain(name) in self._shapes
+
+    def read(self, name: str) -> Tensor:
+        tensor = torch.empty(self._shapes[_plain(name)], dtype=torch.bfloat16, device=self._random.device)
+        if tensor.dim() == 1 and name.endswith("weight"):  # A norm's
+            return tensor.fill_(1)
+        return tensor.uniform_(-0.03, 0.03, generator=self._random)
