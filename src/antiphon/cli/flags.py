@@ -121,6 +121,9 @@ def build_parser() -> ArgumentParser:
         metavar="ORIGIN",
         help="other sites whose pages may connect",
     )
+    serve.add_argument(
+        "--stun-server", metavar="HOST:PORT", help="tells WebRTC calls this machine's public address"
+    )
     _add_model_flags(serve)
     limits = serve.add_argument_group("limits")
     for field in fields(Limits):
