@@ -1,5 +1,84 @@
-"""WebRTC calls."""
+"""The Realtime API's HTTP routes: WebRTC calls, and short-lived keys."""
 
-from fastapi import APIRouter
+import asyncio
 
-router = APIRouter()
+from fastapi import APIRouter, Depends, Request
+from fastapi.responses import Response
+
+from antiphon.api.exchange import Current
+from antiphon.api.fields import Json, blaming, read_json_body
+from antiphon.api.realtime.keys import MAX_SETTINGS_BYTES, create_key, settings_for
+from antiphon.api.realtime.origins import check_origin
+from antiphon.api.realtime.outbox import new_id
+from antiphon.api.realtime.peer import Call
+from antiphon.api.realtime.settings import Settings
+from antiphon.api.realtime.sideband import Sideband
+from antiphon.types.errors import InvalidRequest, LimitExceeded, NotFound
+
+router = APIRouter(prefix="/v1/realtime", dependencies=[Depends(check_origin)])
+_MAX_OFFER_BYTES = 64 * 1024
+_calls: dict[str, tuple[Call, asyncio.Task[None]]] = {}
+
+
+def _find(call_id: str) -> tuple[Call, asyncio.Task[None]]:
+    if call_id not in _calls or _calls[call_id][0].over.is_set():
+        raise NotFound(f"There is no call {call_id[:100]!r} under way.", "call_id", "call_id_not_found")
+    return _calls[call_id]
+
+
+def join(call_id: str) -> Sideband:
+    return Sideband(_find(call_id)[0])
+
+
+async def _read_form(http: Request) -> dict[str, bytes]:
+    """A body that is no form is the offer itself."""
+    body = await http.body()
+    if len(body) > (most := _MAX_OFFER_BYTES + MAX_SETTINGS_BYTES):
+        raise LimitExceeded(f"The offer and its session are over the limit of {most:,} bytes.")
+    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return {"sdp": body}
+    async with http.form(max_files=8, max_fields=8) as form:
+        return {
+            name: part.encode() if isinstance(part, str) else await part.read() for name, part in form.items()
+        }
+
+
+@router.post("/calls")
+async def create_call(exchange: Current) -> Response:
+    http, service = exchange.http, exchange.service
+    service.check_model(http.query_params.get("model"))
+    settings = Settings.initial(
+        service, settings_for(http.headers.get("authorization", "").partition(" ")[2].strip())
+    )
+    form = await _read_form(http)
+    if not (offer := form.get("sdp")):
+        raise InvalidRequest("Send an SDP offer as the body, or as the field `sdp` of a form.", "sdp")
+    if len(offer) > _MAX_OFFER_BYTES:
+        raise LimitExceeded(f"The offer is over the limit of {_MAX_OFFER_BYTES:,} bytes.", "sdp")
+    if http.query_params.get("intent") == "transcription":
+        settings = settings.updated(service, {"type": "transcription"})
+    with blaming("session"):
+        settings = settings.updated(service, read_json_body(form.get("session") or b"{}"))
+
+    call, call_id = Call(http, offer.decode("utf-8-sig", "replace"), settings.model_dump()), new_id("rtc")
+    try:
+        answer = await call.answer()
+    except BaseException:
+        await call.close()
+        raise
+    _calls[call_id] = call, (running := asyncio.create_task(call.run()))
+    running.add_done_callback(lambda _: _calls.pop(call_id))
+    return Response(answer, 201, {"Location": f"/v1/realtime/calls/{call_id}"}, "application/sdp")
+
+
+@router.post("/calls/{call_id}/hangup")
+async def hang_up(call_id: str) -> Response:
+    call, running = _find(call_id)
+    call.over.set()
+    await asyncio.wait([running])
+    return Response()
+
+
+@router.post("/client_secrets")
+async def client_secrets(exchange: Current) -> Json:
+    return create_key(exchange.service, read_json_body(await exchange.http.body() or b"{}"))
