@@ -30,6 +30,11 @@ def join(call_id: str) -> Sideband:
     return Sideband(_find(call_id)[0])
 
 
+async def hang_up_all() -> None:
+    """Otherwise, callers would take half a minute to notice that the server had stopped."""
+    await asyncio.gather(*(hang_up(call_id) for call_id in _calls), return_exceptions=True)
+
+
 async def _read_form(http: Request) -> dict[str, bytes]:
     """A body that is no form is the offer itself."""
     body = await http.body()
