@@ -1,14 +1,24 @@
 """The page and a real model, end to end."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.api.served import read_wav, words
 from tests.page.browser import save_microphone
 from tests.page.visit import of_type
 
-KEEP_SOCKET = """window.WebSocket = class extends WebSocket {
-  constructor(url) { super(url); window.socket = this; }
+GREEDY = """window.WebSocket = class extends WebSocket {
+  constructor(url) {
+    window.socket = super(url);
+    const update = { type: "session.update", session: { temperature: 0 } };
+    this.addEventListener("open", () => this.send(JSON.stringify(update)));
+  }
 }"""
+
+
+@pytest.fixture(autouse=True)
+def repeatable_answers(visit):
+    visit.page.add_init_script(GREEDY)
 
 
 def ask_aloud(visit, cascade, microphone, question):
@@ -80,7 +90,6 @@ def test_a_model_that_only_writes_shows_only_that_with_its_reasoning_folded(visi
 
 
 def test_a_lost_connection_is_explained_and_the_conversation_restored(visit, thinker):
-    visit.page.add_init_script(KEEP_SOCKET)
     visit.open(thinker.url).write("What is two plus three?")
     visit.answer()
     visit.page.route("**/page/model", lambda route: route.abort())
