@@ -4,11 +4,13 @@ import base64
 import io
 import wave
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.api.served import refusal
+from tests.page.browser import save_microphone
 from tests.page.script import MODEL, Script
 from tests.page.visit import RATE, created_items
 
@@ -177,3 +179,17 @@ def test_markup_stays_text(visit, thinker):
     shown = visit.page.locator("option, .words, .reasoning p, .note, .notice p").all_text_contents()
     assert shown == [markup] * 6
     expect(visit.page.locator("b, [onerror]")).to_have_count(0)
+
+
+def test_a_model_that_only_hears_takes_dictation(visit, thinker, microphone):
+    script = Script(visit, max_model_len=0, sight=None, voices=[])
+    save_microphone(microphone, np.zeros(RATE), RATE)
+    visit.open(thinker.url).button("Talk").click()
+    script.wait_for("input_audio_buffer.append")
+    assert script.wait_for("session.update")["session"]["type"] == "transcription"
+    script.emit("input_audio_buffer.speech_started", item_id="cough")
+    script.emit("input_audio_buffer.speech_started", item_id="words")
+    for item, words in {"cough": "", "words": " Dear sir"}.items():
+        script.emit("conversation.item.input_audio_transcription.completed", item_id=item, transcript=words)
+    expect(visit.questions.locator(".words")).to_have_text(["Dear sir"])
+    expect(visit.message).to_be_hidden()

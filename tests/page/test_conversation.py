@@ -82,9 +82,13 @@ def test_a_model_that_only_writes_shows_only_that_with_its_reasoning_folded(visi
 
     visit.button("Settings").click()
     names = visit.page.locator(":is(button, label):visible").evaluate_all(
-        "all => all.map(each => each.ariaLabel ?? each.textContent.trim())"
+        "all => all.map(each => each.ariaLabel ?? each.firstChild.data.trim())"
     )
-    assert names == ["New conversation", "Settings", "Instructions", "Think before answering", "Send"]
+    assert names == ["New conversation", "Settings", "Think first", "Instructions", "Send"]
+    visit.page.get_by_label("Think first").select_option("Never")
+    visit.page.get_by_label("Think first").select_option("As the model prefers")
+    visit.until(lambda: len(of_type(visit.received, "session.updated")) == 4)
+    assert not of_type(visit.received, "error")
     visit.give("drop", {"dot.gif": b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"})
     expect(visit.notices).to_contain_text("dot.gif was not added: this model cannot see.")
 

@@ -11,6 +11,7 @@ export function element(tag, properties = {}, ...children) {
 export function closeButton(label, onclick) {
   const [icon, shape] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   shape.setAttribute("href", "#i-close");
+  icon.ariaHidden = "true";
   icon.append(shape);
   return element("button", { type: "button", className: "round", ariaLabel: label, onclick }, icon);
 }

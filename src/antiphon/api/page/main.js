@@ -44,7 +44,8 @@ function showAbilities() {
   for (const part of document.querySelectorAll("[data-needs]")) {
     part.hidden = !part.dataset.needs.split(" ").some((ability) => can[ability]);
   }
-  Object.assign(byId("model"), { textContent: model.name.replace(/.*\/(?=.)/, ""), title: model.name });
+  const name = model.name === "antiphon" ? "" : model.name.replace(/.*\/(?=.)/, "");
+  Object.assign(byId("model"), { textContent: name, title: model.name });
   // The server may have come back with another model.
   if (!can.hears) microphone.stop();
   if (!can.sees) camera.stop();

@@ -25,10 +25,12 @@ export class Questions {
     connection.on("conversation.item.input_audio_transcription.completed", ({ item_id, transcript }) => {
       const words = transcript.trim();
       history.setWords(item_id, words);
-      this.#settle(item_id, (turn) => words && turn.write(turn.text ? `\n“${words}”` : words));
+      this.#settle(item_id, ({ turn, isFile }) => {
+        if (words) turn.write(isFile ? `\n“${words}”` : `\n${words}`);
+      });
     });
     connection.on("conversation.item.input_audio_transcription.failed", ({ item_id, error }) => {
-      this.#settle(item_id, (turn) => turn.note(`No transcript. ${error.message}`));
+      this.#settle(item_id, ({ turn }) => turn.note(`Spoken, but not transcribed. ${error.message}`));
     });
     connection.on("closed", () => {
       for (const { turn } of this.#unheard.values()) turn.finish();
@@ -62,14 +64,14 @@ export class Questions {
       for (const part of parts) part.image_url ? turn.show(part.image_url, label) : turn.note(label);
     }
     const [id, count] = [this.#history.add(content), content.filter((part) => part.audio).length];
-    if (count) this.#unheard.set(id, { turn, count });
+    if (count) this.#unheard.set(id, { turn, count, isFile: true });
     return count;
   }
 
   #settle(id, show) {
     const waiting = this.#unheard.get(id);
     if (!waiting) return;
-    show(waiting.turn);
+    show(waiting);
     if (--waiting.count) return;
     this.#unheard.delete(id);
     waiting.turn.finish();

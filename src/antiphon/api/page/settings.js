@@ -41,7 +41,7 @@ export class Settings {
 
   session() {
     const { hears, voices, reasons, max_model_len: answers } = this.#model;
-    const { voice, instructions, speak, think } = this.#fields;
+    const { voice, instructions, speak, effort } = this.#fields;
     const audio = {};
     if (hears) audio.input = { format: FORMAT, transcription: { model: "whisper-1" } };
     if (!answers) return { type: "transcription", audio };
@@ -51,7 +51,7 @@ export class Settings {
       instructions: instructions.value.trim(),
       output_modalities: [voices.length && speak.checked ? "audio" : "text"],
       audio,
-      ...(reasons && { reasoning: { effort: think.checked ? "medium" : "none" } }),
+      ...(reasons && { reasoning: { effort: effort.value || null } }),
     };
   }
 }

@@ -2,7 +2,7 @@
 
 const BEAT_MS = 90;
 const [NOTE, ADVANCE, LINE_GAP] = [6, 7, 10]; // In CSS pixels
-const [QUIETEST_DB, LOUDEST_DB] = [-46, -10];
+const [QUIETEST_DB, LOUDEST_DB] = [-46, -6];
 const PITCHES = 7; // Four lines and three spaces
 
 /** `voices` maps a CSS colour to a function that gives that voice's level now. */
