@@ -176,7 +176,7 @@ def test_markup_stays_text(visit, thinker):
     script.emit("error", error={"message": markup})
     script.end("failed", status_details={"error": {"message": markup}})
     visit.answer()
-    shown = visit.page.locator("option, .words, .reasoning p, .note, .notice p").all_text_contents()
+    shown = visit.page.locator("[name=voice] *, .words, .reasoning p, .note, .notice p").all_text_contents()
     assert shown == [markup] * 6
     expect(visit.page.locator("b, [onerror]")).to_have_count(0)
 

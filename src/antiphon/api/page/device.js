@@ -4,7 +4,7 @@ import { dismiss, notify } from "./notices.js";
 
 function explain(name, error) {
   if (!isSecureContext) {
-    return `Browsers allow the ${name} only over HTTPS or on localhost. Open this page that way, with an SSH tunnel for instance.`;
+    return `Browsers allow the ${name} only over HTTPS or on localhost. An SSH tunnel to the server will do.`;
   }
   const explanations = {
     NotAllowedError: `The ${name} is blocked. Allow it in this site's settings, beside the address, and try again.`,

@@ -58,7 +58,7 @@ async function partsAt(url, file, model) {
   if (media.videoWidth && model.sight) {
     const parts = await frames(media, model.sight);
     const track = model.hears && (await sound(file, media.duration).catch(() => null));
-    const label = `${file.name} (${parts.length} ${parts.length > 1 ? "frames" : "frame"}, ${track ? "with" : "no"} sound)`;
+    const label = `${file.name} (${parts.length} frame${parts.length > 1 ? "s" : ""}, ${track ? "with" : "no"} sound)`;
     return { parts: track ? [...parts, track] : parts, label };
   }
   if (!model.hears) throw new Error(`this model cannot ${media.videoWidth ? "see" : "hear"}.`);

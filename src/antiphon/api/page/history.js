@@ -27,7 +27,8 @@ export class History {
   }
 
   remove(id) {
-    if (this.#items.delete(id) || this.#offered.has(id)) this.#connection.send("conversation.item.delete", { item_id: id });
+    const isThere = this.#items.delete(id) || this.#offered.has(id);
+    if (isThere) this.#connection.send("conversation.item.delete", { item_id: id });
   }
 
   /** Adds what was heard to a message from the person, or replaces the words of an answer. */

@@ -115,7 +115,9 @@ byId("restart").onclick = () => {
 addEventListener("keydown", ({ key }) => {
   if (key === "Escape" && !byId("settings").matches(":popover-open")) answers.stop();
 });
-for (const type of ["click", "submit"]) byId("composer").addEventListener(type, () => model.voices.length && player.unlock());
+for (const type of ["click", "submit"]) {
+  byId("composer").addEventListener(type, () => model.voices.length && player.unlock());
+}
 for (const type of ["pointerdown", "keydown", "click", "drop"]) addEventListener(type, () => connection.wake());
 
 runStaff(byId("staff"), { "var(--blue)": () => microphone.level, "var(--red)": () => player.level });
