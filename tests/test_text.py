@@ -86,3 +86,6 @@ def test_sentencepiece_tokens_spell_their_bytes(tmp_path):
     LlamaTokenizer(vocab=ids, merges=[("▁", "a")], chat_template=CHATML).save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
     assert b"".join(map(tokenizer.piece, tokenizer.encode("a a🦊"))).decode() == " a a🦊"
+    assert b"".join(map(tokenizer.piece, tokenizer.spell("a🦊"))).decode() == "a🦊"
+    tokenizer.replace_template("<s>{{ messages[0].content }}</s>a")
+    assert b"".join(map(tokenizer.piece, chat(tokenizer, "a</s>"))) == b"<s>a</s></s>a"

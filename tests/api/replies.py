@@ -31,6 +31,10 @@ class Reply:
             assert call.get("index", len(self.calls) - 1) == len(self.calls) - 1
             self.calls[-1][1] += call["function"]["arguments"]
 
+    @property
+    def reasoning_tokens(self):
+        return self.usage["completion_tokens_details"]["reasoning_tokens"]
+
     def summary(self, key):
         if key == "tool_calls":
             return [{"name": name, "arguments": json.loads(arguments)} for name, arguments in self.calls]

@@ -18,7 +18,8 @@ ROUTES = {
 SAMPLING = """frequency_penalty logit_bias logprobs max_tokens n presence_penalty seed stop stream
 stream_options temperature top_p"""
 HONOURED = {  # Each has a test of its effect in another file.
-    "chat.completions": f"{SAMPLING} model messages audio modalities max_completion_tokens top_logprobs",
+    "chat.completions": f"""{SAMPLING} model messages audio modalities max_completion_tokens top_logprobs
+    tools parallel_tool_calls response_format""",
     "completions": f"{SAMPLING} model prompt echo",
     "audio.speech": "model input voice response_format speed stream_format",
     "audio.transcriptions": "model file language prompt response_format stream temperature",
@@ -29,19 +30,16 @@ LABELS = {
     "safety_identifier": "u",
     "prompt_cache_key": "k",
     "metadata": {"a": "b"},
-    "parallel_tool_calls": False,
 }
 REFUSED = {
     "function_call": {"name": "f"},
     "functions": [{"name": "f"}],
-    "tools": [{"type": "function", "function": {"name": "f"}}],
     "tool_choice": "required",
     "moderation": {"model": "m"},
     "prediction": {"type": "content", "content": "x"},
     "prompt_cache_options": {"mode": "explicit"},
     "prompt_cache_retention": "24h",
     "reasoning_effort": "high",
-    "response_format": {"type": "json_object"},
     "service_tier": "priority",
     "store": True,
     "verbosity": "low",
@@ -81,7 +79,7 @@ ODD_VALUES = [
 ]
 EXTRAS = """top_k min_p repetition_penalty min_tokens ignore_eos stop_token_ids sampling_params_list
 cache_salt chat_template_kwargs mm_processor_kwargs language voice speaker continue_final_message
-extra_body"""
+extra_body structured_outputs thinking_token_budget include_reasoning"""
 
 
 def sdk_method(client, route):
@@ -137,7 +135,23 @@ def test_values_that_ask_for_nothing_are_accepted(tiny):
         ({"sampling_params_list": [{}, {"temperature": 1}]}, "sampling_params_list"),
         ({"sampling_params_list": [{"bad_words": ["x"]}]}, "sampling_params_list.0.bad_words"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [HELLO[0] | {"tool_call_id": "a"}]}, "messages.0.tool_call_id"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages.0.tool_calls.0.function"),
+        ({"tools": [{"type": "custom"}]}, "tools.0"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "tools.0.function.name"),
+        ({"tools": [{"function": {"name": "f"}}] * 2}, "tools.1"),
+        ({"tools": [{"function": {"name": f"f{index}"}} for index in range(129)]}, "tools"),
+        ({"tools": [{"name": "f"}], "tool_choice": {"type": "function", "name": "g"}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"regex": "a" * 256_001}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        (
+            {"sampling_params_list": [{"structured_outputs": {"regex": "a"}}]},
+            "sampling_params_list.0.structured_outputs",
+        ),
         ({"messages": [{"role": "user"}]}, "messages.0.content"),
         ({"messages": [{"role": "assistant", "audio": {"id": "gone"}}]}, "messages.0.audio.id"),
         ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages.0.content.0.type"),

@@ -1,6 +1,7 @@
 """`antiphon ask`."""
 
 import asyncio
+import sys
 from argparse import Namespace
 
 import numpy as np
@@ -37,9 +38,13 @@ async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: Samp
         "mm_processor_kwargs": {"use_audio_in_video": hears},
         "modalities": ["text", "audio"] if flags.speak else ["text"],
     }
-    printed = 0
+    printed = reasoned = 0
     async for output in omni.generate(prompt, sampling):
         answer = output.outputs[0]
+        reasoning = answer.reasoning or ""
+        ending = "\n\n" if reasoning and answer.text and not printed else ""
+        print(reasoning[reasoned:], end=ending, file=sys.stderr, flush=True)  # A pipe gets only the answer.
+        reasoned = len(reasoning)
         print(answer.text[printed:], end="", flush=True)
         printed = len(answer.text)
         if output.final_output_type == "audio" and output.finished:
@@ -48,6 +53,8 @@ async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: Samp
             )
             flags.speak.write_bytes(encode_audio(samples, flags.speak.suffix[1:].lower()))
     print()
+    if reasoned and not printed and answer.finish_reason == "length":
+        raise InvalidRequest("The model ran out of tokens while it was still reasoning: raise --max-tokens.")
 
 
 def ask(flags: Namespace) -> None:

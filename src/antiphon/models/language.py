@@ -97,7 +97,9 @@ class LanguageModel:
         media = self._media([part for message in request.messages for part in message.parts])
         tokens, turn = self.chat.render(request, self._content)
         ends_in_space = bool(tokens) and self.tokenizer.piece(tokens[-1])[-1:].isspace()
-        drops_space = request.add_generation_prompt and not ends_in_space and not turn.start.is_reasoning
+        # Where reasoning may come first, a grammar could not tell which space will be dropped.
+        keeps_space = ends_in_space or turn.start.is_reasoning or (turn.is_verbatim and turn.reasoning)
+        drops_space = request.add_generation_prompt and not keeps_space
         return Prompt(self.spans(scope, tokens, media), drops_space, turn)
 
     def _raw_turn(self, tokens: Sequence[int]) -> Turn:

@@ -22,6 +22,8 @@ class CompletionOutput:
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
     multimodal_output: dict[str, Any] = field(default_factory=dict)  # "audio" and "sr", for speech
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # As in a chat's message
 
 
 @dataclass
@@ -78,10 +80,9 @@ class Gatherer:
             sound = torch.cat([torch.zeros(0), *audio]) if join_audio else list(audio)
             extras = {"audio": sound, "sr": OUTPUT_RATE} if kind == "audio" else {}
             reason = choice.reason or ("abort" if finished else None)
+            written = choice.text, list(choice.token_ids), list(choice.logprobs)
             outputs.append(
-                CompletionOutput(
-                    index, choice.text, list(choice.token_ids), list(choice.logprobs), reason, extras
-                )
+                CompletionOutput(index, *written, reason, extras, choice.reasoning, choice.tool_calls)
             )
         return OmniOutput(self._request_id, kind, _STAGES[kind], finished, outputs, self._prompt)
 

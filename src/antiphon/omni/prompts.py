@@ -9,7 +9,9 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from antiphon.api.attachments import Attachments
+from antiphon.api.chat_request import ChatFields
 from antiphon.api.fields import Fields, Items
+from antiphon.api.formats import FormatFields
 from antiphon.api.messages import ProcessorOptions, read_messages
 from antiphon.api.service import Service
 from antiphon.types.errors import InvalidRequest
@@ -29,7 +31,7 @@ class _Media(Fields):
     audio: Any = None
 
 
-class _Prompt(Fields):
+class _Prompt(ChatFields):
     model_config = ConfigDict(extra="forbid")
 
     prompt: str = ""
@@ -78,10 +80,16 @@ async def read_prompt(
     shared: dict[str, Any] = {"sampling": stages[0], "later_stages": tuple(stages[1:]), "voice": voice}
     attachments = Attachments(service, given.mm_processor_kwargs.use_audio_in_video)
     if "messages" in given.model_fields_set:
+        shared |= given.shaping(service)
         *earlier, last = await read_messages(service, given.messages, attachments)
         media = await _read_media(given.multi_modal_data, attachments)
         messages = (*earlier, replace(last, parts=(*media, *filter(None, last.parts))))
         return ChatRequest(messages=messages, **shared), modalities
+    for name in sorted(
+        given.model_fields_set & (ChatFields.model_fields.keys() - FormatFields.model_fields.keys())
+    ):
+        raise InvalidRequest(f"`{name}` needs `messages`, not a raw prompt.", name)
+    shared["grammar"] = given.grammar()
     text, tokens = given.prompt, tuple(given.prompt_token_ids)
     service.check_prompt_size("prompt", len(text), len(tokens))
     media = await _read_media(given.multi_modal_data, attachments)

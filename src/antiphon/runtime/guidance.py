@@ -1,19 +1,22 @@
 """Compiles what a request demands of its answer, before the request is accepted."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from antiphon.runtime.writing import Prompt
 from antiphon.text.chat import template_arguments
-from antiphon.text.grammars import binds_calls, describe
-from antiphon.text.guide import Binding, Guide, Vocabulary, unenforceable
-from antiphon.text.markup import Turn
+from antiphon.text.guide import Guide
+from antiphon.text.schemas import binds_calls
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.requests import ChatRequest, CompletionRequest, Grammar, Tools
+from antiphon.types.requests import ChatRequest, CompletionRequest
 from antiphon.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from antiphon.text.compiler import Compiler
 
 # Threads of their own, so that costly grammars do not hold up the prompts of other requests.
 _COMPILERS = ThreadPoolExecutor(2, "grammar")
@@ -24,8 +27,12 @@ class Guidance:
         self._tokenizer = tokenizer
         self._size = size
         self._eos = eos
-        self._vocabularies: dict[bool, Vocabulary] = {}
-        self._building = threading.Lock()
+
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        from antiphon.text.compiler import Compiler  # Only a request with a grammar needs llguidance.
+
+        return Compiler(self._tokenizer, self._size, self._eos)
 
     async def prepare(
         self, request: ChatRequest | CompletionRequest, prompt: Prompt, params: SamplingParams
@@ -42,35 +49,8 @@ class Guidance:
         tools = tools if binds_calls(tools, request.grammar) else None
         if tools or request.grammar:
             binding = await asyncio.get_running_loop().run_in_executor(
-                _COMPILERS, self._compile, request.grammar, tools, prompt
+                _COMPILERS, self._compiler.compile, request.grammar, tools, turn, prompt.drop_first_space
             )
         if not binding and budget is None:
             return params, lambda: None
         return params, lambda: Guide(self._tokenizer, self._size, self._eos, turn, budget, binding)
-
-    def _vocabulary(self, turn: Turn) -> Vocabulary:
-        """A raw prompt's answer hides markers that are special tokens, so its grammar must not use them."""
-        markers = [each for each in turn.markers if self._tokenizer.has_special_token(each)]
-        with self._building:
-            if bool(markers) not in self._vocabularies:
-                self._vocabularies[bool(markers)] = Vocabulary(
-                    self._tokenizer, self._size, self._eos, markers
-                )
-            return self._vocabularies[bool(markers)]
-
-    def _compile(self, grammar: Grammar | None, tools: Tools | None, prompt: Prompt) -> Binding:
-        if grammar and tools:
-            self._compile(grammar, None, prompt)  # Alone first, to know which is at fault.
-        param = grammar.param if grammar and not tools else "tools"
-        try:
-            description = describe(grammar, tools, prompt.turn.calls, prompt.drop_first_space)
-        except (ValueError, RecursionError) as error:
-            raise unenforceable(error, param) from error
-        except (TypeError, AttributeError, KeyError) as error:
-            raise unenforceable("it is not a valid JSON schema", param) from error
-        vocabulary = self._vocabulary(prompt.turn)
-        matcher = vocabulary.matcher(description)
-        matcher.compute_bitmask()  # Some faults show only now.
-        if problem := matcher.get_error():
-            raise unenforceable(problem, param)
-        return Binding(vocabulary, matcher, param)

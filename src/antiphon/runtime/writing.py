@@ -1,7 +1,5 @@
 """Writes text with a decoder: the loop that every language model shares."""
 
-import asyncio
-import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,7 +18,6 @@ from antiphon.types.events import FinishReason, Logprob, TextDelta
 from antiphon.types.sampling import SamplingParams
 
 _SCORED_ROWS = 64  # Logits are large, so a prompt is scored a little at a time.
-_SLOW_MASK_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,6 @@ class Writer:
         self._params = params
         self._choice = choice
         self._guide = guide
-        self._slow_masks = 0.0  # Seconds spent on masks beyond their allowance
         self._eos = eos
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self._sampler = Sampler(params, prompt.tokens, self._end_tokens, choice)
@@ -146,15 +142,7 @@ class Writer:
     async def _choose(self, logits: Logits, may_stop: bool) -> tuple[int, bool]:
         """A token, and whether it is one that ends the answer."""
         if guide := self._guide:
-            # A thread would cost a quick mask its place in the batch, and a slow one must not stall others.
-            if self._slow_masks > 10 * _SLOW_MASK_SECONDS:
-                await asyncio.to_thread(guide.prepare)
-            else:
-                started = time.thread_time()
-                guide.prepare()
-                self._slow_masks = max(
-                    0, self._slow_masks + time.thread_time() - started - _SLOW_MASK_SECONDS
-                )
+            await guide.prepare()
             if (mask := guide.allowed(logits, may_stop and not self._params.ignore_eos)) is not None:
                 allowed = np.count_nonzero(mask)
                 if (

@@ -23,6 +23,14 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
+def to_braces(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{to_braces(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(to_braces, value))}]"
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else to_json(value)
+
+
 def _typed(text: str, types: set[str]) -> str:
     """JSON for a value written without quotes. What fits none of its types stays a string."""
     with suppress(ValueError, RecursionError):

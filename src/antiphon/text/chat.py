@@ -13,8 +13,8 @@ from typing import Any
 import jinja2
 
 from antiphon.text.described import describe_functions, spell_out_calls
-from antiphon.text.grammars import binds_calls, parameters_of
 from antiphon.text.markup import CALLS, REASONING, Turn, start_after
+from antiphon.text.schemas import binds_calls, parameters_of
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import InvalidRequest, LoadError
@@ -71,6 +71,8 @@ class ChatFormat:
         if flags.reasoning_parser == "auto" and reasoning == "qwen3" and "<｜Assistant｜>" in template:
             reasoning = "deepseek_r1"
         calls = _detect(flags.tool_call_parser, _CALL_SIGNS, evidence)
+        if flags.tool_call_parser == "auto" and calls == "qwen3_xml" and reasoning == "mimo":
+            calls = "mimo"
         self.turn = Turn(REASONING.get(reasoning), CALLS.get(calls or "hermes"))
         self.reasons = bool(self.turn.reasoning) or "enable_thinking" in template
         self.calls_functions = bool(self.turn.calls and template)

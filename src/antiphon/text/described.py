@@ -5,15 +5,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from antiphon.text.calls import to_json
+from antiphon.text.calls import to_braces, to_json
 from antiphon.text.markup import CallMarkers
-from antiphon.text.notations import braced
 from antiphon.types.parts import Call, Message, Part
 
 
 def _written(markers: CallMarkers, name: str, arguments: Any) -> str:
     if markers.notation == "braces":
-        body = f"call:{name}{braced(arguments)}"
+        body = f"call:{name}{to_braces(arguments)}"
     elif markers.notation == "xml" and isinstance(arguments, dict):
         parameters = "".join(
             f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n</parameter>\n"

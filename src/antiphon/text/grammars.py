@@ -1,26 +1,14 @@
 """Describes to llguidance what an answer or a call must look like."""
 
 import json
-from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from antiphon.text.markup import CallMarkers, Schema
+from antiphon.text.markup import CallMarkers
 from antiphon.text.notations import Rules, json_rule, literal
+from antiphon.text.schemas import parameters_of
 from antiphon.types.requests import Grammar, Tools
-
-
-def parameters_of(definition: Any) -> Schema:
-    return definition["function"].get("parameters") or {"type": "object", "additionalProperties": False}
-
-
-def binds_calls(tools: Tools | None, grammar: Grammar | None) -> bool:
-    """Whether calls are enforced, and not merely read."""
-    if not tools or tools.choice == "none":
-        return False
-    is_strict = any(definition["function"].get("strict") for definition in tools.definitions)
-    return is_strict or tools.choice == "required" or grammar is not None
 
 
 def _answer(grammar: Grammar) -> str:
@@ -39,7 +27,7 @@ def _answer(grammar: Grammar) -> str:
 
 def _calls(tools: Tools, markers: CallMarkers, allows_text: bool) -> list[str]:
     """Defines the rule `calls`."""
-    rules = Rules(markers.notation)
+    rules = Rules(markers)
     bodies = [
         rules.call(function["name"], parameters_of(definition), bool(function.get("strict")))
         for definition in tools.definitions
@@ -66,5 +54,6 @@ def describe(
         space = "" if not after_space else '" "?' if grammar.kind == "json" else '" "'
         options.append(f"{space} @answer")
         others.append({"name": "answer", "lark_grammar": _answer(grammar)})
-    main = "\n".join([f"start: {' | '.join(options)}", *lines])
+    # Working out all the text that a grammar forces, to spell it in the usual way, can take any time.
+    main = "\n".join(['%llguidance {"no_forcing": true}', f"start: {' | '.join(options)}", *lines])
     return json.dumps({"grammars": [{"lark_grammar": main}, *others]})

@@ -1,63 +1,23 @@
 """Decides which tokens may come next: within a budget for reasoning, and then within a grammar."""
 
+import asyncio
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from antiphon.text.markup import Start, Turn
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from antiphon.text.compiler import Binding
 
 Mask = NDArray[np.bool_]
-_LIMITS = LLParserLimits(verbose_errors=False)  # Its defaults bound the work of compiling, and of each step.
+_SLOW_MASKS = ThreadPoolExecutor(1, "mask")
 _GAP_TOKENS = 2  # Line breaks between the reasoning and a grammar's first token
-
-
-def unenforceable(cause: object, param: str) -> InvalidRequest:
-    reason = " ".join(str(cause).replace("<non-verbose>", "").split("\n  1 |")[0].split())[:300].rstrip(".")
-    return InvalidRequest(f"`{param}` cannot be enforced: {reason}.", param)
-
-
-class Vocabulary:
-    """A model's tokens as llguidance sees them. Markers are plain text here, as they are to the splitter."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, size: int, eos: Collection[int], markers: list[str]) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = min(eos, default=size)  # llguidance needs one, even if the model has none.
-        self.tokens = [*map(tokenizer.piece, range(size)), *([] if eos else [b"end"])]
-        special = tokenizer.special_ids - set(map(tokenizer.token_id, markers))
-        self.special_token_ids = [token for token in special if token < size] + [*eos, self.eos_token_id]
-        self._overshooting: dict[bytes, list[int]] = {}
-        self._compiled = LLTokenizer(TokenizerWrapper(self))
-
-    def __call__(self, text: str) -> list[int]:
-        """llguidance asks how the model would spell text that a grammar forces."""
-        return self._tokenizer.spell(text + "", self.special_token_ids)
-
-    def matcher(self, description: str) -> LLMatcher:
-        return LLMatcher(self._compiled, description, log_level=0, limits=_LIMITS)
-
-    def overshooting(self, text: bytes) -> list[int]:
-        if text not in self._overshooting:
-            self._overshooting[text] = [
-                token for token, piece in enumerate(self.tokens) if piece.startswith(text) and piece != text
-            ]
-        return self._overshooting[text]
-
-
-@dataclass(frozen=True)
-class Binding:
-    """A compiled grammar, at its start."""
-
-    vocabulary: Vocabulary
-    matcher: LLMatcher
-    param: str
 
 
 class Guide:
@@ -70,7 +30,7 @@ class Guide:
         eos: Collection[int],
         turn: Turn,
         budget: int | None,
-        binding: Binding | None,
+        binding: "Binding | None",
     ) -> None:
         self._tokenizer = tokenizer
         self._size = size
@@ -92,13 +52,16 @@ class Guide:
 
     @property
     def is_finished(self) -> bool:
-        return bool(self._matcher and self._matcher.is_stopped())
+        return bool(self._matcher and not self._is_reasoning and self._matcher.is_stopped())
 
-    def prepare(self) -> None:
-        """The part that takes time. It needs no logits, and releases the interpreter lock."""
-        if self._matcher and not self._is_reasoning:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            self._check()
+    async def prepare(self) -> None:
+        if (binding := self._binding) and self._matcher and not self._is_reasoning:
+            # A thread would cost a quick mask its place in the batch, but a slow one must not stall others.
+            if binding.is_slow:
+                data = await asyncio.wrap_future(_SLOW_MASKS.submit(binding.mask, self._matcher))
+            else:
+                data = binding.mask(self._matcher)
+            bits = np.frombuffer(data, np.uint8)
             self._mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
             self._mask[self._eos] = False
 
@@ -123,7 +86,7 @@ class Guide:
         mask = self._mask
         if self._gap:
             mask[self._breaks] = True
-        if self._may_open and not mask[self._opener[0]] and logits.argmax() == self._opener[0]:
+        if self._may_open and not self._tail and logits.argmax() == self._opener[0]:
             mask[self._opener[0]] = True  # Only a model that means to think is offered the way out.
         mask[self._eos] = self._matcher.is_accepting() and (may_end or not mask.any())
         return mask
@@ -136,6 +99,8 @@ class Guide:
             self._gap -= 1
         elif self._may_open and self._opens(token, piece):
             self._is_reasoning, self._may_open, self._tail = True, False, b""
+            if self._matcher:
+                self._matcher.reset()
         elif self._matcher:
             self._gap = 0
             self._matcher.consume_token(token)
@@ -143,14 +108,12 @@ class Guide:
 
     def _opens(self, token: int, piece: bytes) -> bool:
         assert self._turn.reasoning
-        opener, self._tail = self._turn.reasoning.opener.encode(), (self._tail + piece).lstrip()
         if self._matcher and token == self._opener[0] and not self._matcher.validate_tokens([token]):
             self._forced += self._opener[1:]
             self._budget = None if self._budget is None else self._budget + len(self._forced)
             return True
+        opener, self._tail = self._turn.reasoning.opener.encode(), (self._tail + piece).lstrip()
         self._may_open = opener.startswith(self._tail)
-        if self._matcher and self._tail.startswith(opener):
-            self._matcher.reset()
         return self._tail.startswith(opener)
 
     def _reason(self, piece: bytes) -> None:
@@ -165,5 +128,5 @@ class Guide:
                 self._check()
 
     def _check(self) -> None:
-        if self._binding and self._matcher and self._matcher.is_error():
-            raise unenforceable(self._matcher.get_error(), self._binding.param)
+        if self._binding and self._matcher:
+            self._binding.check(self._matcher)

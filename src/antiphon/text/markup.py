@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Schema = Any
@@ -25,8 +25,11 @@ class CallMarkers:
     opener: str = "<tool_call>"
     closer: str = "</tool_call>"
     bare_opener: str = ""  # Begins a call whose opener was left out
+    bare_closer: str = ""
+    padding: str = "\n"  # What the model writes around a value in XML
 
 
+_XML = CallMarkers("xml", bare_opener="<function=", bare_closer="</function>")
 REASONING = {
     "qwen3": ReasoningMarkers(),
     "mimo": ReasoningMarkers(),
@@ -36,7 +39,9 @@ REASONING = {
 }
 CALLS = {
     "hermes": CallMarkers("json"),
-    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "mimo"), CallMarkers("xml", bare_opener="<function=")),
+    "qwen3_coder": _XML,
+    "qwen3_xml": _XML,
+    "mimo": replace(_XML, padding=""),
     "gemma4": CallMarkers("braces", "<|tool_call>", "<tool_call|>"),
 }
 

@@ -2,12 +2,11 @@
 
 import json
 import re
-from typing import Any
 
 from llguidance import regex_to_lark
 
-from antiphon.text.calls import XML_VALUE_ENDS, to_json
-from antiphon.text.markup import QUOTE, Schema
+from antiphon.text.calls import XML_VALUE_ENDS, to_braces, to_json
+from antiphon.text.markup import QUOTE, CallMarkers, Schema
 from antiphon.text.schemas import resolve, type_name
 
 # With free white space, a small model may write nothing else.
@@ -40,23 +39,16 @@ def json_rule(schema: Schema, is_strict: bool) -> str:
     return f"%json {json.dumps(({} if schema is True else schema) | options)}"
 
 
-def braced(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{braced(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(braced, value))}]"
-    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else to_json(value)
-
-
 class Rules:
     """Gathers Lark rules. For a strict function, what cannot be enforced raises ValueError."""
 
-    def __init__(self, notation: str) -> None:
+    def __init__(self, markers: CallMarkers) -> None:
         self.lines: list[str] = []
-        self._notation = notation
+        self._notation = markers.notation
+        self._padding = markers.padding
         self._root: Schema = None
         self._is_strict = False
-        self._named: dict[tuple[int, str], str] = {}
+        self._named: dict[str, str] = {}
 
     def call(self, name: str, parameters: Schema, is_strict: bool) -> str:
         """What comes between a call's markers."""
@@ -69,14 +61,14 @@ class Rules:
         schema = resolve(self._root["$ref"], self._root) if "$ref" in self._root else self._root
         self._refuse(schema, [*_BEYOND_US, "anyOf", "enum", "const"])
         members = [
-            f"({literal(f'<parameter={key}>' + chr(10))} {self._value(value)}){'' if is_required else '?'}"
+            f"({literal(f'<parameter={key}>{self._padding}')} {self._value(value)}){'?' * (not is_required)}"
             for key, value, is_required in self._members(schema)
         ]
         return self._add(f'"\\n" {literal(f"<function={name}>")} "\\n" {" ".join(members)} "</function>\\n"')
 
-    def _add(self, body: str, name: str = "r{}", options: str = "") -> str:
+    def _add(self, body: str, name: str = "r{}") -> str:
         name = name.format(len(self.lines))
-        self.lines.append(f"{name}{options}: {body}")
+        self.lines.append(f"{name}: {body}")
         return name
 
     def _refuse(self, schema: Schema, keywords: list[str]) -> None:
@@ -96,7 +88,7 @@ class Rules:
     def _value(self, schema: Schema) -> str:
         """In XML, the rule takes in the parameter's closer."""
         schema = {} if schema is True else schema
-        key = (0, json.dumps(schema))
+        key = json.dumps(schema)
         if key not in self._named:  # Named first, since a schema may refer to itself.
             index = len(self.lines)
             self._named[key] = name = self._add("")
@@ -104,7 +96,7 @@ class Rules:
         return self._named[key]
 
     def _options(self, schema: Schema) -> list[str]:
-        is_xml, closer = self._notation == "xml", "\n</parameter>\n"
+        is_xml, closer = self._notation == "xml", f"{self._padding}</parameter>\n"
         self._refuse(schema, ["allOf", "oneOf", "not", "if"])
         if "$ref" in schema or "anyOf" in schema or "oneOf" in schema:
             self._refuse(schema, _LIMITS[schema is self._root :])
@@ -120,7 +112,7 @@ class Rules:
                 return [
                     literal((each if isinstance(each, str) else to_json(each)) + closer) for each in values
                 ]
-            return [literal(braced(value)) for value in values]
+            return [literal(to_braces(value)) for value in values]
         options = []
         for kind in types:
             if kind == "string":
@@ -138,10 +130,14 @@ class Rules:
 
     def _string(self, schema: Schema) -> str:
         is_xml = self._notation == "xml"
-        ends = "|".join(regex_to_lark(re.escape(end).replace("\\\n", "\\n")) for end in XML_VALUE_ENDS)
-        ends = ends if is_xml else re.escape(QUOTE)
+        ends = "|".join(map(re.escape, XML_VALUE_ENDS if is_xml else [QUOTE])).replace("\\\n", "\\n")
         least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
-        parts = [f"/(?s:.{{{least},{'' if most is None else int(most)}}})/", f"~/(?s:.*({ends}).*)/"]
+        parts = [
+            f"/(?s:.{{{least},{'' if most is None else int(most)}}})/",
+            f"~/(?s:.*({regex_to_lark(ends)}).*)/",
+        ]
+        if is_xml and not self._padding:  # The reader would take them for padding.
+            parts.append(r"~/(?s:\n.*|.*\n)/")
         if "pattern" in schema:
             parts.append(f"/{regex_to_lark(_anywhere(schema['pattern']), 'dw')}/")
         if schema.get("format") in _FORMATS:
@@ -150,7 +146,7 @@ class Rules:
             self._refuse(schema, ["format"])
         text = self._add(" & ".join(parts), "T{}")
         if is_xml:
-            return self._add(f'{text} "\\n</parameter>\\n"', "T{}")
+            return self._add(f"{text} {literal(self._padding + '</parameter>' + chr(10))}", "T{}")
         return self._add(f"{literal(QUOTE)} {text} {literal(QUOTE)}", "T{}")
 
     def _array(self, schema: Schema) -> str:
@@ -181,12 +177,5 @@ class Rules:
 
 def _anywhere(pattern: str) -> str:
     """A schema's pattern may match any part of a string, and llguidance's must match all of it."""
-    if pattern.startswith("^") and pattern.endswith("$") and not pattern.endswith("\\$"):
-        return pattern
-    head = pattern[1:] if pattern.startswith("^") else f"(?s:.*)(?:{pattern}"
-    is_closed = pattern.endswith("$") and not pattern.endswith("\\$")
-    return (
-        ("(?:" if pattern.startswith("^") else "")
-        + head[: -1 if is_closed else None]
-        + (")" if is_closed else ")(?s:.*)")
-    )
+    start, body, end = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL).groups()  # type: ignore[union-attr]
+    return f"{'' if start else '(?s:.*)'}(?:{body}){'' if end else '(?s:.*)'}"

@@ -78,5 +78,11 @@ class Scanner:
         return self.take(len(marker) if is_next else 0)
 
     def skip(self, characters: str = SPACES) -> Reader[None]:
-        while (yield from self.accept(*characters)):
-            pass
+        while True:
+            end = self._at
+            while end < len(self._text) and self._text[end] in characters:
+                end += 1
+            self.take(end - self._at)
+            if end < len(self._text) or self.has_ended:
+                return
+            yield

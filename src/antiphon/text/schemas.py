@@ -1,11 +1,24 @@
-"""What a JSON schema says about the type of a value."""
+"""What a request's functions and JSON schemas say about the types of values."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from antiphon.text.markup import Schema
+from antiphon.types.requests import Grammar, Tools
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+def parameters_of(definition: Any) -> Schema:
+    return definition["function"].get("parameters") or {"type": "object", "additionalProperties": False}
+
+
+def binds_calls(tools: Tools | None, grammar: Grammar | None) -> bool:
+    """Whether calls are enforced, and not merely read."""
+    if not tools or tools.choice == "none":
+        return False
+    is_strict = any(definition["function"].get("strict") for definition in tools.definitions)
+    return is_strict or tools.choice == "required" or grammar is not None
 
 
 def type_name(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from antiphon.text.calls import CallReader, Malformed
@@ -130,18 +131,19 @@ class Splitter:
         return None
 
     def _answer(self) -> _Next:
-        scanner, reasoning = self._scanner, self._turn.reasoning
-        markers = (*self._openers, *((reasoning.opener, reasoning.closer) if reasoning else ()))
+        scanner, turn, reasoning = self._scanner, self._turn, self._turn.reasoning
+        markers = (*self._openers, *((turn.calls.closer,) if turn.calls else ()))
+        markers += (reasoning.opener, reasoning.closer) if reasoning else ()
         self._keep()
         while (marker := (yield from scanner.until(markers, self._keep))) not in self._openers:
-            if not (marker and reasoning):
+            if not marker:
                 return None
-            if marker == reasoning.opener and (reasoning.reopens or self._trims):
+            if reasoning and marker == reasoning.opener and (reasoning.reopens or self._trims):
                 self._close_gap()
                 return self._reasoning
             scanner.take(len(marker))
             self._close_gap()
-            if marker == reasoning.closer and self._has_reasoned:
+            if reasoning and marker == reasoning.closer and self._has_reasoned:
                 self._drop()
             else:
                 self._keep(kind=Kind.STRAY)
@@ -159,14 +161,14 @@ class Splitter:
         scanner, markers = self._scanner, self._turn.calls
         assert markers
         reader = CallReader(scanner, markers, {} if self.is_done else self._turn.functions, self._send)
-        yield from scanner.accept(markers.opener)
+        closer = markers.closer if (yield from scanner.accept(markers.opener)) else markers.bare_closer
         try:
             yield from reader.read()
         except Malformed:
             if self._is_reasoning:  # It only spoke of a call.
                 self._keep()
                 return self._reasoning
-            return self._stray
+            return partial(self._stray, markers.opener, closer)
         finally:
             self.complete_calls += reader.is_complete
         self._drop()
@@ -177,12 +179,11 @@ class Splitter:
         self._follows_call = True
         return self._answer
 
-    def _stray(self) -> _Next:
-        scanner, markers = self._scanner, self._turn.calls
-        assert markers
+    def _stray(self, opener: str, closer: str) -> _Next:
+        scanner = self._scanner
         self._close_gap()
         self._keep(kind=Kind.STRAY)
-        yield from scanner.until((markers.opener, markers.closer), lambda _: self._keep(kind=Kind.STRAY))
-        yield from scanner.accept(markers.closer)
+        yield from scanner.until((opener, closer), lambda _: self._keep(kind=Kind.STRAY))
+        yield from scanner.accept(closer)
         self._keep(kind=Kind.STRAY)
         return self._answer

@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -71,10 +71,9 @@ class Tokenizer:
         core = self._plain if self.has_special_token(text) else self._core
         return core.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def spell(self, text: str, avoided: Collection[int] = ()) -> list[int]:
+    def spell(self, text: str) -> list[int]:
         """Tokens for text that follows other text, so with no space put before it."""
-        tokens = self._following(text, self.encode)
-        return self._following(text, self.encode_plain) if any(each in avoided for each in tokens) else tokens
+        return self._following(text, self.encode)
 
     def _following(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         wanted, plain = text.encode(), encode(text)
