@@ -38,7 +38,7 @@ def published():
 
     def download(name):
         try:
-            return Source(name, ("llama", "idefics3", "whisper")).download()
+            return Source(name).download()
         except LoadError as error:
             _missing(f"needs a model from Hugging Face: {error}")
 

@@ -17,7 +17,7 @@ from antiphon.nn.llama import load_decoder
 
 @cache
 def weights_of(folder, backend):
-    config = Source(str(folder), ["llama"]).config
+    config = Source(str(folder)).config
     return load_decoder(Checkpoint(Files(weight_files(folder)), backend), "model", config, 512)
 
 

@@ -4,7 +4,7 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -43,8 +43,6 @@ class Tape:
 
         def note_kernel(*args, **kwargs):
             launches.append(partial(launch_kernel, *args, **kwargs))
-            with _disable_current_modes():
-                launches[-1]()
 
         run()
         with patch.object(InterpretedFunction, "run", note_kernel), _Recording(launches):

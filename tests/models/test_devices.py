@@ -35,15 +35,15 @@ def test_the_decoder_keeps_to_its_device(tiny_llama, quantized):
 
 
 def test_the_encoders_keep_to_their_device(published):
-    def load(name, kind):
+    def load(name):
         folder = published(name)
         return Checkpoint(Files(weight_files(folder)), TorchBackend(META, torch.bfloat16)), Source(
-            str(folder), [kind]
+            str(folder)
         ).config
 
-    checkpoint, config = load("openai/whisper-base", "whisper")
+    checkpoint, config = load("openai/whisper-base")
     heard = WhisperEncoder(checkpoint / "model.encoder", config)(LogMel(80)(np.zeros(16_000, np.float32)))
-    checkpoint, config = load("HuggingFaceTB/SmolVLM-500M-Instruct", "idefics3")
+    checkpoint, config = load("HuggingFaceTB/SmolVLM-500M-Instruct")
     seen = Siglip(checkpoint / "model.vision_model", config.vision_config)(torch.zeros(512, 512, 3))
     assert [(rows.device, rows.shape) for rows in (heard, seen)] == [(META, (50, 512)), (META, (1024, 768))]
 

@@ -13,14 +13,24 @@ from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
 from tests.models.served import Served
 
+OURS = {"model_impl": "antiphon"}
+
 
 @pytest.mark.parametrize(
     ("changes", "flags", "complaint"),
     [
-        ({"model_type": "mamba"}, {}, "mamba model, which is not supported"),
+        ({"model_type": "mamba"}, OURS, "mamba model, which is not supported"),
+        ({"model_type": "needs_its_own_code"}, {}, "needs_its_own_code model, which is not supported"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, {}, "bert model, which is not"),
+        ({"model_type": "bart"}, {}, "bart model, which is not supported"),
+        ({"intermediate_size": 10**11}, {"model_impl": "transformers"}, "does not fit"),
         ({"quantization_config": {"bits": 4}}, {}, "already quantised"),
-        ({"hidden_act": "relu"}, {}, "relu activation"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "dynamic RoPE"),
+        ({"hidden_act": "relu"}, OURS, "relu activation"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            OURS,
+            "dynamic RoPE",
+        ),
         ({"intermediate_size": 10**11}, {}, "does not fit: it needs .* GB"),
         ({}, {"max_model_len": 513}, "over the 512 positions"),
         ({}, {"max_model_len": 512, "kv_cache_memory_bytes": 999}, "lower --max-model-len"),

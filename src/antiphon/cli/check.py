@@ -12,7 +12,7 @@ from antiphon.check.replies import ask, first_model
 from antiphon.check.report import Report, printable, say
 from antiphon.check.verdict import judge
 from antiphon.models.hub import Source
-from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.errors import AntiphonError, InvalidRequest, LoadError
 
 _REFUSALS = (400, 415, 422)
 
@@ -34,7 +34,9 @@ async def _run(flags: Namespace) -> None:
         raise InvalidRequest(f"{flags.output} is not a folder.")
     async with _connect(flags) as client:
         model = flags.model or await first_model(client)
-        whisper = Source(flags.asr_model, ("whisper",)).download()
+        if (source := Source(flags.asr_model)).kind != "whisper":
+            raise LoadError(f"--asr-model must be a Whisper checkpoint, not a {source.kind} model.")
+        whisper = source.download()
         say(f"Asking {model} at {flags.base_url}")
         answered = [(case, await ask(client, model, flags.voice, case)) for case in all_cases()]
     say(f"Listening with {flags.asr_model}")

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from antiphon.types.errors import LoadError
 
@@ -27,14 +27,19 @@ def explaining(failure: str) -> Iterator[None]:
         raise LoadError(f"{failure} ({cause}).") from error
 
 
+def _unwrap_float(fields: dict[str, Any]) -> Any:
+    """transformers saves an infinity as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if "__float__" in fields else fields
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A checkpoint's optional settings file."""
     with explaining(f"{path} is not valid JSON"):
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        return json.loads(path.read_bytes(), object_hook=_unwrap_float) if path.exists() else {}
 
 
 class Source:
-    def __init__(self, name: str, supported: Collection[str]) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
         self._folder = Path(name).expanduser()
         self._is_local = self._folder.is_dir()
@@ -46,16 +51,15 @@ class Source:
             raise LoadError(f"The folder {name} holds no config.json.")
         settings = read_json(path)
         self.kind: str = settings.pop("model_type", "unknown")
-        if self.kind not in supported:
-            raise LoadError(
-                f"{name} is a {self.kind} model, which is not supported here (only {', '.join(supported)})."
-            )
         if settings.get("quantization_config"):
             raise LoadError(
                 f"{name} is already quantised, which is not supported: use the original checkpoint."
             )
         with explaining(f"The config.json of {name} is not valid"):
-            self.config = AutoConfig.for_model(self.kind, **settings)
+            # None if only the checkpoint's own code, which is never run, knows this kind
+            self.config: Any = (
+                AutoConfig.for_model(self.kind, **settings) if self.kind in CONFIG_MAPPING else None
+            )
 
     def download(self, weights: bool = True) -> Path:
         if self._is_local:

@@ -1,6 +1,7 @@
 """From a configuration to a model that is ready to serve. The only place that knows every family."""
 
 import logging
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ from antiphon.engine.engine import Engine
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.models import hardware, sizing
+from antiphon.models.borrowed import model as borrowed
 from antiphon.models.cascade.pipeline import Cascade
 from antiphon.models.dummy import RandomTensors
 from antiphon.models.hub import Source, explaining, weight_files
@@ -20,6 +22,7 @@ from antiphon.models.qwen3_omni import model as qwen3_omni
 from antiphon.models.roles import Materials
 from antiphon.models.smolvlm import model as smolvlm
 from antiphon.models.whisper import model as whisper
+from antiphon.nn import llama
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.runtime.host import Model
 from antiphon.text.tokenizer import Tokenizer
@@ -47,21 +50,45 @@ def _choose_part(config: EngineConfig, role: str) -> str | None:
     return None if name == "none" else name
 
 
-def _find_sources(config: EngineConfig) -> dict[str, Source]:
-    names = {role: name for role in PARTS if (name := _choose_part(config, role))}
-    sources = {role: Source(name, FAMILIES[role].KINDS) for role, name in names.items()}
-    if config.model:
-        roles = {kind: role for role, family in FAMILIES.items() for kind in family.KINDS}
-        source = Source(config.model, roles)
-        if sources.setdefault(roles[source.kind], source) is not source:
-            raise LoadError(
-                f"{config.model} already fills the place of --{roles[source.kind].replace('_', '-')}."
-            )
-    return sources
+def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tuple[str, ModuleType]:
+    """Which of these roles the checkpoint fills, and the code that runs it."""
+    role = next((role for role in roles if source.kind in FAMILIES[role].KINDS), None)
+    if role not in (None, "text_model"):
+        return role, FAMILIES[role]
+    lack = llama.unsupported_feature(source.config) if role else f"the {source.kind} architecture"
+    if role and flags.model_impl != "transformers" and (not lack or flags.model_impl == "antiphon"):
+        return role, llm
+    if "text_model" in roles and flags.model_impl != "antiphon" and borrowed.can_run(source.config):
+        reason = f"our decoder lacks {lack}" if lack else "--model-impl asks for it"
+        logger.info("%s runs on transformers, unquantised and unbatched: %s", source.name, reason)
+        return "text_model", borrowed
+    kinds = [kind for role in roles for kind in FAMILIES[role].KINDS]
+    others = "text_model" in roles and flags.model_impl != "antiphon"
+    raise LoadError(
+        f"{source.name} is a {source.kind} model, which is not supported here (only {', '.join(kinds)}"
+        f"{', and the causal language models of transformers' if others else ''})."
+    )
+
+
+def _find_parts(config: EngineConfig) -> dict[str, tuple[Source, ModuleType]]:
+    asked = [(name, [role]) for role in PARTS if (name := _choose_part(config, role))]
+    parts: dict[str, tuple[Source, ModuleType]] = {}
+    for name, roles in asked + ([(config.model, list(FAMILIES))] if config.model else []):
+        source = Source(name)
+        role, family = _family(source, roles, config)
+        if role in parts:
+            raise LoadError(f"{name} already fills the place of --{role.replace('_', '-')}.")
+        parts[role] = source, family
+    return parts
 
 
 def _load_part(
-    role: str, source: Source, size: sizing.Size, backend: Backend, engine: Engine, flags: EngineConfig
+    source: Source,
+    family: ModuleType,
+    size: sizing.Size,
+    backend: Backend,
+    engine: Engine,
+    flags: EngineConfig,
 ) -> Any:
     is_dummy = flags.load_format == "dummy"
     folder = source.download(weights=not is_dummy)
@@ -74,7 +101,7 @@ def _load_part(
         checkpoint = Checkpoint(
             RandomTensors(source.config, backend) if is_dummy else Files(paths, bar.update), backend
         )
-        return FAMILIES[role].load(
+        return family.load(
             Materials(
                 source.name,
                 folder,
@@ -91,8 +118,8 @@ def _load_part(
 
 def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     transformers.logging.set_verbosity_error()
-    name, sources, threads = config.model or DEFAULT_NAME, _find_sources(config), hardware.compute_threads()
-    footprints = [FAMILIES[role].footprint(source.config) for role, source in sources.items()]
+    name, sources, threads = config.model or DEFAULT_NAME, _find_parts(config), hardware.compute_threads()
+    footprints = [family.footprint(source.config) for source, family in sources.values()]
     voice, catalogue = _choose_part(config, "tts_voice"), None
     if "whole" in sources and (voice or len(sources) > 1):
         raise LoadError(f"{name} has its own senses and voice, and takes no other parts.")
@@ -111,8 +138,8 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
         config.max_num_seqs, _CHUNK_ROWS[backend.device.type], sizing.CPU_CACHE_BYTES if is_frugal else None
     )
     parts = {
-        role: _load_part(role, source, size, backend, engine, config)
-        for (role, source), size in zip(sources.items(), sizes, strict=True)
+        role: _load_part(source, family, size, backend, engine, config)
+        for (role, (source, family)), size in zip(sources.items(), sizes, strict=True)
     }
     engine.allocate()
     if not config.model and not config.vision_model:

@@ -25,6 +25,7 @@ class Footprint:
     cache_values_per_token: int
     positions: int
     fixed_cache_tokens: int = 0  # If 0, the cache is sized to the context length and the free memory.
+    unquantised_parameters: int = 0
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def plan(
     fixed = _WORKING_BYTES + sum(
         each.multiplied_parameters * weight_bytes
         + each.embedding_parameters * 2
+        + each.unquantised_parameters * backend.dtype.itemsize
         + cache_bytes(each, each.fixed_cache_tokens)
         for each in footprints
     )
