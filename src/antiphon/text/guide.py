@@ -114,6 +114,8 @@ class Guide:
             return True
         opener, self._tail = self._turn.reasoning.opener.encode(), (self._tail + piece).lstrip()
         self._may_open = opener.startswith(self._tail)
+        if self._budget and self._tail.startswith(opener) and self._tail != opener:
+            self._budget -= 1  # This token has begun the reasoning too.
         return self._tail.startswith(opener)
 
     def _reason(self, piece: bytes) -> None:
