@@ -40,6 +40,7 @@ class Tokenizer:
         self._special = re.compile("(" + ("|".join(map(re.escape, specials)) or "(?!)") + ")")
         self._is_byte_level = bool(self._core.decoder) and b"ByteLevel" in self._core.decoder.__getstate__()
         self._mark = secrets.token_hex(8)  # Stands around special tokens that were only typed
+        self._trust = secrets.token_hex(8)
 
     @property
     def template(self) -> str:
@@ -61,6 +62,10 @@ class Tokenizer:
 
     def has_special_token(self, text: str) -> bool:
         return bool(self._special.search(text))
+
+    def trusted(self, token: str) -> str:
+        """Stands in a message for a special token that a model puts there, so that it stays a token."""
+        return f"{self._trust}:{self.token_id(token)}:"
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Only the batch call releases the interpreter lock.
@@ -131,13 +136,15 @@ class Tokenizer:
                 **arguments,
             )
         except Exception as error:  # A template is a program, and may raise anything.
+            cause = re.sub(f"(?i){mark}|{self._trust}", "", str(error))[:300]  # Both must stay secret.
             raise InvalidRequest(
-                f"The model's chat template refused the request: {str(error).replace(mark, '')}", "messages"
+                f"The model's chat template refused the request: {cause}", "messages"
             ) from error
 
     def encode_rendered(self, text: str) -> list[int]:
         """Only special tokens that the template itself wrote become tokens."""
         mark = self._mark
+        text = re.sub(rf"{self._trust}:(\d+):", lambda match: self._core.id_to_token(int(match[1])), text)
         if mark not in text.lower():
             return self.encode(text)
         tokens: list[int] = []

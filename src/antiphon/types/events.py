@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from antiphon.types.duplex import Reaction
 from antiphon.types.parts import Samples
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -81,4 +82,4 @@ class Segment:
     no_speech_probability: float
 
 
-Event = Started | Echo | TextDelta | AudioDelta | Finished | Segment
+Event = Started | Echo | TextDelta | AudioDelta | Finished | Segment | Reaction

@@ -34,6 +34,10 @@ class GenerationRequest:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     later_stages: tuple[SamplingParams, ...] = ()  # For the stages after the one that writes text
     voice: str | None = None  # Speak the answer in this voice
+    voice_sample: Audio | None = None  # A recording to imitate, in the place of `voice`
+    is_streamed: bool = False  # Someone listens as it comes, so speech may begin before its text is whole.
+    max_slices: int | None = None  # Of each picture, for a model that slices them
+    numbers_pictures: bool | None = None
     language: str | None = None  # Of the speech that comes in
     cache_salt: str = ""  # Only requests with equal salts share cached prefixes
     grammar: Grammar | None = None
