@@ -30,6 +30,7 @@ class Service:
     served_names: tuple[str, ...] = ()
     omni: bool = False  # Where a request gives no clue, answer as vLLM-Omni would, not as OpenAI would.
     allowed_origins: tuple[str, ...] = ()
+    stun_server: str | None = None
     conversations: int = 0  # Live ones, now open
     transcripts: Transcripts = field(default_factory=Transcripts)
     # Few threads, since each decode may briefly hold hundreds of megabytes.

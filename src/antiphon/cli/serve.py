@@ -68,6 +68,7 @@ class _Server(uvicorn.Server):
             lifespan="off",
             ws="websockets-sansio",
             ws_max_size=2 * MAX_EVENT_BYTES,  # So that an event somewhat over gets an answer
+            ws_ping_timeout=None,  # A pong may queue behind sound. The idle limit ends dead connections.
             ws_per_message_deflate=False,  # Sound hardly shrinks, and the model needs the cores.
         )
         super().__init__(config)

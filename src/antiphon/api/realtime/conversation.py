@@ -26,6 +26,10 @@ from antiphon.types.limits import MAX_EVENT_BYTES, MAX_MESSAGES
 from antiphon.types.parts import Samples
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
+_CHANGES_PROMPT = {
+    "session.update",
+    *(f"conversation.item.{verb}" for verb in ("create", "delete", "truncate")),
+}
 _Short = Annotated[str, Field(max_length=512)]
 
 
@@ -121,16 +125,20 @@ class Conversation:
             )
 
     async def hear(self, samples: Samples, rate: int) -> None:
+        """From a microphone that never stops. Without turn detection, only the latest sound is kept."""
         await self._session.outbox.room(_UNREAD_BYTES)
         with self.reporting():
             await self._turns.hear(samples, rate)
 
-    async def receive(self, event: Json) -> None:
-        """Call it for one event at a time."""
+    async def receive(self, *events: Json) -> None:
+        """Obeys them in order, until one is refused. One call must end before the next begins."""
         await self.keep_up()
         self._active_at = time.monotonic()
-        with self.reporting(event.get("event_id")):
-            await self._obey(event)
+        with self.reporting(events[0].get("event_id") if events else None):
+            for event in events:
+                await self._obey(event)
+                if event["type"] in _CHANGES_PROMPT:
+                    self._turns.reconsider()
 
     async def keep_up(self) -> None:
         await asyncio.sleep(0)  # A flood of events must not keep the event loop.
@@ -182,9 +190,9 @@ class Conversation:
         with blaming("audio"):
             data, encoding = self._pending_byte + decode_base64(event.audio), settings.audio.input.format.type
         self._pending_byte = data[-1:] if encoding == "audio/pcm" and len(data) % 2 else b""
-        await self._turns.hear(
-            decode_raw(data, encoding), event.sample_rate_hz or settings.input_rate(self._service)
-        )
+        samples, rate = decode_raw(data, encoding), event.sample_rate_hz or settings.input_rate(self._service)
+        self._turns.check_room(len(samples) / rate)
+        await self._turns.hear(samples, rate)
 
     async def _create(self, event: _Create) -> None:
         settings, history = self._session.settings, self._session.history

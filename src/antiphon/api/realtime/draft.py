@@ -18,6 +18,7 @@ from antiphon.types.requests import ChatRequest
 from antiphon.types.sampling import SamplingParams
 
 _EVENTS_AHEAD = 16
+_SETTLING_SECONDS = 0.05  # A new picture and the deletion of the last one come together.
 _ANSWER_SHARE = 1 / 8  # Of the context, kept free for the answer
 
 
@@ -53,7 +54,8 @@ def _messages(instructions: str, items: Sequence[Item], by_transcript: bool) -> 
     said = [
         each if each.parts else replace(each, parts=("",)) for each in messages if each.parts or each.calls
     ]
-    return tuple(said) or (Message("user", ("",)),)
+    is_wordless = bool(items) and items[-1].kind == "user" and said[-1:] and said[-1].role != "user"
+    return (*said, Message("user", ("",))) if is_wordless or not said else tuple(said)
 
 
 def chat_request(service: Service, settings: Settings, items: Sequence[Item]) -> ChatRequest:
@@ -62,7 +64,7 @@ def chat_request(service: Service, settings: Settings, items: Sequence[Item]) ->
         messages=_messages(settings.instructions, items, service.info.hears_by_transcript),
         sampling=SamplingParams(temperature=settings.temperature, seed=settings.seed, max_tokens=most),
         voice=settings.voice(service),
-        tools=settings.functions(service),
+        tools=settings.functions(),
         reasoning_effort=settings.reasoning.effort,
     )
 
@@ -76,12 +78,21 @@ async def until_heard(service: Service, items: Sequence[Item]) -> None:
 class Draft:
     """Starts at once. If the prompt is too long, old turns leave it, and with `forgets` the history too."""
 
-    def __init__(self, session: Session, settings: Settings, items: Sequence[Item], forgets: bool) -> None:
+    def __init__(
+        self,
+        session: Session,
+        settings: Settings,
+        items: Sequence[Item],
+        forgets: bool,
+        after: "Draft | None" = None,
+    ) -> None:
         self.request: ChatRequest | None = None
         self.first_text_at: float | None = None
         self._session = session
         self._events: asyncio.Queue[Event | AntiphonError | None] = asyncio.Queue(_EVENTS_AHEAD)
-        self.cancel = session.spawn(self._work(settings, list(items), forgets)).cancel
+        self._after = after and after._task
+        self._task: asyncio.Task[None] = session.spawn(self._work(settings, list(items), forgets))
+        self.cancel = self._task.cancel
 
     async def events(self) -> AsyncIterator[Event]:
         while event := await self._events.get():
@@ -94,6 +105,8 @@ class Draft:
         kept = KEPT if isinstance(truncation, str) else truncation.retention_ratio
         try:
             await until_heard(service, items)
+            if self._after:
+                await asyncio.wait([self._after])
             while True:
                 self.request = chat_request(service, settings, items)
                 oldest = [] if truncation == "disabled" else oldest_turns(items, kept)
@@ -124,4 +137,27 @@ class Draft:
             # The context has less room than the limit allows, so it is the limit.
             unlimited = replace(request, sampling=replace(request.sampling, max_tokens=None))
             return bool(most) and await self._attempt(unlimited, needs_room)
+        return True
+
+
+class Primer(Draft):
+    """Reads the history into the cache while the person speaks, so that only their words are left to read."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(
+            session, session.settings, [*session.history.items, Item("user", parts=(".",))], True
+        )
+
+    async def _attempt(self, request: ChatRequest, needs_room: bool) -> bool:
+        await asyncio.sleep(_SETTLING_SECONDS)
+        # Asking for more room than an answer does makes it likely that forgetting happens now.
+        most = self._session.service.info.max_model_len * (1 - 1.25 * _ANSWER_SHARE)
+        try:
+            brief = replace(request, voice=None, sampling=SamplingParams(max_tokens=1))
+            async with self._session.run(brief, is_counted=False) as events:
+                async for event in events:
+                    if isinstance(event, Started) and needs_room and len(event.prompt_token_ids) > most:
+                        return False
+        except AntiphonError as error:
+            return not (needs_room and error.code == "context_length_exceeded")
         return True

@@ -43,8 +43,10 @@ class Microphone:
         self._buffer += self._converter.write(samples, rate).tobytes()
         if not detection:
             self.judged, self.turn_start, self.pause = self.end, None, None
-        while detection and self.judged + FRAME <= self.end:
-            chance = self._activity(self._slice(self.judged, self.judged + FRAME))[0]
+            self._drop(max(self.start, self.end - self._most))
+            return
+        frames = self._slice(self.judged, self.end - (self.end - self.judged) % FRAME)
+        for chance in self._activity(frames) if len(frames) else ():
             self.judged += FRAME
             yield from (
                 self._await_speech(chance, detection)

@@ -55,6 +55,7 @@ class Responder:
         """Stop the answer. Where the server plays it, it also knows what was heard."""
         session = self._session
         played = session.player.cut() if session.player else {}
+        session.plays_until = 0
         if current := self.current:
             current.cancel(reason)
         for item in session.history.items:

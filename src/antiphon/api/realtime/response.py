@@ -138,6 +138,7 @@ class Response:
             piece = samples[start : start + step]
             self._first_audio_at = self._first_audio_at or time.monotonic()
             timeline.seconds += len(piece) / self._rate
+            session.plays_until = max(session.plays_until, time.monotonic()) + len(piece) / self._rate
             if session.player:
                 await session.player.play(self.id, message.id, piece)
             else:

@@ -47,6 +47,7 @@ class Session:
         self.service = service
         self.settings = settings
         self.player = player
+        self.plays_until = 0.0  # When the audio that was sent will have been played
         self.outbox = Outbox()
         self.emit = self.outbox.emit
         self.history = History(service, self.outbox)

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field
 
 from antiphon.api.chat_request import VoiceId, voice_name
 from antiphon.api.fields import Fields, Items, Json, Language
+from antiphon.api.functions import read_tools
 from antiphon.api.service import Service
 from antiphon.media.raw import G711_RATE, Encoding
 from antiphon.types.errors import NO_ANSWERS, NO_EARS, InvalidRequest
@@ -89,13 +90,6 @@ class _Audio(Fields):
     output: _Output = _Output()
 
 
-class _Function(Fields):
-    type: Literal["function"] = "function"
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-
-
 class _Reasoning(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
@@ -133,8 +127,8 @@ class Settings(Fields):
     max_output_tokens: Annotated[int, Field(ge=1, le=2**31)] | Literal["inf"] = "inf"
     temperature: float | None = Field(default=None, ge=0, le=2)
     seed: int | None = None
-    tools: Items[_Function] = Field(default=[])
-    tool_choice: Literal["auto", "none", "required"] | _Function = "auto"
+    tools: Items[Json] = Field(default=[])
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     truncation: Literal["auto", "disabled"] | _Retention = "auto"
@@ -167,10 +161,10 @@ class Settings(Fields):
                 raise InvalidRequest(NO_EARS, f"{where}.type")
         elif settings.type and not service.info.max_model_len:
             raise InvalidRequest(NO_ANSWERS, f"{where}.type")
-        if settings.instructions or settings.tools:
-            service.check_prompt_size(where, chars=len(settings.instructions) + len(str(settings.tools)))
+        if settings.instructions:
+            service.check_prompt_size(f"{where}.instructions", chars=len(settings.instructions))
         settings.voice(service, where)
-        settings.functions(service, where)
+        settings.functions(where)
         return settings
 
     def voice(self, service: Service, where: str = "session") -> str | None:
@@ -178,16 +172,8 @@ class Settings(Fields):
             return None
         return service.voice(voice_name(self.audio.output.voice), f"{where}.audio.output.voice")
 
-    def functions(self, service: Service, where: str = "session") -> Tools | None:
-        if not self.tools:
-            return None
-        definitions = tuple(
-            {"type": "function", "function": tool.model_dump(exclude={"type"}, exclude_none=True)}
-            for tool in self.tools
-        )
-        if isinstance(self.tool_choice, str):
-            return Tools(definitions, self.tool_choice, None, self.parallel_tool_calls)
-        return Tools(definitions, "required", self.tool_choice.name, self.parallel_tool_calls)
+    def functions(self, where: str = "session") -> Tools | None:
+        return read_tools(self.tools, self.tool_choice, self.parallel_tool_calls, f"{where}.")
 
     def input_rate(self, service: Service) -> int:
         """Only OpenAI's clients give the session a `type`."""

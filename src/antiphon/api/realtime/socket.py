@@ -8,7 +8,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from antiphon.api.fields import Json
 from antiphon.api.realtime.conversation import Conversation, read_event
-from antiphon.api.realtime.dialects import Beta, Dialect
+from antiphon.api.realtime.dialects import Beta, Dialect, TurnMode
 from antiphon.api.realtime.keys import settings_for
 from antiphon.api.realtime.origins import ForeignOrigin, check_origin
 from antiphon.api.realtime.outbox import error_event
@@ -70,8 +70,9 @@ class _Line:
             await conversation.keep_up()
             with conversation.reporting():
                 event = read_event(message.get("text") or message.get("bytes") or "")
-                for translated in self._dialect.inward(event):
-                    await conversation.receive(translated)
+                if TurnMode.is_chosen_by(event) and not isinstance(self._dialect, TurnMode):
+                    self._dialect = TurnMode(self._socket.app.state.service.info)
+                await conversation.receive(*self._dialect.inward(event))
 
     async def _tell(self, conversation: Conversation) -> None:
         with suppress(WebSocketDisconnect):

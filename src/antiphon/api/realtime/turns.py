@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from antiphon.api.realtime.draft import Draft, until_heard
+from antiphon.api.realtime.draft import Draft, Primer, until_heard
 from antiphon.api.realtime.items import Item, Sound
 from antiphon.api.realtime.microphone import SAMPLES_A_MS, Change, Microphone
 from antiphon.api.realtime.outbox import new_id
@@ -28,21 +28,23 @@ class Turns:
         self._microphone = Microphone(session.service.limits.max_turn_seconds)
         self._item_id = new_id("item")  # Of the turn to come
         self._paused_at = 0.0
+        self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
+        self._primer: Primer | None = None
         self._ahead: Draft | None = None
         self._handed: Draft | None = None  # That of a turn that has ended, until its response takes it
         self._unanswered: list[Item] = []
         self._answering: asyncio.Task[None] | None = None
 
+    def check_room(self, seconds: float) -> None:
+        most = self._session.service.limits.max_turn_seconds
+        if not self._detection and self._microphone.seconds + seconds > most:
+            raise LimitExceeded(f"The input audio buffer is limited to {most} seconds: commit or clear it.")
+
     async def hear(self, samples: Samples, rate: int) -> None:
         session, microphone, step = self._session, self._microphone, rate // _SLICES_A_SECOND
         if not session.service.info.hears:
             raise InvalidRequest(NO_EARS, "audio")
-        most = session.service.limits.max_turn_seconds
-        if not self._detection and microphone.seconds + len(samples) / rate > most:
-            raise LimitExceeded(
-                f"The input audio buffer is at its limit of {most} seconds: commit or clear it."
-            )
         for start in range(0, len(samples), step):
             if start:
                 await asyncio.sleep(0)
@@ -51,6 +53,18 @@ class Turns:
                 self._notice(change)
         if microphone.pause is not None and not self._early:
             self._work_ahead()
+        self._end_long_silence()
+
+    def reconsider(self) -> None:
+        """The history or the settings have changed, so work done ahead is of no use."""
+        for draft in (self._primer, self._ahead):
+            if draft:
+                draft.cancel()
+        self._primer = self._ahead = None
+        if self._microphone.turn_start is not None and self._answers:
+            self._primer = Primer(self._session)
+            if self._early:
+                self._work_ahead()
 
     def commit(self) -> None:
         if (seconds := self._microphone.seconds) < _SHORTEST_COMMIT:
@@ -63,6 +77,7 @@ class Turns:
     def clear(self) -> None:
         self._microphone.clear(self._microphone.end)
         self._discard()
+        self.reconsider()
 
     def leave_unanswered(self) -> None:
         """The client has asked for a response itself."""
@@ -93,6 +108,7 @@ class Turns:
                 if self._detection.interrupt_response:
                     self._stop_answering()
                     self._responder.interrupt("turn_detected")
+                self.reconsider()
             case "paused":
                 self._paused_at = time.monotonic()
             case "resumed":
@@ -108,9 +124,8 @@ class Turns:
         if session.service.info.hears_by_transcript or session.settings.type == "transcription":
             self._transcriber.hear(self._early.sounds[0])
         if self._answers and not self._responder.current:
-            self._ahead = Draft(
-                session, session.settings, [*session.history.items, self._early], forgets=True
-            )
+            items = [*session.history.items, self._early]
+            self._ahead = Draft(session, session.settings, items, forgets=True, after=self._primer)
 
     def _discard(self) -> None:
         if self._early and (hearing := self._early.sounds[0].hearing):
@@ -134,6 +149,22 @@ class Turns:
             self._answering = self._session.spawn(self._answer(began, now))
         else:
             self._stop_answering()
+
+    def _end_long_silence(self) -> None:
+        """With `idle_timeout_ms`, a silence after the answer has played counts as a turn."""
+        session, microphone = self._session, self._microphone
+        timeout = self._detection and self._detection.idle_timeout_ms
+        is_busy = microphone.turn_start is not None or self._answering or self._responder.current
+        if not timeout or is_busy or time.monotonic() < session.plays_until:
+            self._quiet_since = microphone.end
+        elif microphone.end - self._quiet_since >= timeout * SAMPLES_A_MS:
+            start, end = self._quiet_since // SAMPLES_A_MS, microphone.end // SAMPLES_A_MS
+            span = {"audio_start_ms": start, "audio_end_ms": end}
+            session.emit("input_audio_buffer.timeout_triggered", item_id=self._item_id, **span)
+            self._quiet_since = microphone.end
+            self._commit(Item("user", self._item_id, (Sound(None, ""),)))
+            if self._answers:
+                self._responder.start(Order(session.settings, list(session.history.items)))
 
     async def _answer(self, began: float, turn_ended: float) -> None:
         """Sound in which the model finds no words gets no answer."""
