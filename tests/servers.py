@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.api.served import start
+from tests.api.served import Served, start
 
-SERVERS = ("tiny", "cascade", "strict", "tight", "thinker")
+SERVERS = ("tiny", "cascade", "strict", "tight", "qwen")
 
 
 @pytest.fixture(scope="session")
@@ -24,11 +24,20 @@ def cascade(default_parts, tmp_path_factory):
         yield served
 
 
+@pytest.fixture(scope="session")
+def thinker(shared, default_parts, tmp_path_factory):
+    """A tiny model that reasons and makes calls, with real ears and a real voice."""
+    parts = "--asr-model openai/whisper-base --tts-voice en_US-ljspeech-medium"
+    model = shared / "models/qwen3-think/tiny"
+    with start(tmp_path_factory.mktemp("thinker"), model, *parts.split()) as served:
+        yield served
+
+
 @pytest.fixture(autouse=True)
 def idle_and_quiet_afterwards(request):
     """Whatever a client did, the server holds nothing for it and has printed nothing."""
     servers = [request.getfixturevalue(name) for name in SERVERS if name in request.fixturenames]
     yield
-    for served in servers:
+    for served in (each for each in servers if isinstance(each, Served)):
         served.wait_until_idle()
         assert served.new_output() == ""

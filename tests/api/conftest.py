@@ -1,7 +1,6 @@
 import pytest
 
 from tests.api.served import SENTENCE, read_wav, start
-from tests.servers import cascade, default_parts, idle_and_quiet_afterwards, tiny  # noqa: F401
 
 SMALL_LIMITS = """--max-body-bytes 3000000 --max-image-pixels 10000 --max-audio-seconds 8
 --max-chat-audio-seconds 5 --max-video-seconds 3 --max-video-frames 25 --max-media-parts 3
@@ -14,7 +13,7 @@ def media_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def strict(default_parts, media_folder, tmp_path_factory):  # noqa: F811
+def strict(default_parts, media_folder, tmp_path_factory):
     """The cascade with --omni, small limits, and access to one folder and to loopback."""
     access = ("--allowed-local-media-path", media_folder, "--allowed-media-domains", "127.0.0.1")
     with start(tmp_path_factory.mktemp("strict"), "--omni", *access, *SMALL_LIMITS.split()) as served:
@@ -22,6 +21,6 @@ def strict(default_parts, media_folder, tmp_path_factory):  # noqa: F811
 
 
 @pytest.fixture(scope="package")
-def spoken(cascade):  # noqa: F811
+def spoken(cascade):
     """`SENTENCE`, as samples at 48 kHz."""
     return read_wav(cascade.say(SENTENCE, sample_rate=48_000), 48_000)

@@ -59,8 +59,9 @@ def said(events):
 class Line:
     def __init__(self, served, query="", beta=False, **options):
         headers = {"OpenAI-Beta": "realtime=v1"} if beta else {}
-        self.socket = connect(socket_url(served, query), additional_headers=headers, proxy=None, **options)
-        self.types = BETA if beta else GA
+        opening = connect(socket_url(served, query), additional_headers=headers, proxy=None, **options)
+        self.socket = opening.__enter__()
+        self.types = BETA if beta or "beta" in str(options.get("subprotocols")) else GA
         self.first = self.read()
 
     def __enter__(self):

@@ -104,7 +104,8 @@ def serve(flags: Namespace) -> None:
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
     origins = tuple(map(read_origin, flags.allowed_origins))
     with contextlib.closing(WorkerClient(config)) as worker:
-        server = _Server(Service(worker, limits, access, tuple(flags.served_model_name), flags.omni, origins))
+        names = tuple(flags.served_model_name)
+        server = _Server(Service(worker, limits, access, names, flags.omni, origins, flags.stun_server))
         asyncio.run(server.serve([listener]))
     if server.failure:
         raise server.failure

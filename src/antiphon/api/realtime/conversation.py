@@ -26,10 +26,7 @@ from antiphon.types.limits import MAX_EVENT_BYTES, MAX_MESSAGES
 from antiphon.types.parts import Samples
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
-_CHANGES_PROMPT = {
-    "session.update",
-    *(f"conversation.item.{verb}" for verb in ("create", "delete", "truncate")),
-}
+_CHANGES_HISTORY = {f"conversation.item.{verb}" for verb in ("create", "delete", "truncate")}
 _Short = Annotated[str, Field(max_length=512)]
 
 
@@ -136,8 +133,9 @@ class Conversation:
         self._active_at = time.monotonic()
         with self.reporting(events[0].get("event_id") if events else None):
             for event in events:
+                settings = self._session.settings
                 await self._obey(event)
-                if event["type"] in _CHANGES_PROMPT:
+                if event["type"] in _CHANGES_HISTORY or self._session.settings != settings:
                     self._turns.reconsider()
 
     async def keep_up(self) -> None:

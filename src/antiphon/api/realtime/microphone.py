@@ -63,6 +63,10 @@ class Microphone:
         self._buffer += self._converter.close().tobytes()
         return Audio(self._slice(self.start if self.turn_start is None else self.turn_start, self.end))
 
+    def empty(self) -> None:
+        self._buffer += self._converter.close().tobytes()
+        self.clear(self.end)
+
     def clear(self, until: int) -> None:
         self._drop(until)
         self.judged, self.turn_start, self.pause, self._voiced = until, None, None, 0

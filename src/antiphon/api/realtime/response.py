@@ -47,6 +47,7 @@ class Response:
         self._session = session
         self._draft = order.ahead
         self._speaks = "audio" in order.settings.output_modalities
+        self._spoken = order.settings.shown_output(session.service)
         self._rate = session.player.rate if session.player else order.settings.output_rate
         self._converter = Converter(self._rate, order.settings.audio.output.speed)
         self._message: Item | None = None
@@ -231,17 +232,18 @@ class Response:
 
     def _shown(self, status: str, details: Json | None) -> Json:
         session, settings = self._session, self.order.settings
-        spoken = settings.shown_output(session.service)
+        # Clients look for a call in the first place, so a message that only carried reasoning is left out.
+        output = [item for item in self.output if item.call_id or item.text.strip() or not self._calls]
         return {
             "id": self.id,
             "object": "realtime.response",
             "status": status,
             "status_details": details,
-            "output": [item.shown() for item in self.output],
+            "output": [item.shown() for item in output],
             "conversation_id": session.conversation_id if self.order.is_in_band else None,
             "output_modalities": ["audio" if self._speaks else "text"],
             "max_output_tokens": settings.max_output_tokens,
-            "audio": {"output": {"format": spoken["format"], "voice": spoken["voice"]}},
+            "audio": {"output": {name: self._spoken[name] for name in ("format", "voice")}},
             "metadata": self.order.metadata,
             "usage": None,
         }

@@ -7,11 +7,13 @@ from contextlib import suppress
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from antiphon.api.fields import Json
+from antiphon.api.realtime.calls import join
 from antiphon.api.realtime.conversation import Conversation, read_event
 from antiphon.api.realtime.dialects import Beta, Dialect, TurnMode
 from antiphon.api.realtime.keys import settings_for
 from antiphon.api.realtime.origins import ForeignOrigin, check_origin
 from antiphon.api.realtime.outbox import error_event
+from antiphon.api.realtime.sideband import Sideband
 from antiphon.types.errors import AntiphonError
 
 router = APIRouter()
@@ -32,7 +34,8 @@ class _Line:
         socket = self._socket
         await socket.accept("realtime" if "realtime" in self._protocols else None)
         try:
-            conversation = Conversation(socket, self._settings())
+            call_id = socket.query_params.get("call_id")
+            conversation = join(call_id) if call_id else Conversation(socket, self._settings())
         except AntiphonError as error:  # A page cannot read the body of a refused handshake.
             await self._send(error_event(error))
             return await socket.close(_REFUSED if error.status < 500 else _TRY_LATER, error.code)
@@ -65,16 +68,19 @@ class _Line:
         )
         return next(offered, self._socket.headers.get("authorization", "").partition(" ")[2].strip() or None)
 
-    async def _listen(self, conversation: Conversation) -> None:
+    async def _listen(self, conversation: Conversation | Sideband) -> None:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             await conversation.keep_up()
             with conversation.reporting():
                 event = read_event(message.get("text") or message.get("bytes") or "")
-                if TurnMode.is_chosen_by(event) and not isinstance(self._dialect, TurnMode):
+                may_switch = isinstance(conversation, Conversation) and not isinstance(
+                    self._dialect, TurnMode
+                )
+                if may_switch and TurnMode.is_chosen_by(event):
                     self._dialect = TurnMode(self._socket.app.state.service.info)
                 await conversation.receive(*self._dialect.inward(event))
 
-    async def _tell(self, conversation: Conversation) -> None:
+    async def _tell(self, conversation: Conversation | Sideband) -> None:
         with suppress(WebSocketDisconnect):
             async for event in conversation.events():
                 await self._send(event)

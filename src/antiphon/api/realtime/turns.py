@@ -75,7 +75,7 @@ class Turns:
         self._commit(item)
 
     def clear(self) -> None:
-        self._microphone.clear(self._microphone.end)
+        self._microphone.empty()
         self._discard()
         self.reconsider()
 

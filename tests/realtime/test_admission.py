@@ -1,0 +1,67 @@
+"""Who may connect, how many, and for how long."""
+
+import pytest
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from antiphon.api.realtime.origins import read_origin
+from antiphon.types.errors import LoadError
+from tests.api.served import start, wait_until
+from tests.realtime.line import Line
+
+FRIEND = "https://friend.example"
+
+
+@pytest.fixture(scope="module")
+def tight(tiny_llama, tmp_path_factory):
+    flags = f"--max-conversations 2 --max-idle-seconds 3 --allowed-origins {FRIEND.upper()}:443/"
+    with start(tmp_path_factory.mktemp("tight"), tiny_llama, *flags.split()) as served:
+        yield served
+
+
+def closing(line):
+    with pytest.raises(ConnectionClosed) as closed:
+        line.read()
+    return closed.value.rcvd
+
+
+def test_origins(tiny, tight):
+    for served, origin in ((tiny, None), (tiny, tiny.url), (tight, FRIEND)):
+        with Line(served, origin=origin) as line:
+            assert line.first["type"] == "session.created"
+    for served, origin in ((tiny, FRIEND), (tiny, "null"), (tiny, tight.url), (tight, FRIEND + ".org")):
+        with pytest.raises(InvalidStatus, match="403"):
+            Line(served, origin=origin)
+    for served, expected in ((tight, FRIEND), (tiny, None)):
+        headers = {"Origin": FRIEND, "Access-Control-Request-Method": "POST"}
+        reply = served.http.options("/v1/chat/completions", headers=headers)
+        assert reply.headers.get("access-control-allow-origin") == expected
+    with pytest.raises(LoadError, match="--allowed-origins"):
+        read_origin("friend.example")
+
+
+def test_a_browser_gets_its_subprotocol_and_may_choose_beta_by_one(tiny):
+    offered = ["openai-insecure-api-key.unused", "realtime", "openai-beta.realtime-v1"]
+    with Line(tiny, subprotocols=offered[:2]) as line:
+        assert (line.socket.subprotocol, line.first["session"]["type"]) == ("realtime", "realtime")
+    with Line(tiny, subprotocols=offered) as line:
+        assert line.first["session"]["modalities"] == ["text"]
+
+
+def test_an_unknown_model_is_explained(tiny):
+    with Line(tiny, "?model=another") as line:
+        assert (line.first["error"]["code"], closing(line).code) == ("model_not_found", 1008)
+
+
+def test_conversations_are_bounded_and_idle_ones_make_room(tight):
+    wait_until(lambda: not tight.metrics()["antiphon:conversations"])
+    with Line(tight) as first, Line(tight) as second, Line(tight) as third:
+        assert (third.first["error"]["code"], closing(third).code) == ("too_many_conversations", 1013)
+        for line in (first, second):
+            close = closing(line)
+            assert (close.code, close.reason) == (1000, "The conversation was idle for 3 seconds.")
+        with Line(tight) as fourth:
+            assert fourth.first["type"] == "session.created"
+
+
+def test_the_greeting_gives_the_pages_address(tiny):
+    assert f"{tiny.url}/ " in tiny.greeting
