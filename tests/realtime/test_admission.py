@@ -5,6 +5,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from antiphon.api.realtime.origins import read_origin
 from antiphon.types.errors import LoadError
+from benchmarks.server import resident_bytes
 from tests.api.served import start, wait_until
 from tests.realtime.line import Line
 
@@ -65,3 +66,20 @@ def test_conversations_are_bounded_and_idle_ones_make_room(tight):
 
 def test_the_greeting_gives_the_pages_address(tiny):
     assert f"{tiny.url}/ " in tiny.greeting
+
+
+def test_hanging_up_200_times_after_the_first_audio(thinker):
+    def hang_up(times):
+        for _ in range(times):
+            with Line(thinker) as line:
+                line.add("What is two plus three?")
+                line.send("response.create", response={"temperature": 0, "reasoning": {"effort": "none"}})
+                line.until("output_audio.delta")
+                line.socket.close_socket()  # With no goodbye
+        thinker.wait_until_idle()
+        wait_until(lambda: not thinker.metrics()["antiphon:conversations"])
+        return resident_bytes(thinker.process)
+
+    warm = hang_up(50)
+    assert hang_up(150) - warm < 20e6
+    assert thinker.new_output() == ""

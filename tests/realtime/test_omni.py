@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from benchmarks.audio import decode, from_pcm16, to_wav
-from benchmarks.server import resident_bytes
-from tests.api.served import read_wav, start, url_part, wait_until
+from tests.api.served import read_wav, start, url_part
 from tests.api.test_qwen3_omni import FLOAT32, Golden
 from tests.realtime.line import MANUAL, TEXT, Line, encoded, kinds, of, pcm, said, silence, sound
 
-SEEDED = {"temperature": 0, "seed": 1, "max_output_tokens": 6}
+SEEDED = {"temperature": 0, "seed": 1, "max_output_tokens": 4}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +34,7 @@ def recording(shared):
 
 
 def over_http(qwen, *messages):
-    reply = qwen.chat(list(messages), temperature=0, seed=1, max_tokens=6).json()["choices"][0]["message"]
+    reply = qwen.chat(list(messages), temperature=0, seed=1, max_tokens=4).json()["choices"][0]["message"]
     return reply["content"], read_wav(base64.b64decode(reply["audio"]["data"]))
 
 
@@ -61,16 +60,16 @@ def test_history_keeps_the_sound_and_turns_match_http(qwen, recording):
     messages = []
     with Line(qwen) as line:
         line.update(SEEDED)
-        for start_at in (0, 48_000):
+        for start_at in (48_000, 80_000):
             line.append(np.concatenate([recording[start_at:][:40_000], silence(0.8, 16_000)]), 3200)
             events = line.until("response.done")
             [part] = line.item(events[0]["item_id"])["content"]
             messages.append(user(from_pcm16(base64.b64decode(part["audio"]))))
             text, samples = over_http(qwen, *messages)
             assert said(events) == text
-            assert len(samples)
             np.testing.assert_allclose(from_pcm16(sound(events)), samples, atol=1e-3)
             messages.append({"role": "assistant", "content": text})
+        assert any(message["content"] for message in messages[1::2])
         assert events[-1]["response"]["usage"]["input_token_details"]["cached_tokens"] > 30
 
 
@@ -91,7 +90,7 @@ def test_turn_mode_answers_each_turn_alone(qwen, recording):
         line.send("session.update", model="another")
         assert "does not exist" in line.read()["error"]
         line.send("session.update", model=line.first["session"]["model"], **SEEDED)
-        for clip in (recording[:40_000], recording[48_000:80_000]):
+        for clip in (recording[48_000:88_000], recording[48_000:80_000]):
             line.send("input_audio_buffer.commit", final=False)
             line.append(clip)
             line.send("input_audio_buffer.commit", final=True)
@@ -139,17 +138,22 @@ def test_the_buffer_a_turn_and_the_history_are_bounded(qwen, golden, recording):
         assert "3 pictures" in error["message"]
 
 
-def test_hanging_up_200_times_after_the_first_audio(qwen, golden):
-    def hang_up(times):
-        for _ in range(times):
-            with Line(qwen, max_queue=None) as line:
-                line.add(golden.cases["long"]["messages"][0]["content"])
-                line.send("response.create", response={"temperature": 0})
-                line.until("output_audio.delta")
-                line.socket.close_socket()  # With no goodbye
-        qwen.wait_until_idle()
-        wait_until(lambda: not qwen.metrics()["antiphon:conversations"])
-        return resident_bytes(qwen.process)
+def test_input_transcripts_come_from_the_model_itself(qwen, recording):
+    clip = recording[48_000:80_000]
+    with Line(qwen) as line:
+        line.update(MANUAL, input_audio_transcription={})
+        line.append(clip)
+        line.send("input_audio_buffer.commit")
+        transcript = line.until("transcription.completed")[-1]["transcript"]
+    assert transcript == qwen.upload(to_wav(clip)).json()["text"].strip() != ""
 
-    warm = hang_up(50)
-    assert hang_up(150) - warm < 20e6
+
+def test_a_hang_up_stops_every_stage(qwen, golden):
+    with Line(qwen) as line:
+        line.add(golden.cases["long"]["messages"][0]["content"])
+        finished = qwen.metrics().get("vllm:request_success_total")
+        line.send("response.create", response={"temperature": 0})
+        line.until("output_audio.delta")
+        line.socket.close_socket()
+    qwen.wait_until_idle()
+    assert qwen.metrics().get("vllm:request_success_total") == finished

@@ -11,6 +11,7 @@ import uvicorn
 from PIL import Image
 
 from antiphon.api.app import build_app
+from antiphon.api.realtime.calls import hang_up_all
 from antiphon.api.realtime.origins import read_origin
 from antiphon.api.service import Service
 from antiphon.cli.flags import values_for
@@ -88,6 +89,7 @@ class _Server(uvicorn.Server):
         announcing.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await hang_up_all()
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=_GRACE_SECONDS)
         self._service.worker.close()  # Whoever still reads gets an error.
