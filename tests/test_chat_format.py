@@ -1,5 +1,7 @@
 """Choosing parsers, and rendering prompts for templates of every ability."""
 
+import json
+
 import pytest
 
 from antiphon.text.chat import ChatFormat
@@ -69,6 +71,23 @@ def test_a_template_with_no_system_turn_gets_them_in_the_first(render):
 def test_special_tokens_in_functions_and_calls_stay_text(render):
     template = "<tool_call>{{ tools[0].function.description }}{{ messages[1].tool_calls[0].function.arguments.a }}<|im_end|>"  # noqa: E501
     assert render(LOOP, TOOLS, chat_template=template)[0] == "<tool_call><|im_end|><|im_end|>#"
+
+
+def test_earlier_turns_do_not_count_even_if_the_template_writes_them_anew(render):
+    template = "{{ add_generation_prompt }}{# </think> #}" + CHATML
+    messages = (Message("user", ("<think>",)), Message("assistant", ("Yes?",)), Message("user", ("Hi",)))
+    assert render(messages, chat_template=template)[1].start is Start.UNDECIDED
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen3_xml", "gemma4"])
+@pytest.mark.parametrize(
+    "arguments", ['{"a": "cut', '{"a": NaN}', r'["\ud800"]', "[" * 600 + "]" * 600], ids=len
+)
+def test_past_arguments_that_cannot_be_read_are_kept_as_text(render, format, arguments):
+    messages = (Message("assistant", (), calls=(Call("1", "f", arguments),)),)
+    assert (arguments if format == "gemma4" else json.dumps(arguments)) in render(
+        messages, tool_call_parser=format
+    )[0]
 
 
 def test_functions_can_be_turned_off(render):

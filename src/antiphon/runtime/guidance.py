@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from antiphon.runtime.writing import Prompt
 from antiphon.text.chat import template_arguments
 from antiphon.text.guide import Guide
+from antiphon.text.markup import Start
 from antiphon.text.schemas import binds_calls
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.requests import ChatRequest, CompletionRequest
@@ -41,7 +42,8 @@ class Guidance:
         turn, tools, budget, binding = prompt.turn, None, None, None
         if isinstance(request, ChatRequest):
             tools, budget = request.tools, request.thinking_budget if turn.reasoning else None
-            if turn.start.is_reasoning and template_arguments(request).get("enable_thinking") is False:
+            is_off = template_arguments(request).get("enable_thinking") is False
+            if is_off and turn.reasoning and turn.start not in (Start.CLOSED, Start.MID_ANSWER):
                 budget = 0  # The template has no way to turn thinking off.
         opener = self._tokenizer.token_id(turn.calls.opener) if turn.calls else None
         if tools and tools.choice == "none" and opener is not None and opener < self._size:
@@ -51,6 +53,7 @@ class Guidance:
             binding = await asyncio.get_running_loop().run_in_executor(
                 _COMPILERS, self._compiler.compile, request.grammar, tools, turn, prompt.drop_first_space
             )
+            binding.check_copies(params.n)
         if not binding and budget is None:
             return params, lambda: None
         return params, lambda: Guide(self._tokenizer, self._size, self._eos, turn, budget, binding)

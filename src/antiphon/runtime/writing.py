@@ -103,7 +103,7 @@ class Writer:
         self._params = params
         self._choice = choice
         self._guide = guide
-        self._eos = eos
+        self._possible_ends = list({*params.stop_token_ids, *eos})
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self._sampler = Sampler(params, prompt.tokens, self._end_tokens, choice)
 
@@ -144,11 +144,7 @@ class Writer:
         if guide := self._guide:
             await guide.prepare()
             if (mask := guide.allowed(logits, may_stop and not self._params.ignore_eos)) is not None:
-                allowed = np.count_nonzero(mask)
-                if (
-                    allowed <= len(ends := {*self._end_tokens, *self._eos})
-                    and allowed == mask[list(ends)].sum()
-                ):
+                if np.count_nonzero(mask) == np.count_nonzero(mask[self._possible_ends]):
                     return int(mask.argmax()), True  # `min_tokens` and `ignore_eos` give way to a grammar.
                 logits = np.where(mask, logits, np.float32(-np.inf))
         token = self._sampler.sample(logits)

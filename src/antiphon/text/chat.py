@@ -12,6 +12,7 @@ from typing import Any
 
 import jinja2
 
+from antiphon.text.calls import to_braces
 from antiphon.text.described import describe_functions, spell_out_calls
 from antiphon.text.markup import CALLS, REASONING, Turn, start_after
 from antiphon.text.schemas import binds_calls, parameters_of
@@ -33,6 +34,7 @@ _REASONING_SIGNS = {
 }
 _CALL_SIGNS = {"<|tool_call>": "gemma4", "<parameter=": "qwen3_xml", "<tool_call>": "hermes"}
 _PROBE = "a1b2c3"
+_TAIL_CHARS = 32
 
 
 def _read_template(given: str) -> str:
@@ -52,7 +54,9 @@ def _template_call(call: Call) -> dict[str, Any]:
     arguments: Any = call.arguments
     with suppress(ValueError, RecursionError):  # A call that was cut short stays as it was written.
         parsed = json.loads(arguments.strip() or "{}")
-        json.dumps(parsed, ensure_ascii=False).encode()  # An escape may hide half a character.
+        to_braces(
+            parsed
+        ).encode()  # Fails on what cannot be written again: NaN, half a character, great depth
         arguments = {} if parsed is None else parsed
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
@@ -82,12 +86,9 @@ class ChatFormat:
         content = flags.chat_template_content_format
         self.takes_parts = content == "openai" or (content == "auto" and self._needs_parts())
         self._takes_system = self._shows({"role": "system", "content": self.text(_PROBE)}, self._user("Hi"))
-        way = (
-            ""
-            if self._takes_tools or not self.calls_functions
-            else ", with functions described in the prompt"
-        )
         if template:
+            is_described = self.calls_functions and not self._takes_tools
+            way = ", with functions described in the prompt" * is_described
             logger.info("Reasoning parser: %s. Tool call parser: %s%s.", reasoning, calls or "hermes", way)
 
     def _shows(self, *messages: dict[str, Any]) -> bool:
@@ -132,9 +133,8 @@ class ChatFormat:
             earlier = given[:-1] if is_continued else given
             before = tokenizer.render_chat(earlier, arguments, definitions) if earlier else ""
         is_begun = is_continued and any(request.messages[-1].parts)
-        stands_in = (
-            arguments.get("enable_thinking") is False or arguments.get("force_nonempty_content") is True
-        )
+        wants_content = arguments.get("enable_thinking") is False or arguments.get("force_nonempty_content")
+        stands_in = wants_content and self.turn.reasoning and self.turn.reasoning.may_stand_in
         is_bound = markers and binds_calls(tools, request.grammar)
         return tokenizer.encode_rendered(text), replace(
             self.turn,
@@ -143,9 +143,7 @@ class ChatFormat:
             functions={each["function"]["name"]: parameters_of(each) for each in offered},
             is_parallel=not tools or (tools.parallel and not tools.named),
             is_verbatim=request.grammar is not None,
-            reasoning_stands_in=bool(self.turn.reasoning and self.turn.reasoning.may_stand_in)
-            and stands_in
-            and not request.grammar,
+            reasoning_stands_in=bool(stands_in) and not request.grammar,
         )
 
 
@@ -158,6 +156,8 @@ def template_arguments(request: ChatRequest) -> dict[str, Any]:
 def _added(before: str, after: str) -> str:
     if after.startswith(before):
         return after[len(before) :]
+    if (tail := before[-_TAIL_CHARS:]) in after:  # The template wrote earlier turns in another way.
+        return after.rpartition(tail)[2]
     shared = os.path.commonprefix([before, after])  # noqa: RUF071
     return after[len(re.sub(r"<[^<>\s]{0,16}\Z", "", shared)) :]  # Two markers may begin alike.
 

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from antiphon.text.grammars import describe
 from antiphon.text.markup import Turn
+from antiphon.text.notations import MAX_DESCRIPTION_CHARS
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.text.trial import Trials
 from antiphon.types.errors import InvalidRequest
@@ -61,6 +62,7 @@ class Binding:
     vocabulary: Vocabulary
     matcher: LLMatcher
     param: str
+    size: int
     _overtime: float = 0.0
 
     @property
@@ -76,6 +78,10 @@ class Binding:
             raise _unenforceable(_TOO_COMPLEX, self.param)
         self._overtime = max(0.0, self._overtime + seconds - _USUAL_SECONDS)
         return bits
+
+    def check_copies(self, copies: int) -> None:
+        if copies * self.size > MAX_DESCRIPTION_CHARS:
+            raise _unenforceable(f"{_TOO_COMPLEX} for {copies} choices", self.param)
 
     def check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():
@@ -114,6 +120,6 @@ class Compiler:
             raise _unenforceable(_TOO_COMPLEX, param)
         vocabulary = self._vocabulary(turn)
         matcher = LLMatcher(vocabulary.compiled, description, log_level=0, limits=_LIMITS)
-        binding = Binding(vocabulary, matcher, param)
+        binding = Binding(vocabulary, matcher, param, len(description))
         binding.mask(matcher)  # Some faults show only now.
         return binding

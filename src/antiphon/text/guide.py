@@ -40,7 +40,8 @@ class Guide:
         self._binding = binding
         self._matcher = binding.matcher.deep_copy() if binding else None
         self._is_reasoning = turn.start.is_reasoning
-        self._may_open = turn.reasoning is not None and turn.start is Start.UNDECIDED
+        is_open = turn.start is Start.UNDECIDED or (turn.start is Start.CLOSED and not binding)
+        self._may_open = turn.reasoning is not None and is_open
         self._opener = tokenizer.spell(turn.reasoning.opener) if turn.reasoning else []
         self._closer = turn.reasoning.closer.encode() if turn.reasoning else b""
         self._ends = [self._closer, *([turn.calls.opener.encode()] if turn.calls and turn.functions else [])]

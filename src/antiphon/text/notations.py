@@ -9,6 +9,7 @@ from antiphon.text.calls import XML_VALUE_ENDS, to_braces, to_json
 from antiphon.text.markup import QUOTE, CallMarkers, Schema
 from antiphon.text.schemas import resolve, type_name
 
+MAX_DESCRIPTION_CHARS = 4_000_000  # For all of a request's choices, since each has its own copy
 # With free white space, a small model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
@@ -46,6 +47,7 @@ class Rules:
         self.lines: list[str] = []
         self._notation = markers.notation
         self._padding = markers.padding
+        self._chars = 0
         self._root: Schema = None
         self._is_strict = False
         self._named: dict[str, str] = {}
@@ -69,6 +71,9 @@ class Rules:
     def _add(self, body: str, name: str = "r{}") -> str:
         name = name.format(len(self.lines))
         self.lines.append(f"{name}: {body}")
+        self._chars += len(body)
+        if self._chars > MAX_DESCRIPTION_CHARS:
+            raise ValueError("it is too complex")
         return name
 
     def _refuse(self, schema: Schema, keywords: list[str]) -> None:
@@ -118,10 +123,9 @@ class Rules:
             if kind == "string":
                 options.append(self._string(schema))
             elif is_xml or kind not in ("array", "object"):
-                shared = {name: self._root[name] for name in ("$defs", "definitions") if name in self._root}
-                rule = self._add(
-                    json_rule((shared if is_xml else {}) | schema | {"type": kind}, self._is_strict)
-                )
+                needed = ("$defs", "definitions") if '"$ref"' in json.dumps(schema) else ()
+                shared = {name: self._root[name] for name in needed if name in self._root}
+                rule = self._add(json_rule(shared | schema | {"type": kind}, self._is_strict))
                 options.append(f"{rule} {literal(closer)}" if is_xml else rule)
             else:
                 self._refuse(schema, _BEYOND_US)
@@ -154,11 +158,8 @@ class Rules:
         if most == 0 or schema.get("items") is False:
             return '"[" "]"'
         item = self._value(schema.get("items", True))
-        more = (
-            ""
-            if most == 1
-            else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
-        )
+        counts = f"{max(least - 1, 0)},{'' if most is None else int(most) - 1}"
+        more = "" if most == 1 else f'("," {item}){{{counts}}}'
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _object(self, schema: Schema) -> str:

@@ -34,7 +34,7 @@ class CallDelta:
 
     index: int
     name: str | None
-    arguments: str  # Joined, these are JSON, unless the answer was cut short.
+    arguments: str  # Joined, these are JSON, unless the call was cut short or went wrong.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class TextDelta:
     token_id: int
     text: str
     logprobs: tuple[Logprob, ...]
-    returned_ids: tuple[int, ...] = ()  # Tokens that spell `text`, and nothing else
+    returned_ids: tuple[int, ...] = ()  # Tokens that spell `text`, less any stray markup in it
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
 
