@@ -22,16 +22,21 @@ def microphone(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def browser(microphone):
-    with chromium(microphone) as launched:
-        yield launched
+def window(microphone):
+    with chromium(microphone) as browser:
+        context = browser.new_context()
+        context.new_page()  # It keeps the window open: a tab costs a third as much.
+        yield context
 
 
 @pytest.fixture
-def visit(browser):
+def visit(window):
     """Whatever happened, the page threw nothing, kept to its policy, and asked no other host."""
-    with browser.new_context(permissions=["microphone", "camera"]) as context:
-        yield (visit := Visit(context))
+    window.grant_permissions(["microphone", "camera"])
+    visit = Visit(window)
+    with visit.page:
+        yield visit
+        visit.page.evaluate("localStorage.clear()")
         assert visit.errors == visit.page.evaluate("breaches") == []
         hosts = {urlsplit(url.removeprefix("blob:")).netloc for url in visit.urls}
         assert hosts == {urlsplit(visit.page.url).netloc}
