@@ -89,6 +89,22 @@ class Kv:
         sequence.rewind(len(self))
         self._count_positions()
 
+    async def rewrite(self, start: int, stop: int, span: Span) -> None:
+        """Like `cut`, but the span takes the rows' place, computed on those before it alone."""
+        sequence, later, end = self._sequence, self._sequence.rows[stop:], start + len(span.tokens)
+        if end > stop:
+            await self.feed(Span([0] * (end - stop)), outputs=0)  # Only for their pages
+        await self._edit(start)
+        self._scheduler.decoder.move(sequence.pages, range(stop, stop + len(later)), end)
+        del sequence.rows[start:]
+        sequence.computed = start
+        self._count_positions()
+        await self.feed(span, outputs=0)
+        sequence.rows += later
+        sequence.computed = len(self)
+        sequence.rewind(len(self))
+        self._count_positions()
+
     async def shift(self, start: int, distance: int) -> None:
         """Add `distance` to the positions of the rows from `start` on, by rotating their keys."""
         await self._edit(start)

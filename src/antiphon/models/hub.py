@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -61,11 +61,14 @@ class Source:
                 AutoConfig.for_model(self.kind, **settings) if self.kind in CONFIG_MAPPING else None
             )
 
-    def download(self, weights: bool = True) -> Path:
+    def download(self, weights: bool = True, assets: Sequence[str] = ()) -> Path:
+        """Of the files in subfolders, only those that match `assets`."""
         if self._is_local:
             return self._folder
         wanted = [*_WANTED, "model*.safetensors"] if weights else _WANTED
         with explaining(f"{self.name} could not be downloaded"):
+            if assets:
+                snapshot_download(self.name, allow_patterns=list(assets))
             return Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 

@@ -18,6 +18,7 @@ from antiphon.models.cascade.pipeline import Cascade
 from antiphon.models.dummy import RandomTensors
 from antiphon.models.hub import Source, explaining, weight_files
 from antiphon.models.llm import model as llm
+from antiphon.models.minicpm_o import model as minicpm_o
 from antiphon.models.qwen3_omni import model as qwen3_omni
 from antiphon.models.roles import Materials
 from antiphon.models.smolvlm import model as smolvlm
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 # Each part of a cascade is named after its flag. A whole model has senses and a voice of its own.
 PARTS: dict[str, ModuleType] = {"asr_model": whisper, "text_model": llm, "vision_model": smolvlm}
-FAMILIES = PARTS | {"whole": qwen3_omni}
+FAMILIES = [*PARTS.items(), ("whole", qwen3_omni), ("whole", minicpm_o)]
 DEFAULT_NAME = "antiphon"
 DEFAULT_PARTS = {
     "asr_model": "openai/whisper-base",
@@ -52,9 +53,10 @@ def _choose_part(config: EngineConfig, role: str) -> str | None:
 
 def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tuple[str, ModuleType]:
     """Which of these roles the checkpoint fills, and the code that runs it."""
-    role = next((role for role in roles if source.kind in FAMILIES[role].KINDS), None)
+    kinds = {kind: (role, family) for role, family in FAMILIES if role in roles for kind in family.KINDS}
+    role, _ = kinds.get(source.kind, (None, None))
     if role not in (None, "text_model"):
-        return role, FAMILIES[role]
+        return kinds[source.kind]
     lack = llama.unsupported_feature(source.config) if role else f"the {source.kind} architecture"
     if role and flags.model_impl != "transformers" and (not lack or flags.model_impl == "antiphon"):
         return role, llm
@@ -62,7 +64,6 @@ def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tupl
         reason = f"our decoder lacks {lack}" if lack else "--model-impl asks for it"
         logger.info("%s runs on transformers, unquantised and unbatched: %s", source.name, reason)
         return "text_model", borrowed
-    kinds = [kind for role in roles for kind in FAMILIES[role].KINDS]
     others = "text_model" in roles and flags.model_impl != "antiphon"
     raise LoadError(
         f"{source.name} is a {source.kind} model, which is not supported here (only {', '.join(kinds)}"
@@ -73,7 +74,7 @@ def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tupl
 def _find_parts(config: EngineConfig) -> dict[str, tuple[Source, ModuleType]]:
     asked = [(name, [role]) for role in PARTS if (name := _choose_part(config, role))]
     parts: dict[str, tuple[Source, ModuleType]] = {}
-    for name, roles in asked + ([(config.model, list(FAMILIES))] if config.model else []):
+    for name, roles in asked + ([(config.model, [*PARTS, "whole"])] if config.model else []):
         source = Source(name)
         role, family = _family(source, roles, config)
         if role in parts:
@@ -91,7 +92,7 @@ def _load_part(
     flags: EngineConfig,
 ) -> Any:
     is_dummy = flags.load_format == "dummy"
-    folder = source.download(weights=not is_dummy)
+    folder = source.download(weights=not is_dummy, assets=getattr(family, "ASSETS", ()))
     paths = [] if is_dummy else weight_files(folder)
     with explaining(f"The tokenizer in {folder} could not be loaded"):
         tokenizer = Tokenizer(folder, source.config)

@@ -1,4 +1,4 @@
-"""The SigLIP vision encoder, for square pictures of its native size."""
+"""The SigLIP vision encoder."""
 
 from typing import Any
 
@@ -35,7 +35,10 @@ class Siglip:
         norm = checkpoint.norm("post_layernorm", config.layer_norm_eps)
         self._encoder = Encoder(layers, norm, backend, len(self._positions))
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Normalised (height, width, 3) pixels to one row a patch."""
+    def __call__(self, pixels: Tensor, places: Tensor | slice = slice(None)) -> Tensor:
+        """Normalised (height, width, 3) pixels to one row a patch.
+
+        A picture that is not of the native size needs its patches' `places` in the table of positions.
+        """
         patches = pixels.unfold(0, self._patch, self._patch).unfold(1, self._patch, self._patch)
-        return self._encoder(self._embed(patches.flatten(2).flatten(0, 1)) + self._positions)[-1]
+        return self._encoder(self._embed(patches.flatten(2).flatten(0, 1)) + self._positions[places])[-1]

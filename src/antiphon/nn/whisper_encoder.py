@@ -17,12 +17,12 @@ NORM_EPS = 1e-5
 _FFT = 400
 
 
-def _mel_filters(bands: int) -> Tensor:
-    """Triangles of equal area on Slaney's scale: linear to 1 kHz, logarithmic above."""
+def mel_filters(bands: int, fft: int = _FFT, rate: int = INPUT_RATE) -> Tensor:
+    """Triangles of equal area on Slaney's scale: linear to 1 kHz, logarithmic from there to 8 kHz."""
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(INPUT_RATE / 2 / 1000) / log_step, bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
-    bins = np.fft.rfftfreq(_FFT, 1 / INPUT_RATE)
+    bins = np.fft.rfftfreq(fft, 1 / rate)
     corners = [edges[band : band + 3] for band in range(bands)]
     return torch.tensor(
         np.array([np.interp(bins, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
@@ -31,16 +31,16 @@ def _mel_filters(bands: int) -> Tensor:
 
 class LogMel:
     def __init__(self, bands: int) -> None:
-        self._filters = _mel_filters(bands)
+        self._filters = mel_filters(bands)
         self._window = torch.hann_window(_FFT)
 
-    def __call__(self, samples: Samples) -> Tensor:
-        """(frames, bands), one frame for each `HOP` samples."""
+    def __call__(self, samples: Samples, decades: float = 8) -> Tensor:
+        """(frames, bands), one frame for each `HOP` samples, and none over `decades` below the loudest."""
         spectrum = torch.stft(torch.tensor(samples), _FFT, HOP, window=self._window, return_complex=True)[
             :, :-1
         ]
         levels = (self._filters @ (spectrum.real**2 + spectrum.imag**2)).clamp_min(1e-10).log10()
-        return (levels.clamp_min(levels.max() - 8).T + 4) / 4
+        return (levels.clamp_min(levels.max() - decades).T + 4) / 4
 
 
 def load_layer(layer: Checkpoint, width: int, heads: int) -> Layer:
@@ -65,25 +65,35 @@ def load_layer(layer: Checkpoint, width: int, heads: int) -> Layer:
     )
 
 
-class WhisperEncoder:
-    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        backend = checkpoint.backend
-        first, second = checkpoint.linear("conv1"), checkpoint.linear("conv2")
+class Convolutions:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        backend, first, second = checkpoint.backend, checkpoint.linear("conv1"), checkpoint.linear("conv2")
         self._convolutions = (
             (1, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, first), tanh=False))),
             (2, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, second), tanh=False))),
-        )
-        self._positions = checkpoint.tensor("embed_positions.weight")
-        layers = [
-            load_layer(checkpoint / "layers" / index, config.d_model, config.encoder_attention_heads)
-            for index in range(config.encoder_layers)
-        ]
-        self._encoder = Encoder(
-            layers, checkpoint.norm("layer_norm", NORM_EPS), backend, len(self._positions)
         )
 
     def __call__(self, x: Tensor) -> Tensor:
         """Log-mel frames to one row for every two."""
         for stride, convolve in self._convolutions:
             x = convolve(pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1))
+        return x
+
+
+def load_encoder_layers(checkpoint: Checkpoint, config: Any) -> list[Layer]:
+    return [
+        load_layer(checkpoint / "layers" / index, config.d_model, config.encoder_attention_heads)
+        for index in range(config.encoder_layers)
+    ]
+
+
+class WhisperEncoder:
+    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+        self._convolve = Convolutions(checkpoint)
+        self._positions = checkpoint.tensor("embed_positions.weight")
+        layers, norm = load_encoder_layers(checkpoint, config), checkpoint.norm("layer_norm", NORM_EPS)
+        self._encoder = Encoder(layers, norm, checkpoint.backend, len(self._positions))
+
+    def __call__(self, frames: Tensor) -> Tensor:
+        x = self._convolve(frames)
         return self._encoder(x + self._positions[: len(x)])[-1]

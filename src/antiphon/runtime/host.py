@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from antiphon.engine.engine import Engine
-from antiphon.runtime.protocol import WINDOW, AskLoad, Cancel, Emitted, Ended, HaveRead, Submit
+from antiphon.runtime.protocol import WINDOW, AskLoad, Cancel, Emitted, Ended, HaveRead, More, Submit
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.types.config import Load, ModelInfo
+from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError
 from antiphon.types.events import Event
 from antiphon.types.requests import GenerationRequest, Request
@@ -27,6 +28,13 @@ class Model(Protocol):
     async def warm_up(self, scope: Scope) -> None: ...
 
 
+@runtime_checkable
+class DuplexModel(Protocol):
+    async def converse(
+        self, scope: Scope, request: DuplexRequest, units: AsyncIterator[Unit], out: Sink[Event]
+    ) -> None: ...
+
+
 def _explain(error: BaseException) -> AntiphonError:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -40,7 +48,12 @@ class _Job:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.window = asyncio.Semaphore(WINDOW)
+        self.inbox: asyncio.Queue[Unit] = asyncio.Queue()
         self.task: asyncio.Task[None]
+
+    async def units(self) -> AsyncIterator[Unit]:
+        while True:
+            yield await self.inbox.get()
 
 
 class Host:
@@ -57,12 +70,14 @@ class Host:
         for scheduler in self._engine.schedulers:
             scheduler.prefix_queries = scheduler.prefix_hits = 0
 
-    def receive(self, message: Submit | HaveRead | Cancel | AskLoad) -> None:
+    def receive(self, message: Submit | More | HaveRead | Cancel | AskLoad) -> None:
         match message:
             case Submit(request_id):
                 job = self._jobs[request_id] = _Job(Scope())
                 job.task = asyncio.create_task(self._run(message, job))
                 job.task.add_done_callback(partial(self._end, request_id))
+            case More(request_id, unit) if request_id in self._jobs:
+                self._jobs[request_id].inbox.put_nowait(unit)
             case HaveRead(request_id, events) if request_id in self._jobs:
                 for _ in range(events):
                     self._jobs[request_id].window.release()
@@ -88,8 +103,13 @@ class Host:
         request_id, request = submission.request_id, submission.request()
         async with job.scope as scope:
             scope.cache_salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
+            if isinstance(request, DuplexRequest):
+                assert isinstance(self._model, DuplexModel)
+                work = partial(self._model.converse, scope, request, job.units())
+            else:
+                work = partial(self._model.run, scope, request)
             # Room for a token of every choice, so that they stay in one batch.
-            async for event in scope.stream(partial(self._model.run, scope, request), MAX_CHOICES):
+            async for event in scope.stream(work, MAX_CHOICES):
                 await job.window.acquire()
                 self._post(Emitted(request_id, event))
 

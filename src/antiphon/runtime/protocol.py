@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
+from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
 from antiphon.types.requests import Request
@@ -22,15 +23,23 @@ class Submit:
     arrays: list[Any]  # Kept out of `pickled`, which spares a long recording a copy
 
     @classmethod
-    def of(cls, request_id: int, request: Request) -> "Submit":
+    def of(cls, request_id: int, request: Request | DuplexRequest) -> "Submit":
         arrays: list[Any] = []
         try:
             return cls(request_id, pickle.dumps(request, protocol=5, buffer_callback=arrays.append), arrays)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidRequest(f"The request holds a value that is not plain data: {error}.") from error
 
-    def request(self) -> Request:
+    def request(self) -> Request | DuplexRequest:
         return pickle.loads(self.pickled, buffers=self.arrays)
+
+
+@dataclass(frozen=True)
+class More:
+    """Input for a conversation under way. Its sender waits for the reaction before it sends more."""
+
+    request_id: int
+    unit: Unit
 
 
 @dataclass(frozen=True)

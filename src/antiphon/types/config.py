@@ -70,6 +70,9 @@ class ModelInfo:
     hears_by_transcript: bool = False  # A recording's transcript can stand in for it, with no loss.
     reasons: bool = False
     calls_functions: bool = False
+    clones_voices: bool = False
+    slices_pictures: bool = False
+    is_duplex: bool = False  # It can listen while it speaks, and decides for itself when to.
 
 
 @dataclass(frozen=True)

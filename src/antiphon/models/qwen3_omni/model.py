@@ -15,9 +15,9 @@ from antiphon.models.language import decoder_footprint
 from antiphon.models.qwen3_omni.predictor import Frame
 from antiphon.models.qwen3_omni.talker import Speech, Talker
 from antiphon.models.qwen3_omni.thinker import Thinker
-from antiphon.models.qwen3_omni.transcribing import transcribe
 from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder
 from antiphon.models.roles import Footprint, Materials
+from antiphon.models.transcribing import transcribe
 from antiphon.nn.llama import multiplied_parameters
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink

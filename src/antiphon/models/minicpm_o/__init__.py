@@ -1,0 +1,1 @@
+"""MiniCPM-o 4.5: chat with a cloned voice, and full duplex."""

@@ -1,0 +1,175 @@
+"""A conversation in units of one second. In each, the model hears and sees, then listens or speaks."""
+
+import codecs
+from collections import deque
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from antiphon.engine.kv import Kv
+from antiphon.engine.sampler import Logits, Sampler
+from antiphon.engine.span import Span
+from antiphon.models.minicpm_o.hearing import Listening
+from antiphon.models.minicpm_o.talker import Speech, Talker, settle
+from antiphon.models.minicpm_o.thinker import Thinker
+from antiphon.models.minicpm_o.token2wav import CODES_A_SECOND, NO_SOUND, Playout, Token2Wav, Voice
+from antiphon.models.minicpm_o.window import Forgetting
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.writing import next_logits
+from antiphon.types.duplex import DuplexRequest, Reaction, Unit
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio, Samples
+from antiphon.types.sampling import SamplingParams
+
+_INSTRUCTIONS = "Streaming Omni Conversation."
+_UNIT_TOKENS = 20
+_UNIT_CHARACTERS = 28  # More would take over a second to say.
+_SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
+_PENALTY, _PENALISED_PICKS = 1.05, 512
+
+
+class Mouth:
+    """Gives each unit's tokens a second of sound, or less at the ends of a turn."""
+
+    def __init__(
+        self, talker: Talker, token2wav: Token2Wav, scope: Scope, voice: Voice, request: DuplexRequest
+    ) -> None:
+        params = settle(SamplingParams(temperature=0 if request.temperature == 0 else None), request.seed)
+        self._talker, self.speech = talker, Speech(talker, scope, params)
+        self._new_playout = lambda: Playout(token2wav, scope, voice)
+        self._playout: Playout | None = None
+
+    async def say(self, tokens: list[int], states: list[Tensor], ends_turn: bool) -> Samples:
+        is_first, self._playout = not self._playout, self._playout or self._new_playout()
+        least = 0 if is_first or ends_turn else CODES_A_SECOND
+        self.speech.recent.clear()
+        codes = self.speech.say(self._talker.condition(tokens, states), least, CODES_A_SECOND)
+        sound = await self._playout.add([code async for code in codes], is_first, ends_turn)
+        if ends_turn:
+            await self.close()
+        # A short start is put off, so that it runs on into the next unit's sound.
+        return sound if ends_turn or not len(sound) else np.pad(sound, (max(0, OUTPUT_RATE - len(sound)), 0))
+
+    async def close(self) -> None:
+        self._playout = None
+        await self.speech.restart()
+
+
+class Duplex:
+    def __init__(self, thinker: Thinker, scope: Scope, request: DuplexRequest, mouth: Mouth | None) -> None:
+        self._thinker, self._scope, self._request, self._mouth = thinker, scope, request, mouth
+        self.kv, self._listening = Kv(thinker.scheduler, scope), Listening(thinker.ears, scope)
+        self._listen, self._go_on, self._end_unit, self._end_turn = (
+            thinker.token(f"<|{name}|>") for name in ("listen", "tts_bos", "chunk_eos", "turn_eos")
+        )
+        self._terminators = {self._listen, self._end_unit, thinker.token("<|chunk_tts_eos|>")}
+        self._banned = np.array([self._end_unit, thinker.token("<|tts_pad|>"), *thinker.bad_tokens])
+        params = SamplingParams(temperature=request.temperature, seed=request.seed).with_defaults(_SAMPLING)
+        self._sampler = Sampler(params)
+        self._raw_sampler = Sampler(
+            SamplingParams(temperature=float(bool(params.temperature)), seed=params.seed), stage=2
+        )
+        self._picks: deque[int] = deque(maxlen=_PENALISED_PICKS)
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # One may span two units.
+        self._most_tokens = min(request.max_unit_tokens or _UNIT_TOKENS, _UNIT_TOKENS)
+        self._units = 0
+        self._turn_is_open = self._input_is_pending = False
+
+    async def open(self, sample: Audio | None) -> list[int]:
+        """Read the context, and return its tokens. An opening text begins the turn that its prompt begins."""
+        thinker, request = self._thinker, self._request
+        spell, plain = thinker.tokenizer.encode, thinker.tokenizer.encode_plain
+        if request.window.mode == "basic" and request.window.high_tokens >= thinker.context:
+            message = f"The window must be under the context's {thinker.context} tokens (--max-model-len)."
+            raise InvalidRequest(message, "session.extra_body", "invalid_sliding_window_config")
+        system = f"system\n{request.instructions or _INSTRUCTIONS}" + "\n" * bool(sample)
+        spans, suffix = [Span(spell("<|im_start|>") + plain(system))], spell("<|im_end|>")
+        if sample:
+            whole_rows = Audio(
+                sample.samples[: len(sample.samples) // (INPUT_RATE // 10) * (INPUT_RATE // 10)]
+            )
+            spans += [Span(spell("<|audio_start|>")), *thinker.ears.spans(self._scope, [whole_rows])]
+            suffix = spell("<|audio_end|>") + suffix
+        if request.opening.strip():
+            suffix += spell("\n<|im_start|>") + plain(f"user\n{request.opening}")
+            suffix += spell("<|im_end|>\n<|im_start|>assistant\n")
+            self._turn_is_open = self._input_is_pending = True
+        spans.append(Span(suffix))
+        self._check_room(spans)
+        await self.kv.feed(*spans, outputs=0)
+        self._forgetting = Forgetting(self.kv, request.window, suffix, spell("\n\nprevious: "))
+        return [token for span in spans for token in span.tokens]
+
+    def _check_room(self, spans: list[Span]) -> None:
+        if (
+            len(self.kv) + sum(len(span.tokens) for span in spans) + self._most_tokens
+            >= self._thinker.context
+        ):
+            raise LimitExceeded(
+                f"The conversation is over this model's maximum context length, a limit of "
+                f"{self._thinker.context} tokens (--max-model-len): a `sliding_window_mode` lets one go on.",
+                code="context_length_exceeded",
+            )
+
+    async def react(self, unit: Unit) -> Reaction:
+        thinker, start = self._thinker, len(self.kv)
+        spans = [Span([thinker.token("<unit>")])]
+        for index, frame in enumerate(unit.frames):  # The first of a pair is seen in more detail.
+            spans += thinker.eyes.spans(self._scope, frame, 1 if index else len(unit.frames))
+        spans.append(Span.of(await self._listening.hear(unit.samples)))
+        self._check_room(spans)
+        is_forced = await self._is_forced(unit)
+        logits = await next_logits(self.kv, *spans)
+        heard, tokens, states = len(self.kv) - start, list[int](), list[Tensor]()
+        while (token := self._listen if is_forced else self._choose(logits, tokens)) not in self._terminators:
+            self._turn_is_open = token != self._end_turn
+            self._input_is_pending &= token in thinker.tokenizer.special_ids and self._turn_is_open
+            output = await self.kv.feed(Span([token]))
+            logits = output.logits[0].cpu().numpy()
+            tokens.append(token)
+            states.append(output.hidden)
+        await self.kv.feed(Span([token, thinker.token("</unit>")]), outputs=0)
+        # A unit's first token only says that it speaks.
+        said, ends_turn = self._words(tokens[1:]), bool(tokens) and not self._turn_is_open
+        speaks = not is_forced and bool(tokens or self._turn_is_open)
+        sound = (
+            await self._mouth.say(tokens[1:], states[1:], ends_turn) if speaks and self._mouth else NO_SOUND
+        )
+        await self._forgetting.add(len(self.kv) - start, said)
+        text = self._characters.decode(self._spelled(said), final=ends_turn)
+        decision: Literal["speak", "listen", "forced_listen"]
+        decision = "forced_listen" if is_forced else "speak" if speaks else "listen"
+        return Reaction(decision, text, sound, ends_turn, heard, (*tokens, token))
+
+    async def _is_forced(self, unit: Unit) -> bool:
+        self._units += 1
+        if unit.must_listen:
+            self._turn_is_open = self._input_is_pending = False
+            self._characters.reset()
+            if self._mouth:
+                await self._mouth.close()
+        self._input_is_pending |= unit.is_speech
+        is_idle = not self._turn_is_open and not self._input_is_pending
+        return unit.must_listen or is_idle or self._units <= self._request.listening_units
+
+    def _words(self, tokens: list[int]) -> list[int]:
+        return [token for token in tokens if token not in self._thinker.tokenizer.special_ids]
+
+    def _spelled(self, words: list[int]) -> bytes:
+        return b"".join(map(self._thinker.tokenizer.piece, words))
+
+    def _choose(self, logits: Logits, tokens: list[int]) -> int:
+        if len(tokens) >= max(self._most_tokens - 1, 1) or self._raw_sampler.sample(logits) == self._end_unit:
+            return self._end_unit
+        logits = logits.copy()
+        logits[self._banned] = -np.inf
+        logits[list(set(self._picks))] /= _PENALTY  # Whatever their sign, as the model's makers do
+        pick, said = self._sampler.sample(logits), self._words(tokens[1:])
+        if (
+            said
+            and len(self._spelled(said + self._words([pick])).decode(errors="ignore")) >= _UNIT_CHARACTERS
+        ):
+            return self._end_unit
+        self._picks.append(pick)
+        return self._go_on if pick == self._listen and self._turn_is_open else pick

@@ -1,0 +1,107 @@
+"""The audio encoder. Each second sees only itself and those before, so it runs as a decoder with a cache."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import WhisperConfig
+
+from antiphon.engine.kv import Kv
+from antiphon.engine.span import Embeds, Mask, Span, content_hash
+from antiphon.kernels.paged import pages_for
+from antiphon.kernels.transfer import upload
+from antiphon.models.roles import Materials
+from antiphon.nn.decoder import Decoder, DecoderWeights
+from antiphon.nn.whisper_encoder import HOP, NORM_EPS, Convolutions, LogMel, load_encoder_layers
+from antiphon.runtime.scope import Scope
+from antiphon.types.parts import INPUT_RATE, Audio, Samples
+
+_BLOCK = 50  # States a second
+_PIECE = 30 * INPUT_RATE
+_WINDOW_REACH = 3 * HOP  # No frame is touched by sound further from it than this.
+_LEAD, _CARRIED = 560, 80  # Samples of a stream: the silence before it, and what each unit leaves to the next
+_SLIDE, _SETTLED = 10 * INPUT_RATE, 5 * INPUT_RATE
+
+
+class Ears:
+    def __init__(self, materials: Materials) -> None:
+        config, root = WhisperConfig(**materials.config.audio_config), materials.checkpoint / "apm"
+        positions = root.tensor("embed_positions.weight")
+        layers, norm = load_encoder_layers(root, config), root.norm("layer_norm", NORM_EPS)
+        weights = DecoderWeights(positions[:0], positions, layers, norm, head=None)
+        self.scheduler = materials.engine.add_decoder(
+            Decoder(weights, root.backend, pages_for(len(positions)) + 1)
+        )
+        self.log_mel = LogMel(config.num_mel_bins)
+        self._convolve = Convolutions(root)
+        projector = materials.checkpoint / "audio_projection_layer"
+        self._first, self._second = projector.projection("linear1"), projector.projection("linear2")
+        self._pool: int = getattr(materials.config, "audio_pool_step", 5)
+        self._block = int(_BLOCK * getattr(materials.config, "audio_chunk_length", 1.0))
+        self._placeholder = materials.tokenizer.encode("<unk>")
+
+    def _rows_for(self, samples: int) -> int:
+        return (-(-samples // HOP) + 1) // 2 // self._pool
+
+    def spans(self, scope: Scope, clips: Sequence[Audio]) -> list[Span]:
+        """One for each of a message's clips, which are heard as one recording."""
+        counts = [self._rows_for(len(clip.samples)) for clip in clips]
+        samples = np.concatenate([clip.samples for clip in clips])
+        while self._rows_for(len(samples)) < sum(counts):  # Each clip's length was rounded up.
+            samples = np.pad(samples, (0, 2 * HOP * self._pool))
+        digest, hearing = content_hash(samples, repr(counts).encode()), asyncio.Lock()
+        heard: list[Tensor] = []
+
+        async def embed(index: int) -> Tensor:
+            async with hearing:
+                if not heard:
+                    pieces = (samples[start : start + _PIECE] for start in range(0, len(samples), _PIECE))
+                    rows = [await self._hear(scope, piece) for piece in pieces if self._rows_for(len(piece))]
+                    heard.extend(torch.cat(rows)[: sum(counts)].split(counts))
+            return heard[index]
+
+        return [
+            Span(
+                self._placeholder * count,
+                Embeds(compute=partial(embed, index), digest=b"%b%d" % (digest, index)),
+            )
+            for index, count in enumerate(counts)
+        ]
+
+    async def _hear(self, scope: Scope, piece: Samples) -> Tensor:
+        padded = np.pad(piece, (0, min(_WINDOW_REACH, _PIECE - len(piece))))
+        frames = (await asyncio.to_thread(self.log_mel, padded))[: -(-len(piece) // HOP)]
+        with Kv(self.scheduler, scope) as kv:
+            return await self.encode(kv, frames, slice(None), self._block)
+
+    async def encode(self, kv: Kv, frames: Tensor, kept: slice, block: int) -> Tensor:
+        states = self._convolve(upload(frames.contiguous(), self.scheduler.decoder.device))[kept]
+        blocks = (Span.of(each, mask=Mask.FULL) for each in states.split(block))
+        rows = self._second(self._first((await kv.feed(*blocks, outputs=len(states))).hidden).relu())
+        return rows.unfold(0, self._pool, self._pool).mean(dim=2)
+
+
+class Listening:
+    """One conversation's sound, a second at a time."""
+
+    def __init__(self, ears: Ears, scope: Scope) -> None:
+        self._ears, self._kv = ears, Kv(ears.scheduler, scope)
+        self._history = np.zeros(_LEAD, np.float32)
+
+    async def hear(self, second: Samples) -> Tensor:
+        is_first = len(self._history) == _LEAD
+        self._history = np.concatenate([self._history, second])
+        if len(self._history) - _CARRIED >= _PIECE:
+            self._history = self._history[_SLIDE:]
+        heard = self._history[:-_CARRIED]
+        frames = await asyncio.to_thread(self._ears.log_mel, heard, 8 if len(heard) >= _SETTLED else math.inf)
+        if len(self._kv) + _BLOCK + 2 >= self._ears.scheduler.decoder.max_positions:
+            await self._kv.cut(0)
+        # The convolutions get two more frames on each side, whose states are dropped.
+        return await self._ears.encode(
+            self._kv, frames[-2 * _BLOCK - 5 : -1], slice(0 if is_first else 1, -1), _BLOCK
+        )

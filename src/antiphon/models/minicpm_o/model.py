@@ -1,0 +1,159 @@
+"""Sizes and loads MiniCPM-o, and hands each kind of request to its stages."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    Qwen3Config,
+    SiglipVisionConfig,
+    TokenizersBackend,
+    WhisperConfig,
+)
+
+from antiphon.models.answering import answer
+from antiphon.models.language import decoder_footprint
+from antiphon.models.minicpm_o.duplex import Duplex, Mouth
+from antiphon.models.minicpm_o.narration import Narration
+from antiphon.models.minicpm_o.talker import Talker, backbone, settle
+from antiphon.models.minicpm_o.thinker import Thinker
+from antiphon.models.minicpm_o.token2wav import CODES_A_SECOND, Token2Wav
+from antiphon.models.roles import Footprint, Materials
+from antiphon.models.transcribing import transcribe
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink
+from antiphon.types.config import ModelInfo
+from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Unit
+from antiphon.types.errors import InvalidRequest, LoadError
+from antiphon.types.events import Event, Started
+from antiphon.types.parts import Audio, Message, Part, Picture
+from antiphon.types.requests import (
+    ChatRequest,
+    CompletionRequest,
+    Request,
+    SpeechRequest,
+    TranscriptionRequest,
+)
+from antiphon.types.sampling import SamplingParams
+
+KINDS = ("minicpmo",)
+ASSETS = ("assets/HT_ref_audio.wav", "assets/token2wav/*")
+_TOKEN2WAV_BYTES_A_WIDTH = 4 * 2**20  # Its files, voices and streams: 3 GB beside a talker 768 wide
+
+
+class _Config(Qwen3Config):
+    """The language model's settings stand at the top, beside plain mappings for the other networks."""
+
+    model_type = KINDS[0]
+
+
+AutoConfig.register(KINDS[0], _Config, exist_ok=True)
+AutoTokenizer.register(_Config, TokenizersBackend, exist_ok=True)  # In the place of the checkpoint's own code
+
+
+def footprint(config: Any) -> Footprint:
+    if (version := str(getattr(config, "version", "unknown"))) != "4.5":
+        raise LoadError(f"This MiniCPM-o is of version {version}, and only 4.5 is supported.")
+    audio, vision = WhisperConfig(**config.audio_config), SiglipVisionConfig(**config.vision_config)
+    voice = backbone(config.tts_config)
+    talker = decoder_footprint(voice)
+    others = talker.multiplied_parameters + 6 * config.hidden_size**2
+    others += audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
+    others += (
+        vision.num_hidden_layers
+        * vision.hidden_size
+        * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+    )
+    halves = (config.vocab_size + _TOKEN2WAV_BYTES_A_WIDTH // 2) * voice.hidden_size  # Two bytes each
+    halves += talker.cache_values_per_token * talker.positions
+    halves += 2 * audio.encoder_layers * audio.d_model * audio.max_source_positions
+    thinker = decoder_footprint(config, others)
+    return replace(thinker, embedding_parameters=thinker.embedding_parameters + halves)
+
+
+def _voice_sample(request: ChatRequest | CompletionRequest) -> Audio | None:
+    messages = request.messages if isinstance(request, ChatRequest) else ()
+    shown = (
+        part for each in messages if each.role == "system" for part in each.parts if isinstance(part, Audio)
+    )
+    return request.voice_sample or next(shown, None)
+
+
+class _Discard:
+    async def send(self, item: Event) -> None:
+        pass
+
+
+class MiniCpmO:
+    def __init__(self, materials: Materials) -> None:
+        device = materials.checkpoint.backend.device
+        self._on_gpu = device.type == "cuda"
+        self.token2wav = Token2Wav(materials.folder / "assets", device, materials.engine)
+        self.thinker, self.talker = Thinker(materials), Talker(materials)
+        self.info = ModelInfo(
+            materials.name,
+            materials.context,
+            True,
+            self.thinker.sight,
+            ("default",),
+            clones_voices=True,
+            slices_pictures=True,
+            is_duplex=True,
+            **self.thinker.abilities(),
+        )
+
+    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
+        if isinstance(request, TranscriptionRequest):
+            return await transcribe(scope, self.thinker, request, out)
+        if isinstance(request, SpeechRequest):
+            raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", "model")
+        if request.language:
+            raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
+        if not request.voice:
+            return await answer(scope, self.thinker, request, out, None)
+        talking, *_ = request.later_stages or [SamplingParams()]  # A vocoder, the third, samples nothing.
+        params, voice = (
+            settle(talking, request.sampling.seed),
+            await self.token2wav.voice(_voice_sample(request)),
+        )
+        narration = Narration(
+            self.thinker, self.talker, self.token2wav, scope, voice, params, request.is_streamed, out
+        )
+        if request.is_streamed:
+            scope.plays(0)
+        await answer(scope, self.thinker, request, out, narration.prepare)
+
+    async def converse(
+        self, scope: Scope, request: DuplexRequest, units: AsyncIterator[Unit], out: Sink[Event]
+    ) -> None:
+        mouth = sample = None
+        if request.speaks:
+            mouth = Mouth(
+                self.talker, self.token2wav, scope, await self.token2wav.voice(request.voice_sample), request
+            )
+            sample = request.voice_sample or self.token2wav.default_sample
+        duplex = Duplex(self.thinker, scope, request, mouth)
+        await out.send(Started(tuple(await duplex.open(sample))))
+        async for unit in units:
+            await out.send(await duplex.react(unit))
+            scope.plays(1)  # A client that sends faster than life goes behind those who do not.
+
+    async def warm_up(self, scope: Scope) -> None:
+        parts: tuple[Part, ...] = ("Hello",)
+        if self._on_gpu and self.info.max_model_len >= 512:  # Each encoder has kernels of its own to compile.
+            parts += Audio(np.zeros(UNIT_SAMPLES, np.float32)), Picture(np.zeros((448, 448, 3), np.uint8))
+        [letter], codes = self.thinker.tokenizer.encode("a"), CODES_A_SECOND + 1
+        request = ChatRequest(
+            messages=(Message("user", parts),),
+            sampling=SamplingParams(max_tokens=2, min_tokens=2, logit_bias={letter: 100}),
+            later_stages=(SamplingParams(max_tokens=codes, min_tokens=codes),),
+            voice="default",
+            is_streamed=True,
+        )
+        await self.run(scope, request, _Discard())
+
+
+load = MiniCpmO

@@ -1,0 +1,43 @@
+"""Forgets a conversation's oldest units. Those that stay keep their cache, turned to their new positions."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import takewhile
+
+from antiphon.engine.kv import Kv
+from antiphon.engine.span import Span
+from antiphon.types.duplex import Window
+
+
+class Forgetting:
+    """The cache holds a prefix, then what is remembered of forgotten units, then a suffix, then the units."""
+
+    def __init__(self, kv: Kv, window: Window, suffix: list[int], marker: list[int]) -> None:
+        self._kv, self._window, self._suffix, self._marker = kv, window, suffix, marker
+        self._prefix_rows = len(kv) - len(suffix)
+        self._units: deque[tuple[int, Sequence[int]]] = deque()  # Each one's rows, and what it said
+        self._remembered: list[int] = []
+
+    @property
+    def _preamble(self) -> list[int]:
+        return [*(self._marker if self._remembered else ()), *self._remembered, *self._suffix]
+
+    async def add(self, rows: int, said: Sequence[int]) -> None:
+        window, units, kv, old, dropped = self._window, self._units, self._kv, self._preamble, 0
+        if window.mode != "off":
+            units.append((rows, said))
+        if window.mode == "basic" and len(kv) > window.high_tokens:
+            while units and len(kv) - dropped > window.low_tokens:
+                dropped += units.popleft()[0]
+        elif window.mode == "context" and len(units) > window.units:
+            dropped, said = units.popleft()
+            self._remembered = [*self._remembered, *said][-window.memory_tokens :]
+        if not dropped:
+            return
+        new, stop = self._preamble, self._prefix_rows + len(old) + dropped
+        if new == old:
+            await kv.cut(stop - dropped, stop)
+        else:  # What begins as it did before needs no computing.
+            same = len(list(takewhile(bool, map(int.__eq__, old, new))))
+            await kv.rewrite(self._prefix_rows + same, stop, Span(new[same:]))
+        await kv.shift(self._prefix_rows + len(new), len(new) - len(old) - dropped)

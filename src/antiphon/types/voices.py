@@ -1,0 +1,3 @@
+"""What a recording must be, for a model to imitate it."""
+
+VOICE_SECONDS = (1, 30)  # The least and the most

@@ -1,0 +1,315 @@
+"""MiniCPM-o against its authors' outputs on a tiny checkpoint, and where those say nothing."""
+
+import asyncio
+import shutil
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from antiphon.models.minicpm_o import features
+from antiphon.models.minicpm_o.duplex import Duplex, Mouth
+from antiphon.models.minicpm_o.talker import Speech
+from antiphon.models.minicpm_o.token2wav import Playout, _Call
+from antiphon.models.minicpm_o.weights import Weights
+from antiphon.nn.whisper_encoder import LogMel
+from antiphon.runtime.scope import Scope
+from antiphon.types.duplex import DuplexRequest, Unit, Window
+from antiphon.types.errors import InvalidRequest, LimitExceeded, LoadError
+from antiphon.types.events import AudioDelta, Finished
+from antiphon.types.parts import Audio, Message, Picture, Video
+from antiphon.types.requests import CompletionRequest
+from antiphon.types.sampling import SamplingParams
+from benchmarks.minicpm_cases import Cases
+from tests.models.served import FLOAT32, Served, chat
+
+SILENCE = Unit(np.zeros(16_000, np.float32), is_speech=False)
+
+
+@pytest.fixture(scope="module")
+def cases(shared):
+    return Cases(shared / "models/minicpm-o")
+
+
+@pytest.fixture(scope="module")
+def served(cases):
+    with Served(cases.tiny, **FLOAT32) as served:
+        yield served
+
+
+@pytest.fixture
+def spoken(monkeypatch):
+    """For each `Speech`, its groups' conditions and codes."""
+    groups, say = defaultdict(list), Speech.say
+
+    async def watched(self, condition, least, most):
+        groups[self].append((condition, codes := []))
+        async for code in say(self, condition, least, most):
+            codes.append(code)
+            yield code
+
+    monkeypatch.setattr(Speech, "say", watched)
+    return groups
+
+
+def close(ours, theirs, tolerance):
+    torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=tolerance)
+
+
+def run(served, *scenarios):
+    async def scoped(scenario):
+        async with Scope() as scope:
+            return await scenario(scope)
+
+    async def together():
+        return await asyncio.gather(*map(scoped, scenarios))
+
+    results = served._runner.run(together())
+    assert served.host.load().pages_held == 0
+    return results
+
+
+class Watched(Duplex):
+    """Keeps each unit's reaction, its first logits and the cache's length after it."""
+
+    @classmethod
+    def holding(cls, served, request, units):
+        async def scenario(scope):
+            model, sample = served.model, request.voice_sample
+            voice = await model.token2wav.voice(sample)
+            mouth = Mouth(model.talker, model.token2wav, scope, voice, request) if request.speaks else None
+            self = cls(model.thinker, scope, request, mouth)
+            self.context, self.speech = await self.open(sample), mouth and mouth.speech
+            self.reactions, self.logits, self.lengths = [], [], []
+            for unit in units:
+                self.logits.append([])
+                self.reactions.append(await self.react(unit))
+                self.lengths.append(len(self.kv))
+                assert self.kv.next_position == len(self.kv)
+            return self
+
+        return scenario
+
+    def _choose(self, logits, tokens):
+        self.logits[-1].append(logits)
+        return super()._choose(logits, tokens)
+
+
+def test_every_chat_golden_holds_alone_and_in_a_batch(served, cases, spoken):
+    requests = [cases.chat_request(case) for case in cases.chat.values()]
+    requests = [replace(each, sampling=replace(each.sampling, logprobs=0)) for each in requests]
+    together = served.all(requests)
+    for case, request, batched in zip(cases.chat.values(), requests, together, strict=True):
+        spoken.clear()
+        alone, tensors = served.one(request), load_file(cases.folder / case["tensors"])
+        for reply in (alone, batched):
+            assert (reply.prompt, reply.tokens) == (case["prompt_ids"], case["output_ids"]), case["name"]
+            assert (reply.text, reply[-1].reason) == (case["text"], case["finish_reason"])
+        scores = [each.logprob for delta in batched[1:] for each in getattr(delta, "logprobs", ())]
+        expected = tensors["logits"].log_softmax(1).max(1).values
+        close(scores[:3], expected[:3], 5e-3)
+        if request.voice:
+            [[(condition, codes)]] = spoken.values()
+            close(condition, tensors["tts_condition"], 5e-4)
+            assert codes == case["speech_tokens"]
+            assert len(alone.samples) == 960 * len(codes)
+            assert np.array_equal(alone.samples, batched.samples)
+
+
+def test_media_rows_match(served, cases):
+    for case in cases.chat.values():
+        if (expected := load_file(cases.folder / case["tensors"]).get("media_embeds")) is not None:
+
+            async def rows(scope, case=case):
+                spans = served.model.thinker.render(scope, cases.chat_request(case)).spans
+                return torch.cat([await span.embeds.compute() for span in spans if span.embeds])
+
+            close(run(served, rows)[0], expected, 5e-4)
+
+
+def test_every_duplex_golden_holds_in_one_batch(served, cases, spoken):
+    held = run(
+        served,
+        *(
+            Watched.holding(served, cases.duplex_request(case), cases.units(case))
+            for case in cases.duplex.values()
+        ),
+    )
+    for case, ours in zip(cases.duplex.values(), held, strict=True):
+        tensors, groups = load_file(cases.folder / case["tensors"]), iter(spoken[ours.speech])
+        assert ours.context == case["context_ids"]
+        assert ours.lengths == [unit["cache_len"] for unit in case["units"]], case["name"]
+        for index, (unit, reaction) in enumerate(zip(case["units"], ours.reactions, strict=True)):
+            assert list(reaction.token_ids) == unit["output_ids"][:-1], (case["name"], index)
+            assert reaction.decision == ("forced_listen" if unit["forced_listen"] else unit["decision"])
+            assert (reaction.text, reaction.ends_turn) == (unit["text"], unit["end_of_turn"])
+            if picks := len(unit["picked_ids"]):
+                close(np.stack(ours.logits[index][:picks]), tensors[f"unit{index}.logits"], 5e-3)
+            if "speech_tokens" in unit:
+                condition, codes = next(groups)
+                close(condition, tensors[f"unit{index}.tts_condition"], 5e-4)
+                assert codes == unit["speech_tokens"]
+                made = sum(call["samples"] for call in unit["vocoder_calls"])
+                assert len(reaction.samples) == (made if unit["end_of_turn"] else max(made, 24_000))
+
+
+def test_a_voices_features_match(served, cases):
+    expected, token2wav = load_file(cases.folder / "token2wav_inputs.safetensors"), served.model.token2wav
+    samples, voice = token2wav.default_sample.samples, token2wav._default
+    close(LogMel(128)(samples).T, expected["tokenizer_mel"], 1e-3)
+    close(features.speaker_bank(torch.tensor(samples)), expected["speaker_fbank"], 5e-3)
+    close(voice.speaker, expected["speaker_embedding"], 1e-3)
+    close(voice.mel, expected["prompt_mel"], 5e-3)
+    assert voice.codes == expected["prompt_tokens"].tolist()
+
+
+def test_both_token2wav_goldens_hold(served, cases, monkeypatch):
+    given, token2wav = load_file(cases.folder / "token2wav_inputs.safetensors"), served.model.token2wav
+    monkeypatch.setattr(token2wav.flow, "noise", given["flow_noise"].T)
+    monkeypatch.setattr(
+        token2wav.hift, "noise", lambda count, _: given["source_noise"][torch.arange(count) % 2400]
+    )
+    voice = replace(token2wav._default, primed={})
+
+    async def whole(scope):
+        return await token2wav.whole(scope, voice, cases.token2wav["whole"]["tokens"])
+
+    async def stream(scope):
+        playout = Playout(token2wav, scope, voice)
+        pieces = [await playout.add([code]) for code in cases.token2wav["stream"]["tokens"]]
+        return np.concatenate([*pieces, await playout.add([], is_last=True)])
+
+    for name, sound in zip(("whole", "stream", "stream"), run(served, whole, stream, stream), strict=True):
+        close(sound, load_file(cases.folder / cases.token2wav[name]["tensors"])["waveform"], 5e-3)
+
+
+def test_streams_that_are_vocoded_together_sound_as_they_do_alone(served):
+    token2wav, random = served.model.token2wav, np.random.default_rng(0)
+    voice = token2wav._default
+    voices = [voice, replace(voice, codes=voice.codes[::-1], speaker=-voice.speaker, primed={}), voice]
+    memories = [{}] * 3
+    for count, last in enumerate([(False, False, False), (False, False, False), (True, True, False)]):
+        codes = random.integers(6561, size=(3, 28)).tolist()
+        calls = list(map(_Call, voices, codes, last, memories, [count] * 3))
+        memories, sounds = zip(*token2wav._run_calls(calls), strict=True)
+        for call, sound in zip(calls, sounds, strict=True):
+            np.testing.assert_allclose(sound, token2wav._run_calls([call])[0][1], rtol=0, atol=5e-3)
+
+
+def test_the_older_spelling_of_normalised_weights_loads_alike(cases, tmp_path):
+    path, cpu = cases.tiny / "assets/token2wav/hift.pt", torch.device("cpu")
+    renamed = {
+        "generator."
+        + name.replace("parametrizations.weight.original", "weight_#")
+        .replace("#0", "g")
+        .replace("#1", "v"): tensor
+        for name, tensor in torch.load(path).items()
+    }
+    torch.save(renamed, tmp_path / "hift.pt")
+    ours, theirs = (Weights.load(each, cpu) / "ups.1" for each in (tmp_path / "hift.pt", path))
+    assert torch.equal(ours["weight"], theirs["weight"])
+
+
+def test_streamed_speech_is_made_in_groups_of_ten_tokens(served, spoken):
+    request = chat("Hi", voice="default", max_tokens=23, logit_bias={64: 100})
+    later = (SamplingParams(temperature=0),)
+    reply = served.one(replace(request, is_streamed=True, later_stages=later))
+    [groups] = spoken.values()
+    assert [len(condition) for condition, _ in groups] == [11, 11, 5]
+    assert len(reply.samples) >= 960 * sum(len(codes) for _, codes in groups) > 0
+    assert isinstance(reply[-1], Finished) and not reply[-1].speech_was_stopped
+    served.all([replace(request, is_streamed=True)], hang_up_after=AudioDelta)
+
+
+def test_a_voice_comes_from_a_sample_or_else_the_system_message(served, cases):
+    other, request = Audio(cases.stream[:2].ravel()), cases.chat_request(cases.chat["text_speech"])
+    told = replace(request, messages=(Message("system", (other,)), *request.messages[1:]))
+    default = served.model.token2wav.default_sample
+    samples = [None, default, other]
+    plain, same, cloned, *after_system = served.all(
+        [replace(each, voice_sample=sample) for each in (request, told) for sample in samples]
+    )
+    assert np.array_equal(plain.samples, same.samples) and not np.array_equal(plain.samples, cloned.samples)
+    shown, overruled, named = (reply.samples for reply in after_system)
+    assert np.array_equal(shown, named) and not np.array_equal(shown, overruled)
+
+
+def test_prompts_of_every_kind(served, cases):
+    case, spell = cases.chat["image_first"], served.model.thinker.tokenizer.encode
+    picture, text = cases.chat_request(case).messages[0].parts
+    raw = f"<|im_start|>user\n(<image>./</image>){text}<|im_end|>\n<|im_start|>assistant\n"
+    raw += "<think>\n\n</think>\n\n"
+    sounding = Video((picture.pixels,) * 2, 2, Audio(cases.stream[:2].ravel()))
+    clips = [Audio(cases.stream[0, :count]) for count in (1, 1281, 1281, 1281)]
+    completion, unmarked, typed, thinking, video, _, _ = replies = served.all([
+        CompletionRequest(prompt=raw, media=(picture,), sampling=SamplingParams(max_tokens=1)),
+        CompletionRequest(prompt="No mark", media=(picture,)),
+        chat(picture, "<|image_pad|><|audio|><unk><|listen|>", max_tokens=1),
+        replace(chat("Hi", max_tokens=1), template_arguments={"enable_thinking": True}),
+        chat(sounding, max_tokens=1),
+        chat(*clips, max_tokens=1),
+        chat(Picture(np.zeros((1, 4096, 3), np.uint8)), max_tokens=1),
+    ])  # fmt: skip
+    assert completion.prompt == case["prompt_ids"]
+    assert [reply for reply in replies if isinstance(reply, Exception)] == [unmarked]
+    assert isinstance(unmarked, InvalidRequest)
+    assert typed.prompt.count(*spell("<unk>")) == 64 and spell("<|listen|>")[0] not in typed.prompt
+    assert spell("</think>")[0] not in thinking.prompt
+    assert video.prompt.count(*spell("<unk>")) == 2 * (64 + 10)
+
+
+@pytest.mark.parametrize("opening", ["", "  ", "Tell me about tea to me.", "请介绍一下茶。"])
+def test_an_opening_is_answered_in_silence_and_then_the_model_listens(served, opening):
+    request = DuplexRequest(opening=opening, speaks=False, temperature=0, listening_units=1)
+    [ours] = run(served, Watched.holding(served, request, [SILENCE] * 12))
+    speaking = [reaction for reaction in ours.reactions if reaction.decision == "speak"]
+    assert bool("".join(reaction.text for reaction in speaking)) == bool(opening.strip())
+    assert [reaction.ends_turn for reaction in reversed(speaking)] == [
+        index == 0 for index in range(len(speaking))
+    ]
+    assert ours.reactions[-1].decision == "forced_listen"
+
+
+def test_a_turn_that_is_cut_short_leaves_no_speech_behind(served, cases):
+    case = cases.duplex["seeded"]
+    units = [SILENCE, replace(SILENCE, must_listen=True), SILENCE]
+    [ours] = run(served, Watched.holding(served, cases.duplex_request(case), units))
+    assert [reaction.decision for reaction in ours.reactions] == ["speak", "forced_listen", "forced_listen"]
+    assert len(ours.speech.kv) == 0
+
+
+def test_a_long_turn_goes_on_from_its_last_group(served):
+    async def scenario(scope):
+        talker, lengths = served.model.talker, []
+        speech = Speech(talker, scope, SamplingParams(temperature=0))
+        for _ in range(3):
+            assert len([code async for code in speech.say(torch.ones(1500, 64), 2, 2)]) == 2
+            lengths.append(len(speech.kv))
+        return lengths
+
+    assert run(served, scenario) == [[1501, 3003, 3003]]
+
+
+def test_the_native_kernels_serve_it_within_a_small_context(cases):
+    with Served(cases.tiny, max_model_len=256) as small:
+        request = cases.chat_request(cases.chat["image_speech"])
+        alone, batched = small.one(request), small.all([replace(request, cache_salt="new")] * 2)[1]
+        assert alone.tokens == batched.tokens and np.array_equal(alone.samples, batched.samples)
+        units = [Unit(second) for second in cases.stream[:24]]
+        windows = Window("basic", 150, 100), Window("context", units=3, memory_tokens=30)
+        held = run(
+            small,
+            *(Watched.holding(small, DuplexRequest(temperature=0, window=each), units) for each in windows),
+        )
+        assert all(any(len(reaction.samples) for reaction in ours.reactions) for ours in held)
+        with pytest.raises(LimitExceeded, match="sliding_window_mode"):
+            run(small, Watched.holding(small, DuplexRequest(speaks=False), units))
+
+
+def test_a_missing_asset_is_named(cases, tmp_path):
+    shutil.copytree(cases.tiny, tmp_path / "model", ignore=shutil.ignore_patterns("campplus.onnx"))
+    with pytest.raises(LoadError, match=r"campplus\.onnx"):
+        Served(tmp_path / "model", **FLOAT32)
