@@ -104,7 +104,7 @@ def test_all_in_one_batch_with_30_one_word_answers(omni, golden):
 
 def test_after_preemption(golden, tmp_path):
     small = ("--max-model-len", "640", "--kv-cache-memory-bytes", "3400000")
-    names = [*golden.cases, *["long"] * 12]
+    names = [*golden.cases, *["mixed", "video", "long"] * 4]
     bodies = [golden.body(name, cache_salt=str(index)) for index, name in enumerate(names)]
     with start(tmp_path, golden.folder.parent / "tiny", *FLOAT32, *small) as server:
         for name, response in zip(names, at_once(server, bodies), strict=True):

@@ -78,6 +78,12 @@ def test_the_youngest_is_preempted_and_resumes_unchanged(tiny_llama):
     rig.assert_idle()
 
 
+def test_a_later_stage_is_as_senior_as_its_request(tiny_llama):
+    rig, early = Rig(tiny_llama, pages=8), Owner()
+    rig.run(together(generate(rig, [text(0, 100)], 5), generate(rig, [text(50, 70)], 0, early)))
+    assert rig.batches[:2] == [[64], [6]]
+
+
 def test_a_stalled_sequence_gives_way_even_to_a_younger_one(tiny_llama):
     rig = Rig(tiny_llama, pages=8)
 

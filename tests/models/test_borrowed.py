@@ -37,6 +37,15 @@ KINDS = {
         "moe_intermediate_size": 16,
     },
     "mamba": {},
+    "phi3": {  # One prompt starts past 24 positions, and the other's answer crosses them.
+        "original_max_position_embeddings": 24,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "short_factor": [1.0] * 4,
+            "long_factor": [3.0] * 4,
+        },
+    },
     "openai-gpt": {},  # It has no cache.
     "llama": {"hidden_act": "relu"},
 }
@@ -64,10 +73,15 @@ def test_tokens_and_prompt_scores_equal_those_of_transformers(tmp_path, kind, ca
     caplog.set_level(logging.INFO, "antiphon")
     scored = CompletionRequest(prompt=long[:70], echo=True, sampling=SamplingParams(logprobs=0, max_tokens=1))
     with Served(tmp_path, **FLOAT32, max_num_seqs=1) as served:
+        fed = []
+        served.model.reader._network.register_forward_pre_hook(
+            lambda _, inputs: fed.append(inputs[0].shape[1])
+        )
         requests = [chat(text, max_tokens=5, ignore_eos=True, n=n) for text, n in [(long, 1), ("Hi", 2)]]
         served.all([requests[1]] * 3, hang_up_after=TextDelta)  # Each gives its seat back.
         first, twice, echoed = served.all([*requests, scored])
-    assert served.model.reader._keeps_cache == (kind != "openai-gpt")
+    assert max(fed) == 256 or kind in ("nemotron_h", "mamba", "openai-gpt")
+    assert (1 in fed) == (kind != "openai-gpt")
     assert "runs on transformers" in caplog.text
     assert first.tokens == greedy(oracle, first.prompt, 5)
     for choice in (0, 1):
@@ -76,6 +90,21 @@ def test_tokens_and_prompt_scores_equal_those_of_transformers(tmp_path, kind, ca
     ids = torch.tensor(echoed.prompt)
     expected = oracle(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]).flatten().tolist()
     assert [each.logprob for each in echoed.only(Echo)[0].logprobs[1:]] == pytest.approx(expected, abs=1e-3)
+
+
+def test_choices_keep_within_the_cache_by_taking_turns(tmp_path):
+    oracle, held = save(tmp_path, "llama"), []
+    token_bytes = 2 * 2 * 2 * 8 * 4
+    with Served(tmp_path, **FLOAT32, max_model_len=60, kv_cache_memory_bytes=90 * token_bytes) as served:
+        model = served.model.reader
+        model._network.register_forward_hook(
+            lambda *_: held.append(sum(each.computed for each in model.sequences))
+        )
+        reply = served.one(chat("Hi", max_tokens=20, ignore_eos=True, n=6))
+    assert 60 < max(held) <= 90 and not model.sequences
+    expected = greedy(oracle, reply.prompt, 20)
+    for choice in range(6):
+        assert [delta.token_id for delta in reply.only(TextDelta) if delta.choice == choice] == expected
 
 
 def test_a_missing_tensor_is_not_made_up(tmp_path):

@@ -86,7 +86,7 @@ class Engine:
         self._max_idle_bytes = max_idle_bytes
         self._max_sequences = max_sequences
         self.chunk_rows = chunk_rows
-        self.blocks = Blocks(0)
+        self.blocks, self._device = Blocks(0), torch.device("cpu")
         self.schedulers: list[Scheduler] = []
         self._queues: list[Scheduler | Batcher[Any, Any]] = []
         self._work = asyncio.Event()
@@ -112,10 +112,9 @@ class Engine:
         """Give the decoders their cache, once all have been added."""
         if not (decoders := [scheduler.decoder for scheduler in self.schedulers]):
             return
+        self._device = decoders[0].device
         division = divide([each.page_bytes for each in decoders], [each.share for each in decoders])
-        memory = torch.empty(
-            division.blocks * division.block_bytes, dtype=torch.uint8, device=decoders[0].device
-        )
+        memory = torch.empty(division.blocks * division.block_bytes, dtype=torch.uint8, device=self._device)
         self.blocks = Blocks(division.blocks)
         for scheduler, count in zip(self.schedulers, division.pages_a_block, strict=True):
             stride = division.block_bytes // count
@@ -130,20 +129,21 @@ class Engine:
                 await asyncio.sleep(0)
             busy = [queue for queue in self._queues if queue.pending()]
             busy.sort(key=lambda queue: min(work.deadline for work in queue.pending()))
-            if not any(map(_take_turn, busy)):
+            if not any(map(self._take_turn, busy)):
                 self._work.clear()
                 with contextlib.suppress(TimeoutError):  # Memory also comes free when its holder stalls.
                     async with asyncio.timeout(STALLED_SECONDS / 4 if busy else None):
                         await self._work.wait()
 
-
-def _take_turn(queue: Scheduler | Batcher[Any, Any]) -> bool:
-    """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
-    started = time.monotonic()
-    if not queue.step():
-        return False
-    now = time.monotonic()
-    spent = now - started
-    for work in queue.pending():
-        work.deadline = max(work.deadline, min(work.deadline + 2 * spent, now + spent))
-    return True
+    def _take_turn(self, queue: Scheduler | Batcher[Any, Any]) -> bool:
+        """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
+        started = time.monotonic()
+        if not queue.step():
+            return False
+        if (backlog := queue.pending()) and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # So far, the step has only been launched.
+        now = time.monotonic()
+        spent = now - started
+        for work in backlog:
+            work.deadline = max(work.deadline, min(work.deadline + 2 * spent, now + spent))
+        return True

@@ -13,6 +13,7 @@ class Owner:
 
     def __init__(self, cache_salt: str = "") -> None:
         self.cache_salt = cache_salt
+        self.arrival = time.monotonic()
         self.caches: set[Closable] = set()
         self._audio_ends: float | None = None
 

@@ -26,6 +26,7 @@ class Footprint:
     positions: int
     fixed_cache_tokens: int = 0  # If 0, the cache is sized to the context length and the free memory.
     unquantised_parameters: int = 0
+    media_values: int = 0  # Activations for its largest input, which the cache should leave room for
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ def plan(
             f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free"
             + ("." if backend.device.type == "cpu" else " on the GPU; --device cpu may have more.")
         )
-    room = (config.kv_cache_memory_bytes or max(least, 0.8 * (free - fixed))) / max(len(flexible), 1)
+    spare = free - fixed - max((each.media_values for each in footprints), default=0) * backend.dtype.itemsize
+    room = (config.kv_cache_memory_bytes or max(least, 0.8 * spare)) / max(len(flexible), 1)
 
     def size(footprint: Footprint) -> Size:
         if footprint.fixed_cache_tokens:

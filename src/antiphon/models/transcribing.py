@@ -24,7 +24,11 @@ def _language_name(given: str) -> str:
 
 
 async def transcribe(
-    scope: Scope, thinker: LanguageModel, request: TranscriptionRequest, out: Sink[Event]
+    scope: Scope,
+    thinker: LanguageModel,
+    request: TranscriptionRequest,
+    out: Sink[Event],
+    may_think: bool = False,
 ) -> None:
     if request.timestamps:
         message = "This model gives no timestamps: set `response_format` to json or text."
@@ -37,7 +41,7 @@ async def transcribe(
     question = ChatRequest(
         messages=(*hint, Message("user", (request.audio, task))),
         sampling=SamplingParams(temperature=request.temperature, seed=request.seed, max_tokens=most),
-        reasoning_effort="none",
+        reasoning_effort="none" if may_think else None,  # It adds an empty thought to the prompt.
     )
     deltas: list[TextDelta] = []
     events: Stream[Event] = scope.stream(lambda sink: answer(scope, thinker, question, sink, None))

@@ -16,6 +16,7 @@ _FEW_QUERIES = 16  # The shortest matrix that tensor cores multiply
 _MAX_SPLITS = 16
 _ENOUGH_PROGRAMS = 512  # A few for each multiprocessor of a large GPU
 _SHORT_CACHE = 1024  # A store of so few slots cannot repay the launch that joins splits.
+_SHORT_WINDOW = 128  # Nor can so narrow a window.
 
 
 @triton.jit
@@ -162,7 +163,7 @@ def attend(
         # Few queries would leave most of the GPU idle. The split ignores how long their sequences are,
         # so that a recorded launch stays right as they grow.
         queries = _FEW_QUERIES
-        if pages * PAGE > _SHORT_CACHE:
+        if pages * PAGE > _SHORT_CACHE and not 0 < window <= _SHORT_WINDOW:
             splits = min(_MAX_SPLITS, triton.cdiv(_ENOUGH_PROGRAMS, programs))
     y = x.new_empty(rows, heads * size)
     parts, log_totals = y, None

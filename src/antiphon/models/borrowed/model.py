@@ -3,15 +3,18 @@
 import asyncio
 import copy
 import inspect
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from antiphon.engine.engine import Batcher
-from antiphon.engine.scheduler import Output
+from antiphon.engine.scheduler import STALLED_SECONDS, Output
 from antiphon.engine.span import Span
 from antiphon.models.hardware import on_all_cores
 from antiphon.models.hub import explaining
@@ -21,6 +24,8 @@ from antiphon.runtime.scope import Scope
 from antiphon.types.errors import LoadError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # By model and by version
+_PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+_POLL_SECONDS = 0.05
 _UNSTATED_POSITIONS = 8192  # A recurrent model has no limit of its own.
 
 
@@ -41,55 +46,56 @@ def footprint(config: Any) -> Footprint:
     text = config.get_text_config()
     positions = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _UNSTATED_POSITIONS
     # Its caches are its own, and their shapes vary. This counts grouped heads where they are declared.
-    share = (getattr(text, "num_key_value_heads", None) or 1) / getattr(text, "num_attention_heads", 1)
-    values = int(
-        2 * text.num_hidden_layers * text.hidden_size * (share if hasattr(text, "num_key_value_heads") else 1)
-    )
+    keys = getattr(text, "num_key_value_heads", None)
+    share = keys / text.num_attention_heads if isinstance(keys, int) else 1
+    values = int(2 * text.num_hidden_layers * text.hidden_size * share)
     return Footprint(0, 0, values, positions, unquantised_parameters=parameters)
 
 
 class _Sequence:
+    """Like a `Kv`, it may lose its cache at any pause, and computes it again."""
+
     cached_rows = 0
 
-    def __init__(self, model: "Borrowed", scope: Scope, seats: asyncio.Semaphore | None) -> None:
+    def __init__(self, model: "Borrowed", scope: Scope) -> None:
         self._model = model
         self._scope = scope
-        self._seats = seats  # A fork shares its request's seat.
         self.tokens: list[int] = []
         self.cache: Any = None
+        self.computed = 0
+        self.idle_since = math.inf
+        model.sequences.append(self)
         scope.caches.add(self)
 
     async def feed(self, *spans: Span, outputs: int = 1) -> Output:
-        if self._seats and not self.tokens:
-            await self._seats.acquire()
-            self._scope.caches.add(_Seat(self._seats))
-        unfed, logits = [token for span in spans for token in span.tokens], []
-        while unfed:
-            count = self._model.rows_a_step(self, len(unfed))
-            chunk, unfed = unfed[:count], unfed[count:]
-            wanted = min(outputs - len(unfed), len(chunk))
-            rows = await self._model.step(self._scope, (self, chunk, max(wanted, 1)))
-            logits += [rows] if wanted > 0 else []
-        return Output(torch.empty(0), torch.cat(logits))
+        self.tokens += [token for span in spans for token in span.tokens]
+        self.idle_since = math.inf
+        while True:
+            while not self._model.has_room(self):
+                await asyncio.sleep(_POLL_SECONDS)
+            if (logits := await self._model.step(self._scope, (self, outputs))) is not None:
+                self.idle_since = time.monotonic()
+                return Output(torch.empty(0), logits)
 
     async def tapped(self, indices: Sequence[int]) -> Tensor:
         raise NotImplementedError("No later stage reads this model's states.")
 
     def fork(self) -> "_Sequence":
-        other = _Sequence(self._model, self._scope, None)
-        other.tokens, other.cache = self.tokens.copy(), copy.deepcopy(self.cache)
+        other = _Sequence(self._model, self._scope)
+        other.tokens = self.tokens.copy()
+        if self._model.has_room(other):
+            self._model.make_room(other)
+            other.cache, other.computed = copy.deepcopy(self.cache), self.computed
         return other
 
+    def forget(self) -> None:
+        self.cache, self.computed = None, 0
+
     def close(self) -> None:
-        self.cache = None
-        self._scope.caches.discard(self)
-
-
-class _Seat:
-    """Held until its scope ends."""
-
-    def __init__(self, seats: asyncio.Semaphore) -> None:
-        self.close = seats.release
+        self.forget()
+        if self in self._scope.caches:
+            self._scope.caches.remove(self)
+            self._model.sequences.remove(self)
 
 
 class Borrowed(LanguageModel):
@@ -100,34 +106,68 @@ class Borrowed(LanguageModel):
             self._takes = inspect.signature(self._network.forward).parameters
             self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), "")
             first = self._network(torch.zeros(1, 1, dtype=torch.int64, device=backend.device), use_cache=True)
-        self._keeps_cache = first.get(self._cache_name) is not None
-        self._is_recurrent = getattr(self._network, "_is_stateful", True)
-        self._chunk_rows = materials.engine.chunk_rows
-        self._seats = asyncio.Semaphore(materials.flags.max_num_seqs)
-        self.step: Batcher[tuple[_Sequence, list[int], int], Tensor] = materials.engine.add_network(
+        cache = first.get(self._cache_name)
+        self._keeps_cache = cache is not None
+        # Recurrent layers can add one token to their state, but not always several.
+        self._takes_chunks = all(type(layer) in _PLAIN_LAYERS for layer in getattr(cache, "layers", [None]))
+        rope = getattr(materials.config.get_text_config(), "rope_parameters", None) or {}
+        # Past this length, every position turns at another rate, so the cache so far is of no use.
+        self._short_length = (
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        )
+        self._chunk_rows, self._cache_tokens = materials.engine.chunk_rows, materials.cache_tokens
+        self._max_sequences = materials.flags.max_num_seqs
+        self.sequences: list[_Sequence] = []  # The oldest first
+        self.step: Batcher[tuple[_Sequence, int], Tensor | None] = materials.engine.add_network(
             on_all_cores(lambda steps: [self._step(*steps[0])])
         )
         self.set_up_text(materials, first.logits.shape[-1])
 
     def begin(self, scope: Scope) -> _Sequence:
-        return _Sequence(self, scope, self._seats)
+        return _Sequence(self, scope)
 
-    def rows_a_step(self, sequence: _Sequence, unfed: int) -> int:
-        """A prompt goes in chunks, so that others get their turns. Recurrent layers cannot resume one."""
-        if self._keeps_cache and not self._is_recurrent:
-            return self._chunk_rows
-        return 1 if self._keeps_cache and sequence.tokens else unfed
+    def has_room(self, sequence: _Sequence) -> bool:
+        """Those older than it go first, unless their readers have stalled."""
+        stalled_since = time.monotonic() - STALLED_SECONDS
+        older = [
+            each
+            for each in self.sequences[: self.sequences.index(sequence)]
+            if each.idle_since > stalled_since
+        ]
+        needed = sum(len(each.tokens) for each in (*older, sequence))
+        return len(older) < self._max_sequences and needed <= self._cache_tokens
+
+    def make_room(self, sequence: _Sequence) -> None:
+        others = [each for each in self.sequences if each.computed and each is not sequence]
+        held, stalled_since = sum(each.computed for each in others), time.monotonic() - STALLED_SECONDS
+        for victim in sorted(others[::-1], key=lambda each: each.idle_since > stalled_since):
+            if held + len(sequence.tokens) > self._cache_tokens:
+                held -= victim.computed
+                victim.forget()
 
     @torch.no_grad()
-    def _step(self, sequence: _Sequence, tokens: list[int], outputs: int) -> Tensor:
-        sequence.tokens += tokens
+    def _step(self, sequence: _Sequence, outputs: int) -> Tensor | None:
+        """The logits of the last `outputs` tokens, or None if there is more to do first."""
+        if not self.has_room(sequence):
+            return None
+        self.make_room(sequence)
+        stop = length = len(sequence.tokens)
+        least = self._short_length + 1 if length > self._short_length else 0
+        if sequence.computed < least or not (self._takes_chunks or length - sequence.computed == 1):
+            sequence.forget()
+        if (
+            self._takes_chunks
+            and (end := max(sequence.computed + self._chunk_rows, least)) <= length - outputs
+        ):
+            stop = end
         options: dict[str, Any] = {"use_cache": self._keeps_cache}
         options |= {self._cache_name: sequence.cache} if self._keeps_cache else {}
         options |= {"logits_to_keep": outputs} if "logits_to_keep" in self._takes else {}
-        given = tokens if self._keeps_cache else sequence.tokens
-        result = self._network(torch.tensor([given], device=self._network.device), **options)
-        sequence.cache = result.get(self._cache_name)
-        return result.logits[0, -outputs:].float()
+        tokens = torch.tensor([sequence.tokens[sequence.computed : stop]], device=self._network.device)
+        result = self._network(tokens, **options)
+        if self._keeps_cache:
+            sequence.cache, sequence.computed = result[self._cache_name], stop
+        return result.logits[0, -outputs:].float() if stop == length else None
 
 
 def _load(materials: Materials, dtype: torch.dtype) -> Any:

@@ -13,6 +13,7 @@ from antiphon.models.answering import Narrator, answer
 from antiphon.models.hardware import on_all_cores
 from antiphon.models.language import decoder_footprint
 from antiphon.models.qwen3_omni.predictor import Frame
+from antiphon.models.qwen3_omni.senses import LARGEST_PICTURE
 from antiphon.models.qwen3_omni.talker import Speech, Talker
 from antiphon.models.qwen3_omni.thinker import Thinker
 from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder
@@ -42,6 +43,10 @@ def footprint(config: Any) -> Footprint:
     encoders = audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
     encoders += vision.depth * vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
     thinker = decoder_footprint(config.thinker_config.text_config, encoders)
+    patches = LARGEST_PICTURE // vision.patch_size**2
+    thinker = replace(
+        thinker, media_values=patches * (3 * vision.intermediate_size + 16 * vision.hidden_size)
+    )
     if not config.enable_audio_output:
         return thinker
     talker, vocoder = decoder_footprint(config.talker_config.text_config), config.code2wav_config
@@ -143,7 +148,7 @@ class Qwen3Omni:
 
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         if isinstance(request, TranscriptionRequest):
-            return await transcribe(scope, self.thinker, request, out)
+            return await transcribe(scope, self.thinker, request, out, may_think=not self.voice)
         if isinstance(request, SpeechRequest):
             raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", "model")
         if request.language:
@@ -161,7 +166,8 @@ class Qwen3Omni:
         await self._rehearse(scope, ("Hello",), frames=2)
         if self._on_gpu and self.info.max_model_len >= _REHEARSED_TOKENS * 2:
             # Each encoder, a long prompt and each length of chunk have kernels of their own to compile.
-            media = Audio(np.zeros(INPUT_RATE, np.float32)), Picture(np.zeros((256, 256, 3), np.uint8))
+            await self._rehearse(scope, (Audio(np.zeros(INPUT_RATE, np.float32)),), frames=2)
+            media = Audio(np.zeros(3 * INPUT_RATE, np.float32)), Picture(np.zeros((256, 256, 3), np.uint8))
             await self._rehearse(scope, (*media, "1." * (_REHEARSED_TOKENS // 2)), frames=3 * MAX_CHUNK)
 
     async def _rehearse(self, scope: Scope, parts: tuple[Part, ...], frames: int) -> None:

@@ -27,6 +27,7 @@ from antiphon.types.parts import Audio, Picture, Pixels, Video
 
 SIGHT = Sight(image_side=4096, video_side=1280, video_fps=2.0, video_frames=64)
 _VIDEO_AREAS = (131_072, 786_432)  # The processor's defaults, which the checkpoint's files leave out
+LARGEST_PICTURE = 12_845_056  # Pixels
 _FEWEST_SAMPLES = 3 * HOP
 _CHUNKS_OF_PATCHES = 4  # A batch of patches costs about what one chunk of a prompt does.
 
@@ -84,7 +85,7 @@ class Senses:
         thinker, vision = materials.checkpoint / "thinker", config.vision_config
         settings = read_json(materials.folder / "preprocessor_config.json")
         self._step = vision.patch_size * vision.spatial_merge_size
-        most = min(settings.get("max_pixels", 12_845_056), materials.context * self._step**2)
+        most = min(settings.get("max_pixels", LARGEST_PICTURE), materials.context * self._step**2)
         self._picture_areas = settings.get("min_pixels", 3136), most
         self._mean, self._deviation = (
             torch.tensor(settings.get(name, 0.5), device=thinker.backend.device)
