@@ -19,7 +19,7 @@ def line(thinker, shared):
 
 
 def test_a_spoken_question_makes_a_call_and_its_result_is_spoken(thinker, line):
-    line.append(turn(thinker, "What is the weather in Paris?"))
+    line.append(turn(thinker, "What iz the weather in Paris?"))  # The voice slurs "is".
     events = line.until("response.done")
     [call], [done] = events[-1]["response"]["output"], of(events, "arguments.done")
     assert (call["name"], json.loads(call["arguments"])) == ("get_weather", {"city": "Paris"})

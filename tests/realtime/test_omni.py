@@ -76,12 +76,14 @@ def test_history_keeps_the_sound_and_turns_match_http(qwen, recording):
 def test_truncation_is_estimated_where_the_model_does_not_say(qwen, golden):
     with Line(qwen) as line:
         line.add(golden.cases["long"]["messages"][0]["content"])
-        events = line.respond(temperature=0, seed=1)
-        item_id, half = events[-1]["response"]["output"][0]["id"], len(sound(events)) // 96
-        line.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=half)
-        kept = line.item(item_id)["content"][0]["transcript"]
-    assert said(events).startswith(kept)
-    assert 0.35 < len(kept) / len(said(events)) < 0.65
+        events = line.respond(temperature=0, seed=1, max_output_tokens=14)
+        item_id, length, kept = events[-1]["response"]["output"][0]["id"], len(sound(events)) // 48, []
+        for end_ms in (length, 2 * length // 3, length // 3, 0):
+            line.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=end_ms)
+            kept.append(line.item(item_id)["content"][0]["transcript"])
+    assert kept[0] == said(events)
+    assert all(said(events).startswith(text) for text in kept)
+    assert len(kept[0]) > len(kept[1]) > len(kept[2]) > len(kept[3]) == 0
 
 
 def test_turn_mode_answers_each_turn_alone(qwen, recording):

@@ -15,6 +15,7 @@ from antiphon.api.realtime.calls import hang_up_all
 from antiphon.api.realtime.origins import read_origin
 from antiphon.api.service import Service
 from antiphon.cli.flags import values_for
+from antiphon.media.voice_activity import load_network
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import AntiphonError, LoadError
@@ -78,6 +79,7 @@ class _Server(uvicorn.Server):
 
     async def _announce(self) -> None:
         try:
+            await asyncio.to_thread(load_network)  # A first conversation would stall the others for it.
             await asyncio.wrap_future(self._service.worker.ready)
             print(_greeting(self._service, self.servers[0].sockets[0].getsockname()), flush=True)
         except AntiphonError as error:

@@ -249,7 +249,6 @@ class Conversation:
         self._responder.start(Order(settings, items, is_in_band, is_whole, options.metadata, began))
         if is_in_band:
             self._turns.leave_unanswered()
-        for sound in (
-            sound for item in items for sound in item.sounds if self._service.info.hears_by_transcript
-        ):
-            self._transcriber.hear(sound)
+        if self._service.info.hears_by_transcript:  # Recordings in `input` are still unheard.
+            for sound in (sound for item in items for sound in item.sounds):
+                self._transcriber.hear(sound)

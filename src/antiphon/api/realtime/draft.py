@@ -78,20 +78,12 @@ async def until_heard(service: Service, items: Sequence[Item]) -> None:
 class Draft:
     """Starts at once. If the prompt is too long, old turns leave it, and with `forgets` the history too."""
 
-    def __init__(
-        self,
-        session: Session,
-        settings: Settings,
-        items: Sequence[Item],
-        forgets: bool,
-        after: "Draft | None" = None,
-    ) -> None:
+    def __init__(self, session: Session, settings: Settings, items: Sequence[Item], forgets: bool) -> None:
         self.request: ChatRequest | None = None
         self.first_text_at: float | None = None
         self._session = session
         self._events: asyncio.Queue[Event | AntiphonError | None] = asyncio.Queue(_EVENTS_AHEAD)
-        self._after = after and after._task
-        self._task: asyncio.Task[None] = session.spawn(self._work(settings, list(items), forgets))
+        self._task = session.spawn(self._work(settings, list(items), forgets))
         self.cancel = self._task.cancel
 
     async def events(self) -> AsyncIterator[Event]:
@@ -105,10 +97,10 @@ class Draft:
         kept = KEPT if isinstance(truncation, str) else truncation.retention_ratio
         try:
             await until_heard(service, items)
-            if self._after:
-                await asyncio.wait([self._after])
             while True:
                 self.request = chat_request(service, settings, items)
+                if forgets and (priming := self._session.priming) and priming is not self._task:
+                    await asyncio.wait([priming])  # Or both would read the same pictures.
                 oldest = [] if truncation == "disabled" else oldest_turns(items, kept)
                 if await self._attempt(self.request, needs_room=bool(oldest)):
                     break
@@ -144,9 +136,9 @@ class Primer(Draft):
     """Reads the history into the cache while the person speaks, so that only their words are left to read."""
 
     def __init__(self, session: Session) -> None:
-        super().__init__(
-            session, session.settings, [*session.history.items, Item("user", parts=(".",))], True
-        )
+        items = [*session.history.items, Item("user", parts=(".",))]
+        super().__init__(session, session.settings, items, forgets=True)
+        session.priming = self._task
 
     async def _attempt(self, request: ChatRequest, needs_room: bool) -> bool:
         await asyncio.sleep(_SETTLING_SECONDS)

@@ -69,22 +69,17 @@ class Response:
         except Exception as error:
             self._finish("failed", error_body(explained(error), omni=False))
         else:
-            is_cut = finished.reason == "length"
-            self._finish(
-                *(("incomplete", {"reason": "max_output_tokens"}) if is_cut else ("completed", None))
-            )
+            details = {"reason": "max_output_tokens"} if finished.reason == "length" else None
+            self._finish("incomplete" if details else "completed", details)
 
     async def _relay(self) -> Finished:
         session, order = self._session, self.order
         await until_heard(session.service, order.items)
-        if not self._draft or self._draft.request != chat_request(
-            session.service, order.settings, order.items
-        ):
-            if self._draft:
-                self._draft.cancel()
-            self._draft = Draft(
-                session, order.settings, order.items, order.is_in_band and order.is_whole_history
-            )
+        if self._draft and self._draft.request != chat_request(session.service, order.settings, order.items):
+            self._draft.cancel()
+            self._draft = None
+        forgets = order.is_in_band and order.is_whole_history
+        self._draft = self._draft or Draft(session, order.settings, order.items, forgets)
         async for event in self._draft.events():
             await session.outbox.room(_UNREAD_BYTES)
             match event:

@@ -48,6 +48,7 @@ class Session:
         self.settings = settings
         self.player = player
         self.plays_until = 0.0  # When the audio that was sent will have been played
+        self.priming: asyncio.Task[None] | None = None  # Puts the history into the cache
         self.outbox = Outbox()
         self.emit = self.outbox.emit
         self.history = History(service, self.outbox)

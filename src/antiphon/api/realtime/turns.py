@@ -30,7 +30,6 @@ class Turns:
         self._paused_at = 0.0
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
-        self._primer: Primer | None = None
         self._ahead: Draft | None = None
         self._handed: Draft | None = None  # That of a turn that has ended, until its response takes it
         self._unanswered: list[Item] = []
@@ -57,12 +56,12 @@ class Turns:
 
     def reconsider(self) -> None:
         """The history or the settings have changed, so work done ahead is of no use."""
-        for draft in (self._primer, self._ahead):
-            if draft:
-                draft.cancel()
-        self._primer = self._ahead = None
+        for work in (self._session.priming, self._ahead):
+            if work:
+                work.cancel()
+        self._ahead = None
         if self._microphone.turn_start is not None and self._answers:
-            self._primer = Primer(self._session)
+            Primer(self._session)
             if self._early:
                 self._work_ahead()
 
@@ -125,7 +124,7 @@ class Turns:
             self._transcriber.hear(self._early.sounds[0])
         if self._answers and not self._responder.current:
             items = [*session.history.items, self._early]
-            self._ahead = Draft(session, session.settings, items, forgets=True, after=self._primer)
+            self._ahead = Draft(session, session.settings, items, forgets=True)
 
     def _discard(self) -> None:
         if self._early and (hearing := self._early.sounds[0].hearing):
