@@ -1,7 +1,8 @@
 """How many replies satisfy their JSON schema at temperature 1, and what enforcing it costs in decode speed.
 
 Each reply is followed by a free one of as many tokens, to the same prompt. Decode time runs from the first
-token to the last.
+token to the last. The schemas bound their strings and lists: otherwise a small model may write on until it
+is cut short.
 """
 
 import argparse
@@ -41,8 +42,8 @@ def several(items: Schema, least: int, most: int) -> Schema:
     return {"type": "array", "items": items, "minItems": least, "maxItems": most}
 
 
-STRING, FLAG = {"type": "string"}, {"type": "boolean"}
-LINK = record(name=text(20), next={"anyOf": [{"$ref": "#/$defs/link"}, {"type": "null"}]})
+STRING, FLAG = text(120), {"type": "boolean"}
+TOWN = record(name=text(20), river={"anyOf": [text(20), {"type": "null"}]})
 SCHEMAS = {
     "a person": record(name=STRING, age={"type": "integer"}, city=STRING, married=FLAG),
     "a review of a film": record(summary=STRING, mood={"enum": ["good", "mixed", "bad"]}, stars=number(1, 5)),
@@ -53,15 +54,16 @@ SCHEMAS = {
     "a product": record(
         code={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"}, price={"type": "number"}, name=STRING
     ),
-    "a chain of towns": {"$defs": {"link": LINK}} | record(first={"$ref": "#/$defs/link"}),
+    "two towns": {"$defs": {"town": TOWN}}
+    | record(north={"$ref": "#/$defs/town"}, south={"$ref": "#/$defs/town"}),
     "a shape": record(
         shape={"anyOf": [record(radius=number(1, 99)), record(sides=number(3, 8))]}, colour=STRING
     ),
     "three fruits": several(STRING, 3, 3),
     "a customer": record(
-        email={"type": "string", "format": "email"},
+        email={"type": "string", "format": "email", "maxLength": 60},
         address=record(street=text(40), country={"enum": ["France", "日本", "Perú"]}),
-        phone={"type": ["string", "null"]},
+        phone={"type": ["string", "null"], "maxLength": 20},
     ),
     "a book": record(title=STRING, year=number(1450, 2030), tags=several(text(15), 0, 4))
     | {"required": ["title"]},

@@ -33,20 +33,6 @@ def cases(shared):
     return {case["name"]: case for case in listed}
 
 
-@pytest.fixture(scope="module")
-def thinker(shared, default_parts, tmp_path_factory):
-    voice = ("--tts-voice", "en_US-ljspeech-medium")
-    with start(
-        tmp_path_factory.mktemp("thinker"),
-        shared / "models/qwen3-think/tiny",
-        *voice,
-        "--enable-auto-tool-choice",
-    ) as served:
-        yield served
-        served.wait_until_idle()
-        assert served.new_output() == ""
-
-
 def test_the_parsers_are_chosen_and_logged(thinker):
     assert "Reasoning parser: qwen3. Tool call parser: hermes." in thinker.greeting
 
@@ -275,6 +261,16 @@ def test_a_talker_gets_only_the_answer(shared, tmp_path):
         )
 
 
+def test_the_default_model_follows_a_schema_and_makes_a_required_call(cascade):
+    function = {"type": "function", "function": {"name": "report", "parameters": SCHEMA, "strict": True}}
+    [call] = cascade.chat(tools=[function], tool_choice=function).json()["choices"][0]["message"][
+        "tool_calls"
+    ]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+    answer = cascade.chat(structured_outputs={"choice": ["Yes", "No"]}).json()["choices"][0]["message"]
+    assert answer["content"] in ("Yes", "No")
+
+
 def test_offline(shared, default_parts, cases):
     call, greedy = cases["content_before_call"], SamplingParams(temperature=0, max_tokens=200)
     chat = {name: call["request"][name] for name in ("messages", "tools")}
@@ -291,6 +287,10 @@ def test_offline(shared, default_parts, cases):
 
 def test_ask_prints_only_the_answer_to_standard_output(shared, capsys):
     model = str(shared / "models/qwen3-think/tiny")
-    ask(build_parser().parse_args(["ask", "What is two plus three?", "--model", model]))
+    ask(
+        build_parser().parse_args(
+            ["ask", "What is two plus three?", "--model", model, "--enable-auto-tool-choice"]
+        )
+    )
     printed = capsys.readouterr()
     assert printed.out == "The answer is 5.\n" and "Two plus three makes five." in printed.err
