@@ -138,9 +138,9 @@ class Borrowed(LanguageModel):
         return len(older) < self._max_sequences and needed <= self._cache_tokens
 
     def make_room(self, sequence: _Sequence) -> None:
-        others = [each for each in self.sequences if each.computed and each is not sequence]
+        others = [each for each in reversed(self.sequences) if each.computed and each is not sequence]
         held, stalled_since = sum(each.computed for each in others), time.monotonic() - STALLED_SECONDS
-        for victim in sorted(others[::-1], key=lambda each: each.idle_since > stalled_since):
+        for victim in sorted(others, key=lambda each: each.idle_since > stalled_since):
             if held + len(sequence.tokens) > self._cache_tokens:
                 held -= victim.computed
                 victim.forget()
