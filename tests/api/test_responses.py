@@ -21,7 +21,7 @@ from antiphon.api.service import Service
 from antiphon.types.errors import NotFound, Unavailable
 from antiphon.types.events import Started, TextDelta
 from antiphon.types.parts import Message, Picture
-from tests.api.served import checked, refusal, start, url_part
+from tests.api.served import checked, refusal, url_part
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 PARIS = "What is the weather in Paris?"
@@ -92,14 +92,6 @@ def result_of(response):
 
 
 @pytest.fixture(scope="module")
-def thinker(shared, tmp_path_factory):
-    with start(tmp_path_factory.mktemp("thinker"), shared / "models/qwen3-think/tiny") as served:
-        yield served
-        served.wait_until_idle()
-        assert served.new_output() == ""
-
-
-@pytest.fixture(scope="module")
 def goldens(shared):
     cases = json.loads((shared / "models/qwen3-think/golden/cases.json").read_text())
     return {case["name"]: case for case in cases}
@@ -148,6 +140,7 @@ def test_every_way_of_going_on_gives_the_same_prompt(thinker, goldens):
         assert second.output_text == "Paris is cloudy at 18 degrees."
         assert second.usage.input_tokens == len(goldens["two_turn_tools_answer"]["prompt_token_ids"])
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens
+    assert refusal(post(thinker, input=[{"id": call.id}] * 2))["param"] == "input.1.id"
 
 
 def test_stored_responses_are_read_chained_and_deleted(tiny):

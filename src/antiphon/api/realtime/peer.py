@@ -70,7 +70,7 @@ class Call:
         self._ready, self._drained = asyncio.Event(), asyncio.Event()
         self._inbox: asyncio.Queue[tuple[str | bytes | tuple[Samples, int], int]] = asyncio.Queue()
         self._unhandled = 0
-        stun = getattr(self._service, "stun_server", None)  # Given no list at all, aiortc would ask Google.
+        stun = self._service.stun_server  # Given no list at all, aiortc would ask Google.
         self._peer = RTCPeerConnection(
             RTCConfiguration([RTCIceServer(f"stun:{stun.removeprefix('stun:')}")] if stun else [])
         )

@@ -118,13 +118,16 @@ class _Turn:
         return Message(role, tuple(parts) or ("",), None, reasoning or None, tuple(self.calls), self.call_id)
 
 
-def _read_item(given: Any, where: str, find_item: Callable[[str], Json]) -> Fields:
+def _read_item(given: Any, where: str, find_item: Callable[[str], Json], referred: set[str]) -> Fields:
     if not isinstance(given, dict):
         raise InvalidRequest(f"`{where}` must be a JSON object.", where)
-    kind = given.get("type") or ("item_reference" if given.keys() <= {"id", "type"} else "message")
+    kind = given.get("type") or ("item_reference" if given.keys() - {"type"} == {"id"} else "message")
     if kind == "item_reference":
         with blaming(f"{where}.id"):
-            given = find_item(str(given.get("id")))
+            if (item_id := str(given.get("id"))) in referred:  # Or a small body could stand for a huge one.
+                raise InvalidRequest(f"The item {item_id!r} is referred to twice.")
+            given = find_item(item_id)
+        referred.add(item_id)
         kind = given["type"]
     if not isinstance(kind, str) or kind not in _KINDS:
         message = f"Items of type {str(kind)[:100]!r} are not supported."
@@ -184,7 +187,8 @@ async def read_items(
     lists = (each for item in given if isinstance(item, dict) for each in item.values())
     if sum(len(each) for each in lists if isinstance(each, list)) > _MAX_PARTS:
         raise LimitExceeded(f"`input` is over the limit of {_MAX_PARTS} content parts.", "input")
-    items = [_read_item(item, f"input.{index}", find_item) for index, item in enumerate(given)]
+    referred: set[str] = set()
+    items = [_read_item(item, f"input.{index}", find_item, referred) for index, item in enumerate(given)]
     turns = _turns(items, {call.id for message in history for call in message.calls})
     service.check_prompt_size("input", chars=sum(map(characters, [*history, *map(_words_only, turns)])))
     attachments = Attachments(service, video_sound=False)
