@@ -3,6 +3,7 @@
 import io
 import sys
 import wave
+from difflib import SequenceMatcher
 
 import openai
 
@@ -17,7 +18,7 @@ _client = openai.OpenAI(base_url=f"{URL}/v1", api_key="unused")
 def question():
     """Pieces of 16-bit PCM, with enough silence after the words to end the turn."""
     words = _client.audio.speech.create(
-        model="tts-1", voice="alloy", input="What is the capital of France?", response_format="pcm"
+        model="tts-1", voice="alloy", input="Why is the sky blue?", response_format="pcm"
     )
     data, size = bytes(RATE) + words.content + bytes(3 * RATE), 2 * int(PIECE_SECONDS * RATE)
     return [data[start : start + size] for start in range(0, len(data), size)]
@@ -29,6 +30,6 @@ def check(asked, transcript, sound):
         writer.writeframes(sound)
     heard = _client.audio.transcriptions.create(model="whisper-1", file=file.getvalue()).text
     print(f"Asked: {asked}\nAnswered: {transcript}\nHeard in {len(sound) / 2 / RATE:.1f} s of sound: {heard}")
-    assert "France" in asked
-    assert "Paris" in transcript
-    assert "Paris" in heard
+    assert "sky blue" in asked.lower()
+    assert transcript
+    assert SequenceMatcher(None, transcript.lower(), heard.lower(), autojunk=False).ratio() > 0.8

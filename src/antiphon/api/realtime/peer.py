@@ -32,6 +32,7 @@ _UNHANDLED_BYTES = 16 * 2**20  # A peer cannot be made to wait, so one that gets
 _UNSENT_BYTES = 128 * 1024
 _MESSAGE_BYTES = 256  # What a message costs beyond its contents
 _LAST_WORDS_SECONDS = 0.2
+_GAP_SECONDS = 2
 # The peer is found when it calls us, so an offer cannot aim packets at an address of its choosing.
 _CANDIDATE = re.compile(r"a=(candidate|end-of-candidates)")
 
@@ -50,6 +51,18 @@ def _read_offer(sdp: str) -> tuple[str, SessionDescription]:
     if not all(media.dtls and media.dtls.fingerprints for media in offer.media):
         raise InvalidRequest("The offer has no DTLS fingerprint.", "sdp")
     return sdp, offer
+
+
+async def _next_sound(track: MediaStreamTrack) -> tuple[Samples, int]:
+    """A muted sender may send nothing, and its turn must still end, so a long gap counts as silence."""
+    for _ in range(10 * _GAP_SECONDS):  # In short waits, or a stall of our own would look like a gap.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.1):
+                frame = await track.recv()
+            assert isinstance(frame, AudioFrame)
+            channels = frame.to_ndarray().reshape(frame.samples, -1)
+            return channels.mean(axis=1, dtype=np.float32) / 32768, frame.sample_rate
+    return np.zeros(_GAP_SECONDS * INPUT_RATE, np.float32), INPUT_RATE
 
 
 class Call:
@@ -144,14 +157,7 @@ class Call:
         await self._ready.wait()
         with suppress(MediaStreamError):
             while True:
-                try:
-                    async with asyncio.timeout(1):
-                        frame = await track.recv()
-                    assert isinstance(frame, AudioFrame)
-                    channels = frame.to_ndarray().reshape(frame.samples, -1)
-                    samples, rate = channels.mean(axis=1, dtype=np.float32) / 32768, frame.sample_rate
-                except TimeoutError:  # A muted sender may send nothing, and its turn must still end.
-                    samples, rate = np.zeros(INPUT_RATE, np.float32), INPUT_RATE
+                samples, rate = await _next_sound(track)
                 if self._service.info.hears:
                     self._arrive((samples, rate), samples.nbytes)
         await self.over.wait()
