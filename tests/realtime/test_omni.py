@@ -141,13 +141,15 @@ def test_the_buffer_a_turn_and_the_history_are_bounded(qwen, golden, recording):
 
 
 def test_input_transcripts_come_from_the_model_itself(qwen, recording):
-    clip = recording[48_000:80_000]
+    clips, transcripts = [recording[start_at:][:24_000] for start_at in (8000, 48_000, 88_000, 136_000)], []
     with Line(qwen) as line:
         line.update(MANUAL, input_audio_transcription={})
-        line.append(clip)
-        line.send("input_audio_buffer.commit")
-        transcript = line.until("transcription.completed")[-1]["transcript"]
-    assert transcript == qwen.upload(to_wav(clip)).json()["text"].strip() != ""
+        for clip in clips:
+            line.append(clip)
+            line.send("input_audio_buffer.commit")
+            transcripts.append(line.until("transcription.completed")[-1]["transcript"])
+    assert transcripts == [qwen.upload(to_wav(clip)).json()["text"].strip() for clip in clips]
+    assert any(transcripts)  # Random weights find no words in some.
 
 
 def test_a_hang_up_stops_every_stage(qwen, golden):

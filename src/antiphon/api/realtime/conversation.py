@@ -129,7 +129,7 @@ class Conversation:
 
     async def receive(self, *events: Json) -> None:
         """Obeys them in order, until one is refused. One call must end before the next begins."""
-        await self.keep_up()
+        await self._session.outbox.room(_UNREAD_BYTES)
         self._active_at = time.monotonic()
         with self.reporting(events[0].get("event_id") if events else None):
             for event in events:
@@ -139,6 +139,7 @@ class Conversation:
                     self._turns.reconsider()
 
     async def keep_up(self) -> None:
+        """Await it before reading each event."""
         await asyncio.sleep(0)  # A flood of events must not keep the event loop.
         await self._session.outbox.room(_UNREAD_BYTES)
         await self._transcriber.keep_up()
