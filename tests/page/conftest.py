@@ -2,17 +2,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.api.served import start
 from tests.page.browser import chromium
 from tests.page.visit import Visit
-from tests.servers import cascade, default_parts, idle_and_quiet_afterwards  # noqa: F401
-
-
-@pytest.fixture(scope="package")
-def thinker(shared, tmp_path_factory):
-    """A model that only writes, and reasons first."""
-    with start(tmp_path_factory.mktemp("thinker"), shared / "models/qwen3-think/tiny") as served:
-        yield served
 
 
 @pytest.fixture(scope="package")

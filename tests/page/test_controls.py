@@ -19,27 +19,27 @@ def picture(part):
     return Image.open(io.BytesIO(base64.b64decode(part["image_url"].removeprefix("data:image/jpeg;base64,"))))
 
 
-def test_only_the_page_is_served_and_under_a_strict_policy(thinker):
-    policy = thinker.http.get("/").headers["content-security-policy"]
+def test_only_the_page_is_served_and_under_a_strict_policy(tiny):
+    policy = tiny.http.get("/").headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy and "*" not in policy
     for name in ("__init__.py", "..%2Fapp.py", "missing.js"):
-        refusal(thinker.http.get(f"/page/{name}"), 404)
+        refusal(tiny.http.get(f"/page/{name}"), 404)
 
 
-def test_it_waits_for_the_model_behind_a_prefix(visit, thinker):
+def test_it_waits_for_the_model_behind_a_prefix(visit, tiny):
     script, loading = Script(visit), [True]
 
     def proxy(route):
-        path = route.request.url.removeprefix(f"{thinker.url}/under/here/")
+        path = route.request.url.removeprefix(f"{tiny.url}/under/here/")
         if path != "page/model":
-            route.fulfill(response=route.fetch(url=f"{thinker.url}/{path}"))
+            route.fulfill(response=route.fetch(url=f"{tiny.url}/{path}"))
         elif loading:
             route.fulfill(status=503, json={"error": {"message": "The model is still loading."}})
         else:
             route.fulfill(json=MODEL)
 
     visit.page.route("**/*", proxy)
-    visit.page.goto(f"{thinker.url}/under/here/")
+    visit.page.goto(f"{tiny.url}/under/here/")
     expect(visit.notices).to_contain_text("The model is still loading.")
     expect(visit.message).to_be_hidden()
     loading.clear()
@@ -48,11 +48,11 @@ def test_it_waits_for_the_model_behind_a_prefix(visit, thinker):
     assert all("/under/here/" in url for url in [*visit.urls, script.sockets[0].url])
 
 
-def test_a_device_that_is_denied_missing_or_out_of_reach_is_explained(visit, thinker):
+def test_a_device_that_is_denied_missing_or_out_of_reach_is_explained(visit, tiny):
     Script(visit)
     visit.page.context.clear_permissions()
     visit.page.context.grant_permissions([])
-    visit.open(thinker.url).button("Talk").click()
+    visit.open(tiny.url).button("Talk").click()
     expect(visit.notices).to_contain_text("The microphone is blocked")
     expect(visit.button("Talk")).to_have_attribute("aria-pressed", "false")
     visit.page.evaluate(
@@ -69,11 +69,11 @@ def test_a_device_that_is_denied_missing_or_out_of_reach_is_explained(visit, thi
     expect(visit.notices).to_contain_text("only over HTTPS or on localhost")
 
 
-def test_files_become_parts_of_one_message(visit, thinker, shared):
+def test_files_become_parts_of_one_message(visit, tiny, shared):
     script, media = Script(visit), shared / "media"
     clear = io.BytesIO()
     Image.new("RGBA", (2000, 1000)).save(clear, "png")
-    visit.open(thinker.url).give("paste", {"<b>clear": clear.getvalue(), "notes.png": b"Not a picture"})
+    visit.open(tiny.url).give("paste", {"<b>clear": clear.getvalue(), "notes.png": b"Not a picture"})
     expect(visit.notices).to_contain_text("notes.png was not added: it is not a picture")
     with visit.page.expect_file_chooser() as chooser:
         visit.button("Add files").click()
@@ -99,9 +99,9 @@ def test_files_become_parts_of_one_message(visit, thinker, shared):
     expect(visit.notices).to_contain_text("long.wav was not added: it is over the limit of 2 minutes.")
 
 
-def test_settings_reach_the_session_and_are_remembered(visit, thinker):
+def test_settings_reach_the_session_and_are_remembered(visit, tiny):
     script = Script(visit)
-    visit.open(thinker.url).button("Settings").click()
+    visit.open(tiny.url).button("Settings").click()
     visit.page.get_by_label("Voice").select_option("b")
     visit.page.get_by_label("Instructions").fill("Be brief.")
     visit.page.get_by_label("Speak the answers").uncheck()
@@ -112,9 +112,9 @@ def test_settings_reach_the_session_and_are_remembered(visit, thinker):
     assert script.wait_for("session.update", 5)["session"] == session
 
 
-def test_an_idle_page_rests_until_it_is_used(visit, thinker):
+def test_an_idle_page_rests_until_it_is_used(visit, tiny):
     script = Script(visit)
-    visit.open(thinker.url).write("Hello")
+    visit.open(tiny.url).write("Hello")
     script.begin("Hi.")
     script.end()
     visit.answer()
@@ -132,10 +132,10 @@ def test_an_idle_page_rests_until_it_is_used(visit, thinker):
     expect(visit.page.get_by_role("article")).to_have_count(1)
 
 
-def test_every_control_is_in_reach_of_the_keyboard_at_phone_width(visit, thinker, shared):
+def test_every_control_is_in_reach_of_the_keyboard_at_phone_width(visit, tiny, shared):
     script, page = Script(visit, name="long-name-" * 20), visit.page
     page.set_viewport_size({"width": 360, "height": 640})
-    visit.open(thinker.url).write("x" * 300)
+    visit.open(tiny.url).write("x" * 300)
     script.begin("y" * 300)
     script.delta("output_audio_transcript", "", reasoning="z" * 300)
     visit.give("drop", {"n" * 200: (shared / "media/cat.png").read_bytes(), "o" * 200: b""})
@@ -166,10 +166,10 @@ def test_every_control_is_in_reach_of_the_keyboard_at_phone_width(visit, thinker
     expect(visit.message).to_be_focused()
 
 
-def test_markup_stays_text(visit, thinker):
+def test_markup_stays_text(visit, tiny):
     markup = '<img src=x onerror="alert(1)"><b>bold</b> &amp; **stars**'
     script = Script(visit, name=markup, voices=[markup])
-    visit.open(thinker.url).write(markup)
+    visit.open(tiny.url).write(markup)
     assert script.wait_for("conversation.item.create")["item"]["content"][0]["text"] == markup
     script.begin(markup)
     script.delta("output_audio_transcript", "", reasoning=markup)
@@ -181,10 +181,10 @@ def test_markup_stays_text(visit, thinker):
     expect(visit.page.locator("b, [onerror]")).to_have_count(0)
 
 
-def test_a_model_that_only_hears_takes_dictation(visit, thinker, microphone):
+def test_a_model_that_only_hears_takes_dictation(visit, tiny, microphone):
     script = Script(visit, max_model_len=0, sight=None, voices=[])
     save_microphone(microphone, np.zeros(RATE), RATE)
-    visit.open(thinker.url).button("Talk").click()
+    visit.open(tiny.url).button("Talk").click()
     script.wait_for("input_audio_buffer.append")
     assert script.wait_for("session.update")["session"]["type"] == "transcription"
     script.emit("input_audio_buffer.speech_started", item_id="cough")

@@ -70,8 +70,13 @@ def test_the_camera_sends_a_frame_as_speech_starts_and_keeps_only_the_newest(vis
     assert not of_type(visit.received, "error")
 
 
-def test_a_model_that_only_writes_shows_only_that_with_its_reasoning_folded(visit, thinker):
-    visit.open(thinker.url).write("What is two plus three?")
+def test_reasoning_is_folded_away(visit, thinker):
+    visit.open(thinker.url).button("Settings").click()
+    visit.page.get_by_label("Speak the answers").uncheck()
+    visit.page.get_by_label("Think first").select_option("Never")
+    visit.page.get_by_label("Think first").select_option("As the model prefers")
+    visit.page.keyboard.press("Escape")
+    visit.write("What is two plus three?")
     assert visit.answer().strip() == "The answer is 5."
     expect(visit.page.get_by_role("status")).to_have_text("The answer is 5.")
     expect(visit.answers.locator("figcaption")).to_contain_text("First word in")
@@ -79,16 +84,15 @@ def test_a_model_that_only_writes_shows_only_that_with_its_reasoning_folded(visi
     expect(reasoning).to_be_hidden()
     visit.page.get_by_text("Reasoning").click()
     expect(reasoning).to_be_visible()
+    assert not of_type(visit.received, "error")
 
-    visit.button("Settings").click()
+
+def test_a_model_that_only_writes_hides_what_it_lacks(visit, tiny):
+    visit.open(tiny.url).button("Settings").click()
     names = visit.page.locator(":is(button, label):visible").evaluate_all(
         "all => all.map(each => each.ariaLabel ?? each.firstChild.data.trim())"
     )
-    assert names == ["New conversation", "Settings", "Think first", "Instructions", "Send"]
-    visit.page.get_by_label("Think first").select_option("Never")
-    visit.page.get_by_label("Think first").select_option("As the model prefers")
-    visit.until(lambda: len(of_type(visit.received, "session.updated")) == 4)
-    assert not of_type(visit.received, "error")
+    assert names == ["New conversation", "Settings", "Instructions", "Send"]
     visit.give("drop", {"dot.gif": b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"})
     expect(visit.notices).to_contain_text("dot.gif was not added: this model cannot see.")
 

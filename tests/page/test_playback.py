@@ -21,8 +21,8 @@ def asked(visit, server):
     return script
 
 
-def test_pieces_play_with_no_gap_and_no_overlap(visit, thinker):
-    script, sound = asked(visit, thinker), noise(1.2)
+def test_pieces_play_with_no_gap_and_no_overlap(visit, tiny):
+    script, sound = asked(visit, tiny), noise(1.2)
     for piece in np.split(sound, [20_001, 20_002, 20_130, 24_777]):
         script.sound(piece)
     script.end()
@@ -35,8 +35,8 @@ def test_pieces_play_with_no_gap_and_no_overlap(visit, thinker):
 
 
 @pytest.mark.parametrize("how", ["speech", "button", "escape"])
-def test_an_interruption_stops_the_sound_and_reports_what_was_played(visit, thinker, how):
-    script = asked(visit, thinker)
+def test_an_interruption_stops_the_sound_and_reports_what_was_played(visit, tiny, how):
+    script = asked(visit, tiny)
     script.sound(noise(30))
     if how == "escape":
         script.end()  # Speech comes faster than it plays.
@@ -69,8 +69,8 @@ def test_an_interruption_stops_the_sound_and_reports_what_was_played(visit, thin
     assert created_items(visit.sent)[-1]["content"] == [{"type": "output_text", "text": "One two"}]
 
 
-def test_the_bar_shows_work_done_during_the_pause(visit, thinker):
-    script = asked(visit, thinker)
+def test_the_bar_shows_work_done_during_the_pause(visit, tiny):
+    script = asked(visit, tiny)
     script.end(
         timings={"turn_ended": 500, "heard": 200, "first_text": 400, "first_audio": 2000, "done": 2500}
     )
