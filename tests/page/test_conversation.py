@@ -76,6 +76,7 @@ def test_reasoning_is_folded_away(visit, thinker):
     visit.page.get_by_label("Think first").select_option("Never")
     visit.page.get_by_label("Think first").select_option("As the model prefers")
     visit.page.keyboard.press("Escape")
+    expect(visit.state).to_have_text("Ready")
     visit.write("What is two plus three?")
     assert visit.answer().strip() == "The answer is 5."
     expect(visit.page.get_by_role("status")).to_have_text("The answer is 5.")

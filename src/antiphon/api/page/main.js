@@ -89,7 +89,8 @@ connection.on("error", ({ error }) => {
   if (!HARMLESS_ERRORS.includes(error.code)) notify("server", error.message);
 });
 
-settings.onchange = configure;
+// An effort cannot be unset, so the model's own choice needs a new session.
+settings.onchange = ({ name, value }) => (name === "effort" && !value ? connection.restart() : configure());
 player.onchange = answers.onchange = questions.onchange = microphone.onchange = showState;
 microphone.onsound = (samples) => connection.send("input_audio_buffer.append", { audio: encode(samples) });
 questions.cameraFrame = () => camera.frame(model.sight?.video_side);
