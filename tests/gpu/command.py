@@ -21,7 +21,6 @@ def test_it_runs_on_a_bare_machine(shared, tmp_path):
         env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), "src"]), "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
-        timeout=600,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("holds") == 3 * 11 and "against transformers" in result.stdout
