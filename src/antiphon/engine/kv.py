@@ -9,7 +9,7 @@ from torch import Tensor
 from antiphon.engine.owner import Owner
 from antiphon.engine.scheduler import Feed, Output, Scheduler, missing_embeds
 from antiphon.engine.sequence import CachedSequence
-from antiphon.engine.span import Embeds, Mask, Span, axes, rows_of, shifted
+from antiphon.engine.span import Embeds, Mask, Row, Span, axes, rows_of, shifted
 from antiphon.kernels.paged import pages_for
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 
@@ -111,12 +111,14 @@ class Kv:
         sequence = self._sequence
         self._scheduler.decoder.turn(sequence.pages, range(start, len(self)), distance)
         sequence.rows[start:] = [
-            row._replace(position=shifted(row.position, distance)) for row in sequence.rows[start:]
+            Row(source, embeds, shifted(position, distance), sees_ahead, key)
+            for source, embeds, position, sees_ahead, key in sequence.rows[start:]
         ]
         self._count_positions()
 
     def _count_positions(self) -> None:
-        self.next_position = max((max(axes(row.position)) for row in self._sequence.rows), default=-1) + 1
+        positions = [row.position for row in self._sequence.rows]
+        self.next_position = 1 + max([at if isinstance(at, int) else max(at) for at in positions], default=-1)
 
     async def _edit(self, start: int) -> None:
         await self._compute(0, write_from=start)

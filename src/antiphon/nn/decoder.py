@@ -99,8 +99,8 @@ class Decoder:
     def move(self, pages: Sequence[int], source: range, target: int) -> None:
         """Copy one sequence's cached rows at the `source` indices to index `target` onward."""
         old, new = self._locate(pages, source), self._locate(pages, range(target, target + len(source)))
-        for cache in (self.store.keys, self.store.values):
-            cache[:, new[0], :, new[1]] = cache[:, old[0], :, old[1]]
+        for cache in (*self.store.keys, *self.store.values):  # Layer by layer, or the copy takes gigabytes.
+            cache[new[0], :, new[1]] = cache[old[0], :, old[1]]
         if self.store.states is not None:
             self.store.states[new] = self.store.states[old]
 
@@ -110,7 +110,8 @@ class Decoder:
         assert isinstance(rotary, Rotary), "Only rotary positions can be shifted."
         page, offset = self._locate(pages, indices)
         rotation = upload(rotary.rotation(torch.tensor(distance)), self.device)
-        self.store.keys[:, page, :, offset] = rotate_halves(self.store.keys[:, page, :, offset], rotation)
+        for keys in self.store.keys:
+            keys[page, :, offset] = rotate_halves(keys[page, :, offset], rotation)
 
     def _locate(self, pages: Sequence[int], indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         index = np.array(indices, np.int64)
