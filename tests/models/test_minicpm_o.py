@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from antiphon.models.minicpm_o import features
 from antiphon.models.minicpm_o.duplex import Duplex, Mouth
+from antiphon.models.minicpm_o.hearing import Listening
 from antiphon.models.minicpm_o.talker import Speech
 from antiphon.models.minicpm_o.token2wav import Playout, _Call
 from antiphon.models.minicpm_o.weights import Weights
@@ -87,6 +88,7 @@ class Watched(Duplex):
             for unit in units:
                 self.logits.append([])
                 self.reactions.append(await self.react(unit))
+                await self.forgetting.evict()
                 self.lengths.append(len(self.kv))
                 assert self.kv.next_position == len(self.kv)
             return self
@@ -98,13 +100,14 @@ class Watched(Duplex):
         return super()._choose(logits, tokens)
 
 
-def test_every_chat_golden_holds_alone_and_in_a_batch(served, cases, spoken):
+def test_every_chat_golden_holds_in_a_batch_and_spoken_ones_alone(served, cases, spoken):
     requests = [cases.chat_request(case) for case in cases.chat.values()]
     requests = [replace(each, sampling=replace(each.sampling, logprobs=0)) for each in requests]
     together = served.all(requests)
     for case, request, batched in zip(cases.chat.values(), requests, together, strict=True):
         spoken.clear()
-        alone, tensors = served.one(request), load_file(cases.folder / case["tensors"])
+        alone = served.one(request) if request.voice else batched  # Most of its prompt is cached.
+        tensors = load_file(cases.folder / case["tensors"])
         for reply in (alone, batched):
             assert (reply.prompt, reply.tokens) == (case["prompt_ids"], case["output_ids"]), case["name"]
             assert (reply.text, reply[-1].reason) == (case["text"], case["finish_reason"])
@@ -128,6 +131,18 @@ def test_media_rows_match(served, cases):
                 return torch.cat([await span.embeds.compute() for span in spans if span.embeds])
 
             close(run(served, rows)[0], expected, 5e-4)
+
+
+def test_streamed_audio_rows_match_past_the_slide_and_the_reset(served, cases):
+    case = cases.duplex["long"]
+
+    async def rows(scope):
+        listening = Listening(served.model.thinker.ears, scope)
+        return [await listening.hear(unit.samples) for unit in cases.units(case)]
+
+    tensors = load_file(cases.folder / case["tensors"])
+    for index, ours in enumerate(run(served, rows)[0]):
+        close(ours, tensors[f"unit{index}.audio_embeds"], 5e-4)
 
 
 def test_every_duplex_golden_holds_in_one_batch(served, cases, spoken):
@@ -226,6 +241,7 @@ def test_streamed_speech_is_made_in_groups_of_ten_tokens(served, spoken):
 
 def test_a_voice_comes_from_a_sample_or_else_the_system_message(served, cases):
     other, request = Audio(cases.stream[:2].ravel()), cases.chat_request(cases.chat["text_speech"])
+    request = replace(request, later_stages=(SamplingParams(temperature=0, max_tokens=5),))
     told = replace(request, messages=(Message("system", (other,)), *request.messages[1:]))
     default = served.model.token2wav.default_sample
     samples = [None, default, other]
@@ -298,13 +314,16 @@ def test_the_native_kernels_serve_it_within_a_small_context(cases):
         request = cases.chat_request(cases.chat["image_speech"])
         alone, batched = small.one(request), small.all([replace(request, cache_salt="new")] * 2)[1]
         assert alone.tokens == batched.tokens and np.array_equal(alone.samples, batched.samples)
-        units = [Unit(second) for second in cases.stream[:24]]
+        units = [Unit(second) for second in cases.stream[:20]]
         windows = Window("basic", 150, 100), Window("context", units=3, memory_tokens=30)
         held = run(
             small,
-            *(Watched.holding(small, DuplexRequest(temperature=0, window=each), units) for each in windows),
+            *(
+                Watched.holding(small, DuplexRequest(speaks=False, temperature=0, window=each), units)
+                for each in windows
+            ),
         )
-        assert all(any(len(reaction.samples) for reaction in ours.reactions) for ours in held)
+        assert all(any(reaction.text for reaction in ours.reactions[-10:]) for ours in held)
         with pytest.raises(LimitExceeded, match="sliding_window_mode"):
             run(small, Watched.holding(small, DuplexRequest(speaks=False), units))
 

@@ -40,6 +40,7 @@ class Unit:
     frames: tuple[Pixels, ...] = ()
     is_speech: bool = True
     must_listen: bool = False  # It also ends the model's turn.
+    must_speak: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from antiphon.models.minicpm_o.window import Forgetting
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import next_logits
 from antiphon.types.duplex import DuplexRequest, Reaction, Unit
-from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.errors import LimitExceeded
 from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio, Samples
 from antiphon.types.sampling import SamplingParams
 
@@ -80,9 +80,6 @@ class Duplex:
         """Read the context, and return its tokens. An opening text begins the turn that its prompt begins."""
         thinker, request = self._thinker, self._request
         spell, plain = thinker.tokenizer.encode, thinker.tokenizer.encode_plain
-        if request.window.mode == "basic" and request.window.high_tokens >= thinker.context:
-            message = f"The window must be under the context's {thinker.context} tokens (--max-model-len)."
-            raise InvalidRequest(message, "session.extra_body", "invalid_sliding_window_config")
         system = f"system\n{request.instructions or _INSTRUCTIONS}" + "\n" * bool(sample)
         spans, suffix = [Span(spell("<|im_start|>") + plain(system))], spell("<|im_end|>")
         if sample:
@@ -98,7 +95,7 @@ class Duplex:
         spans.append(Span(suffix))
         self._check_room(spans)
         await self.kv.feed(*spans, outputs=0)
-        self._forgetting = Forgetting(self.kv, request.window, suffix, spell("\n\nprevious: "))
+        self.forgetting = Forgetting(self.kv, request.window, suffix, spell("\n\nprevious: "))
         return [token for span in spans for token in span.tokens]
 
     def _check_room(self, spans: list[Span]) -> None:
@@ -136,7 +133,7 @@ class Duplex:
         sound = (
             await self._mouth.say(tokens[1:], states[1:], ends_turn) if speaks and self._mouth else NO_SOUND
         )
-        await self._forgetting.add(len(self.kv) - start, said)
+        self.forgetting.add(len(self.kv) - start, said)
         text = self._characters.decode(self._spelled(said), final=ends_turn)
         decision: Literal["speak", "listen", "forced_listen"]
         decision = "forced_listen" if is_forced else "speak" if speaks else "listen"
@@ -149,6 +146,9 @@ class Duplex:
             self._characters.reset()
             if self._mouth:
                 await self._mouth.close()
+        if unit.must_speak:
+            self._turn_is_open = self._input_is_pending = True
+            return False
         self._input_is_pending |= unit.is_speech
         is_idle = not self._turn_is_open and not self._input_is_pending
         return unit.must_listen or is_idle or self._units <= self._request.listening_units

@@ -24,7 +24,9 @@ _BLOCK = 50  # States a second
 _PIECE = 30 * INPUT_RATE
 _WINDOW_REACH = 3 * HOP  # No frame is touched by sound further from it than this.
 _LEAD, _CARRIED = 560, 80  # Samples of a stream: the silence before it, and what each unit leaves to the next
-_SLIDE, _SETTLED = 10 * INPUT_RATE, 5 * INPUT_RATE
+_OVERLAP = 7 * HOP
+_SLIDE_SECONDS, _SETTLED_SECONDS = 10, 5
+_RANGE = 2  # Whisper's eight decades, in its scaled levels
 
 
 class Ears:
@@ -90,18 +92,18 @@ class Listening:
 
     def __init__(self, ears: Ears, scope: Scope) -> None:
         self._ears, self._kv = ears, Kv(ears.scheduler, scope)
-        self._history = np.zeros(_LEAD, np.float32)
+        self._latest = np.zeros(_LEAD, np.float32)
+        self._peaks: list[float] = []  # Of recent seconds. The loudest sets the floor of the levels.
 
     async def hear(self, second: Samples) -> Tensor:
-        is_first = len(self._history) == _LEAD
-        self._history = np.concatenate([self._history, second])
-        if len(self._history) - _CARRIED >= _PIECE:
-            self._history = self._history[_SLIDE:]
-        heard = self._history[:-_CARRIED]
-        frames = await asyncio.to_thread(self._ears.log_mel, heard, 8 if len(heard) >= _SETTLED else math.inf)
+        kept = slice(1 if self._peaks else 0, -1)  # The convolutions get two more frames on each side.
+        self._latest = np.concatenate([self._latest[-_CARRIED - _OVERLAP :], second])
+        frames = self._ears.log_mel(self._latest[:-_CARRIED], math.inf)[-2 * _BLOCK - 5 : -1]
+        self._peaks.append(float(frames.max()))
+        if len(self._peaks) == _PIECE // INPUT_RATE:
+            del self._peaks[:_SLIDE_SECONDS]
+        if len(self._peaks) >= _SETTLED_SECONDS:
+            frames = frames.clamp_min(max(self._peaks) - _RANGE)
         if len(self._kv) + _BLOCK + 2 >= self._ears.scheduler.decoder.max_positions:
             await self._kv.cut(0)
-        # The convolutions get two more frames on each side, whose states are dropped.
-        return await self._ears.encode(
-            self._kv, frames[-2 * _BLOCK - 5 : -1], slice(0 if is_first else 1, -1), _BLOCK
-        )
+        return await self._ears.encode(self._kv, frames, kept, _BLOCK)

@@ -139,6 +139,7 @@ class MiniCpmO:
         await out.send(Started(tuple(await duplex.open(sample))))
         async for unit in units:
             await out.send(await duplex.react(unit))
+            await duplex.forgetting.evict()  # While the client's next second is on its way
             scope.plays(1)  # A client that sends faster than life goes behind those who do not.
 
     async def warm_up(self, scope: Scope) -> None:

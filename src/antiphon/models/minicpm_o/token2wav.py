@@ -5,9 +5,9 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -53,7 +53,9 @@ class _Call:
     count: int  # Of the stream's earlier calls
 
 
-def _open(path: Path) -> onnxruntime.InferenceSession:
+def _open(path: Path) -> Any:
+    import onnxruntime  # Every worker imports this family, and most have no use for it.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # The kernels need the cores next.
@@ -61,7 +63,7 @@ def _open(path: Path) -> onnxruntime.InferenceSession:
         return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def _infer(session: onnxruntime.InferenceSession, *inputs: Tensor) -> np.ndarray:
+def _infer(session: Any, *inputs: Tensor) -> np.ndarray:
     named = zip(session.get_inputs(), inputs, strict=True)
     return session.run(None, {slot.name: value.contiguous().numpy() for slot, value in named})[0].ravel()
 

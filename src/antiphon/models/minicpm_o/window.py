@@ -22,10 +22,12 @@ class Forgetting:
     def _preamble(self) -> list[int]:
         return [*(self._marker if self._remembered else ()), *self._remembered, *self._suffix]
 
-    async def add(self, rows: int, said: Sequence[int]) -> None:
+    def add(self, rows: int, said: Sequence[int]) -> None:
+        if self._window.mode != "off":
+            self._units.append((rows, said))
+
+    async def evict(self) -> None:
         window, units, kv, old, dropped = self._window, self._units, self._kv, self._preamble, 0
-        if window.mode != "off":
-            units.append((rows, said))
         if window.mode == "basic" and len(kv) > window.high_tokens:
             while units and len(kv) - dropped > window.low_tokens:
                 dropped += units.popleft()[0]
