@@ -1,4 +1,4 @@
-"""Checks the kernels and Qwen3-Omni's goldens on a GPU, then times the full size on random weights."""
+"""Checks the kernels and the omni models' goldens on a GPU, and times their full sizes on random weights."""
 
 import argparse
 import json
@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import goldens, speed
+from benchmarks.gpu import goldens, minicpm, speed
 from benchmarks.omni_peer import copy_tokenizer, real_settings
 from benchmarks.report import print_table, progress
 
-PARTS = ("kernels", "goldens", "speed")
+PARTS = ("kernels", "goldens", "speed", "minicpm-goldens", "minicpm-speed")
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -60,6 +60,7 @@ def _time(flags: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, default=Path("../shared/models/qwen3-omni"))
+    parser.add_argument("--minicpm-source", type=Path, default=Path("../shared/models/minicpm-o"))
     parser.add_argument("--pack", type=Path, metavar="FOLDER", help="only make a --source that needs no PyAV")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cuda")
@@ -75,6 +76,10 @@ def main() -> None:
     held.append("goldens" not in flags.only or _apart(goldens.check, flags.source, flags.device))
     if "speed" in flags.only:
         _time(flags)
+    if "minicpm-goldens" in flags.only:
+        held.append(_apart(minicpm.check, flags.minicpm_source, flags.device))
+    if "minicpm-speed" in flags.only:
+        _apart(minicpm.time_units, flags.minicpm_source, flags.device, flags.tiny, round(flags.seconds))
     sys.exit(not all(held))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 
 from antiphon.models.loading import load_model
-from antiphon.runtime.host import Model
+from antiphon.runtime.host import DuplexModel, Model
 from antiphon.runtime.scope import Scope
 from antiphon.types.config import EngineConfig
+from antiphon.types.duplex import DuplexRequest, Reaction, Unit
 from antiphon.types.events import AudioDelta, Started, TextDelta
 from antiphon.types.parts import Samples
 from antiphon.types.requests import ChatRequest
@@ -53,3 +54,31 @@ async def ask(model: Model, request: ChatRequest) -> Reply:
                     reply.sounds.append(event.samples)
                     reply.arrivals.append(time.perf_counter() - start)
     return reply
+
+
+async def converse(
+    model: Model, request: DuplexRequest, units: Iterable[Unit]
+) -> AsyncIterator[tuple[Reaction, float, float]]:
+    """Each unit's reaction, the seconds until it came, and the seconds until the model took the next."""
+    assert isinstance(model, DuplexModel)
+    results: asyncio.Queue[tuple[Reaction, float, float] | None] = asyncio.Queue()
+    reactions: list[tuple[Reaction, float]] = []
+
+    class Listener:
+        async def send(self, event: object) -> None:
+            if isinstance(event, Reaction):
+                reactions.append((event, time.perf_counter()))
+
+    async def feed() -> AsyncIterator[Unit]:
+        for unit in units:
+            start = time.perf_counter()
+            yield unit
+            reaction, came = reactions.pop()
+            results.put_nowait((reaction, came - start, time.perf_counter() - start))
+
+    async with Scope() as scope:
+        talking = asyncio.create_task(model.converse(scope, request, feed(), Listener()))
+        talking.add_done_callback(lambda _: results.put_nowait(None))
+        while result := await results.get():
+            yield result
+        await talking
