@@ -6,6 +6,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from antiphon.api.fields import blaming
 from antiphon.api.service import Service
 from antiphon.media.audio import audio_from_array, decode_audio
 from antiphon.media.fetch import fetch
@@ -15,6 +16,7 @@ from antiphon.types.config import Sight
 from antiphon.types.errors import NO_EARS, InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_DECODED_PIXELS
 from antiphon.types.parts import Audio, Part, Picture, Pixels, Video
+from antiphon.types.voices import VOICE_SECONDS
 
 
 class Attachments:
@@ -53,6 +55,18 @@ class Attachments:
         if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real)):
             raise InvalidRequest("Audio must be a file, or a pair of samples and their rate.")
         return self._count_audio(await self._service.decode(audio_from_array, *source, most))
+
+    async def voice(self, source: Any, param: str = "ref_audio") -> Audio:
+        """A recording to imitate."""
+        if not self._service.info.clones_voices:
+            raise InvalidRequest("This model cannot imitate a voice.", param, "unsupported_parameter")
+        with blaming(param):
+            sample, (least, most) = await self.audio(source), VOICE_SECONDS
+        if not least <= sample.seconds <= most:
+            raise InvalidRequest(
+                f"`{param}` must last from {least} to {most} s, not {sample.seconds:.2f}.", param
+            )
+        return sample
 
     async def picture(self, source: Any, high_detail: bool = False) -> Picture:
         sizes = self._limits.max_image_pixels, self._sight().image_side

@@ -64,7 +64,7 @@ class ChatBody(GenerationFields, ChatFields):
         "web_search_options": (),  # Even an empty object asks for a search.
         **dict.fromkeys(
             """functions prediction prompt_cache_options moderation store echo documents chat_template
-            add_special_tokens ref_audio ref_text instructions height width size num_inference_steps
+            add_special_tokens ref_text instructions height width size num_inference_steps
             negative_prompt guidance_scale think max_think_tokens cfg_text_scale cfg_img_scale cfg_interval
             timestep_shift""".split(),  # noqa: SIM905
             (False, {}),
@@ -80,6 +80,7 @@ class ChatBody(GenerationFields, ChatFields):
     audio: _AudioOptions = _AudioOptions()
     voice: str | None = None
     speaker: str | None = None
+    ref_audio: str = ""
     language: Language = None
     include_reasoning: bool = True
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
@@ -99,7 +100,12 @@ class ChatBody(GenerationFields, ChatFields):
         choices = {"audio.voice": voice_name(self.audio.voice), "voice": self.voice, "speaker": self.speaker}
         named = next(((name, param) for param, name in choices.items() if name is not None), None)
         if self.modalities is None:
-            speaks = bool(named or "audio" in self.model_fields_set or (service.omni and service.info.voices))
+            speaks = bool(
+                named
+                or self.ref_audio
+                or "audio" in self.model_fields_set
+                or (service.omni and service.info.voices)
+            )
         else:
             speaks = "audio" in self.modalities
         voice = service.voice(*(named or (None, "modalities"))) if speaks or named else None
@@ -117,14 +123,18 @@ class ChatBody(GenerationFields, ChatFields):
         )
         voice, shaping = self._voice(service), self.shaping(service)
         attachments = Attachments(service, self.mm_processor_kwargs.use_audio_in_video)
+        sample = await attachments.voice(self.ref_audio) if self.ref_audio else service.voice_sample(voice)
         return ChatRequest(
             messages=await read_messages(service, self.messages, attachments),
             sampling=sampling,
             later_stages=tuple(later_stages),
             voice=voice,
+            voice_sample=sample,
+            is_streamed=self.stream,
             language=self.language,
             cache_salt=self.cache_salt,
             add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
             **shaping,
+            **self.mm_processor_kwargs.slicing(service),
         )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from antiphon.api.attachments import Attachments
 from antiphon.api.fields import Fields, blaming
@@ -82,6 +82,16 @@ class ProcessorOptions(Fields):
     model_config = ConfigDict(extra="forbid")
 
     use_audio_in_video: bool = False
+    max_slice_nums: int | None = Field(default=None, ge=1, le=36)
+    use_image_id: bool | None = None
+
+    def slicing(self, service: Service) -> dict[str, Any]:
+        """Fields for a request."""
+        for name in sorted(self.model_fields_set - {"use_audio_in_video"}):
+            if not service.info.slices_pictures:
+                param = f"mm_processor_kwargs.{name}"
+                raise InvalidRequest(f"This model does not take `{param}`.", param, "unsupported_parameter")
+        return {"max_slices": self.max_slice_nums, "numbers_pictures": self.use_image_id}
 
 
 def _content(service: Service, message: _Message, where: str) -> list[_Part]:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from antiphon.api.transcripts import Transcripts
+from antiphon.api.voices import SavedVoices
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import ModelInfo
 from antiphon.types.errors import NO_ANSWERS, NO_VOICE, InvalidRequest, LimitExceeded, NotFound
 from antiphon.types.limits import CHARS_PER_TOKEN, Limits, MediaAccess
+from antiphon.types.parts import Audio
 
 Result = TypeVar("Result")
 
@@ -31,6 +33,7 @@ class Service:
     omni: bool = False  # Where a request gives no clue, answer as vLLM-Omni would, not as OpenAI would.
     allowed_origins: tuple[str, ...] = ()
     stun_server: str | None = None
+    saved_voices: SavedVoices = field(default_factory=SavedVoices)
     conversations: int = 0  # Live ones, now open
     transcripts: Transcripts = field(default_factory=Transcripts)
     # Few threads, since each decode may briefly hold hundreds of megabytes.
@@ -58,7 +61,17 @@ class Service:
         for voice in voices:
             if voice.lower() == name.lower():
                 return voice
+        if self.voice_sample(name):
+            return name
         raise InvalidRequest(f"`{param}` {name[:100]!r} is not a known voice: see /v1/audio/voices.", param)
+
+    def is_own_voice(self, name: str) -> bool:
+        return bool(_STOCK_VOICE.fullmatch(name.lower())) or name.lower() in map(str.lower, self.info.voices)
+
+    def voice_sample(self, name: str | None) -> Audio | None:
+        """The recording behind a saved voice."""
+        is_saved = name and self.info.clones_voices and not self.is_own_voice(name)
+        return self.saved_voices.sample(name) if name and is_saved else None
 
     def check_prompt_size(self, param: str, chars: int = 0, tokens: int = 0) -> None:
         """Refuse what cannot fit without tokenising it. The exact count is checked later."""

@@ -18,6 +18,7 @@ from antiphon.types.config import (
     ToolCallParser,
 )
 from antiphon.types.limits import Limits
+from antiphon.types.voices import VOICES_DIR
 
 
 def values_for(kind: Any, flags: Namespace) -> dict[str, Any]:
@@ -123,6 +124,9 @@ def build_parser() -> ArgumentParser:
     )
     serve.add_argument(
         "--stun-server", metavar="HOST:PORT", help="tells WebRTC calls this machine's public address"
+    )
+    serve.add_argument(
+        "--voices-dir", default=VOICES_DIR, metavar="FOLDER", help="for saved voices (%(default)s)"
     )
     _add_model_flags(serve)
     limits = serve.add_argument_group("limits")

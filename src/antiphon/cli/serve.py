@@ -14,6 +14,7 @@ from antiphon.api.app import build_app
 from antiphon.api.realtime.calls import hang_up_all
 from antiphon.api.realtime.origins import read_origin
 from antiphon.api.service import Service
+from antiphon.api.voices import SavedVoices
 from antiphon.cli.flags import values_for
 from antiphon.media.voice_activity import load_network
 from antiphon.runtime.client import WorkerClient
@@ -109,7 +110,10 @@ def serve(flags: Namespace) -> None:
     origins = tuple(map(read_origin, flags.allowed_origins))
     with contextlib.closing(WorkerClient(config)) as worker:
         names = tuple(flags.served_model_name)
-        server = _Server(Service(worker, limits, access, names, flags.omni, origins, flags.stun_server))
+        voices = SavedVoices(flags.voices_dir)
+        server = _Server(
+            Service(worker, limits, access, names, flags.omni, origins, flags.stun_server, voices)
+        )
         asyncio.run(server.serve([listener]))
     if server.failure:
         raise server.failure

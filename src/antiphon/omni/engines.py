@@ -8,7 +8,7 @@ import weakref
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from contextlib import aclosing, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -90,6 +90,7 @@ class AsyncOmni(_Base):
             stages = _stages(sampling_params_list or sampling_params)
             request, modalities = await read_prompt(self._service, prompt, stages, output_modalities)
             gatherer = Gatherer(request_id, request.sampling.n, modalities)
+            request = replace(request, is_streamed=True)
             async with aclosing(self._service.worker.run(request, aborted)) as events:
                 async for event in events:
                     if kind := gatherer.add(event):

@@ -41,6 +41,7 @@ class _Prompt(ChatFields):
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     modalities: Items[Literal["text", "audio"]] | None = None
     voice: str | None = None
+    ref_audio: Any = None
 
 
 def _each(kind: str, value: Any) -> list[Any]:
@@ -79,6 +80,11 @@ async def read_prompt(
     voice = service.voice(given.voice, "voice") if "audio" in modalities else None
     shared: dict[str, Any] = {"sampling": stages[0], "later_stages": tuple(stages[1:]), "voice": voice}
     attachments = Attachments(service, given.mm_processor_kwargs.use_audio_in_video)
+    samples = [await attachments.voice(each) for each in _each("audio", given.ref_audio)]
+    if len(samples) > 1:
+        raise InvalidRequest("`ref_audio` is one recording.", "ref_audio")
+    shared["voice_sample"] = samples[0] if samples else service.voice_sample(voice)
+    shared |= given.mm_processor_kwargs.slicing(service)
     if "messages" in given.model_fields_set:
         shared |= given.shaping(service)
         *earlier, last = await read_messages(service, given.messages, attachments)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,11 +20,13 @@ from antiphon.runtime.protocol import (
     Emitted,
     Ended,
     HaveRead,
+    More,
     Submit,
     read_messages,
     write_message,
 )
 from antiphon.types.config import EngineConfig, Load, ModelInfo
+from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, LoadError, Unavailable
 from antiphon.types.events import Event
 from antiphon.types.requests import Request
@@ -65,9 +67,15 @@ class WorkerClient:
         return self.ready.result()
 
     async def run(
-        self, request: Request, abort: asyncio.Future[None] | None = None
+        self,
+        request: Request | DuplexRequest,
+        abort: asyncio.Future[None] | None = None,
+        next_unit: Callable[[], Awaitable[Unit]] | None = None,
     ) -> AsyncGenerator[Event, None]:
-        """The request's events. Closing the generator, or resolving `abort`, cancels the work."""
+        """The request's events. Closing the generator, or resolving `abort`, cancels the work.
+
+        After each event of a duplex conversation, the model is given `next_unit`.
+        """
         loop, request_id = asyncio.get_running_loop(), next(self._request_ids)
         inbox: asyncio.Queue[Emitted | Ended] = asyncio.Queue()
         submission = Submit.of(request_id, request)
@@ -88,6 +96,8 @@ class WorkerClient:
                 if count % (WINDOW // 2) == 0:
                     self._outbox.put(HaveRead(request_id, WINDOW // 2))
                 yield message.event
+                if next_unit:
+                    self._outbox.put(More(request_id, await next_unit()))
         finally:
             if self._inboxes.pop(request_id, None):
                 self._outbox.put(Cancel(request_id))

@@ -7,6 +7,7 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, JSONResponse, Response
 
 from antiphon.api.exchange import Current
+from antiphon.api.speech import voices
 
 router = APIRouter()
 
@@ -32,7 +33,8 @@ async def index() -> Response:
 @router.get("/page/model")
 async def model(exchange: Current) -> Response:
     service = exchange.service
-    return JSONResponse(asdict(service.info) | {"name": service.names[0]}, headers=_HEADERS)
+    known = {"name": service.names[0], "voices": (await voices(exchange))["voices"]}
+    return JSONResponse(asdict(service.info) | known, headers=_HEADERS)
 
 
 @router.get("/page/{name}")

@@ -10,6 +10,7 @@ export class Answers {
   #history;
   #player;
   #latest = null; // Only the latest answer can be under way or playing.
+  #yields = true; // To the person's voice
   #requested = false; // And not yet begun
   #truncated = new Map(); // Turns by item id, until the server says which words were heard
 
@@ -42,7 +43,11 @@ export class Answers {
       if (!answer.silenced) answer.samples += player.play(delta, answer);
     });
     onAnswer("response.done", (answer, { response }) => this.#finish(answer, response));
-    connection.on("input_audio_buffer.speech_started", () => this.silence()); // The server cancels.
+    // The server cancels, unless the model listens while it speaks and decides for itself.
+    connection.on("input_audio_buffer.speech_started", () => this.#yields && this.silence());
+    connection.on("session.updated", ({ session }) => {
+      this.#yields = session.audio?.input?.turn_detection?.interrupt_response !== false;
+    });
     connection.on("conversation.item.truncated", ({ item_id }) => {
       connection.send("conversation.item.retrieve", { item_id });
     });

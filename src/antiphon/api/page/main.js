@@ -29,6 +29,7 @@ const camera = new Camera(byId("look"), byId("preview"));
 const composer = new Composer();
 const settings = new Settings();
 let model = null;
+let [isDuplex, frameDue] = [false, 0]; // A duplex model watches the camera, a frame a second.
 
 function showAbilities() {
   const [answers, hears] = [model.max_model_len > 0, model.hears];
@@ -85,6 +86,9 @@ connection.on("session.created", () => {
   configure();
   history.restore();
 });
+connection.on("session.updated", ({ session }) => {
+  isDuplex = Boolean(session.auto_response);
+});
 connection.on("error", ({ error }) => {
   if (!HARMLESS_ERRORS.includes(error.code)) notify("server", error.message);
 });
@@ -92,7 +96,12 @@ connection.on("error", ({ error }) => {
 // An effort cannot be unset, so the model's own choice needs a new session.
 settings.onchange = ({ name, value }) => (name === "effort" && !value ? connection.restart() : configure());
 player.onchange = answers.onchange = questions.onchange = microphone.onchange = showState;
-microphone.onsound = (samples) => connection.send("input_audio_buffer.append", { audio: encode(samples) });
+microphone.onsound = (samples) => {
+  const frame = isDuplex && performance.now() >= frameDue && camera.frame(model.sight.video_side);
+  if (frame) frameDue = performance.now() + 1000;
+  const video_frames = frame ? [frame.image_url.split(",")[1]] : undefined;
+  connection.send("input_audio_buffer.append", { audio: encode(samples), video_frames });
+};
 questions.cameraFrame = () => camera.frame(model.sight?.video_side);
 questions.waitingAttachments = () => composer.takeAttachments();
 composer.onsend = (text, attachments) => {

@@ -11,6 +11,7 @@ from pydantic import Field
 from starlette.requests import HTTPConnection
 
 from antiphon.api.fields import Fields, Json, blaming, read_json_body
+from antiphon.api.realtime.duplex.inputs import Duplex
 from antiphon.api.realtime.items import Item, ItemReader, Sound
 from antiphon.api.realtime.outbox import error_event
 from antiphon.api.realtime.responder import Responder
@@ -80,9 +81,10 @@ class Conversation:
         if service.conversations >= (most := service.limits.max_conversations):
             message = f"The server is at its limit of {most} conversations (--max-conversations)."
             raise Unavailable(message, code="too_many_conversations")
-        self.emit = session.emit
+        self.id, self.emit = session.id, session.emit
         self._responder, self._transcriber = Responder(session), Transcriber(session)
         self._turns = Turns(session, self._responder, self._transcriber)
+        self._duplex = Duplex(session, self._responder, self._turns)
         self._active_at, self._pending_byte, self._is_open = time.monotonic(), b"", True
         service.conversations += 1
         self._show_session("created")
@@ -106,10 +108,10 @@ class Conversation:
 
     async def until_idle(self) -> str:
         """Returns the reason to hang up, once no event has passed either way for too long."""
-        most = self._service.limits.max_idle_seconds
+        most = min(self._service.limits.max_idle_seconds, self._session.settings.idle_timeout_s or math.inf)
         while (left := self._active_at + most - time.monotonic()) > 0:
             await asyncio.sleep(left)
-        return f"The conversation was idle for {most} seconds."
+        return f"The conversation was idle for {most:g} seconds."
 
     @contextmanager
     def reporting(self, cause: Any = None) -> Iterator[None]:
@@ -125,6 +127,8 @@ class Conversation:
         """From a microphone that never stops. Without turn detection, only the latest sound is kept."""
         await self._session.outbox.room(_UNREAD_BYTES)
         with self.reporting():
+            if self._is_duplex:
+                await self._duplex.hear(samples, rate, {})
             await self._turns.hear(samples, rate)
 
     async def receive(self, *events: Json) -> None:
@@ -144,17 +148,28 @@ class Conversation:
         await self._session.outbox.room(_UNREAD_BYTES)
         await self._transcriber.keep_up()
 
+    @property
+    def _is_duplex(self) -> bool:
+        return self._session.settings.is_duplex(self._service)
+
     async def _obey(self, event: Json) -> None:
         session = self._session
+        if self._is_duplex and await self._duplex.obey(event):
+            return
         match kind := event.get("type"):
             case "session.update":
-                session.settings = session.settings.updated(self._service, event.get("session"))
+                settings = session.settings.updated(self._service, event.get("session"))
+                await self._duplex.admit(settings)
+                session.settings = settings
                 self._show_session("updated")
             case "input_audio_buffer.append":
-                await self._append(_Append.read(event))
+                await self._append(event)
             case "input_audio_buffer.commit":
-                self._turns.commit()
                 self._pending_byte = b""
+                if self._is_duplex:
+                    await self._duplex.commit(event)
+                else:
+                    self._turns.commit()
             case "input_audio_buffer.clear":
                 self._turns.clear()
                 self._pending_byte = b""
@@ -184,13 +199,19 @@ class Conversation:
         session = self._session
         self.emit(f"session.{stage}", session={"id": session.id} | session.settings.shown(self._service))
 
-    async def _append(self, event: _Append) -> None:
-        settings = self._session.settings
+    async def _append(self, given: Json) -> None:
+        event, settings = _Append.read(given), self._session.settings
         with blaming("audio"):
             data, encoding = self._pending_byte + decode_base64(event.audio), settings.audio.input.format.type
         self._pending_byte = data[-1:] if encoding == "audio/pcm" and len(data) % 2 else b""
         samples, rate = decode_raw(data, encoding), event.sample_rate_hz or settings.input_rate(self._service)
-        self._turns.check_room(len(samples) / rate)
+        if self._is_duplex:
+            await self._duplex.hear(samples, rate, given)
+        elif given.get("video_frames"):
+            message = "`video_frames` needs a duplex conversation: send a picture as an item."
+            raise InvalidRequest(message, "video_frames", "unsupported_parameter")
+        else:
+            self._turns.check_room(len(samples) / rate)
         await self._turns.hear(samples, rate)
 
     async def _create(self, event: _Create) -> None:
@@ -211,6 +232,8 @@ class Conversation:
         history.announce("added", item)
         history.announce("done", item)
         self._transcriber.report(item)
+        if self._is_duplex:
+            self._duplex.show(item)
 
     async def _retrieve(self, item: Item) -> None:
         shown = item.shown()

@@ -82,7 +82,11 @@ class TurnMode(Dialect):
 
     def inward(self, event: Json) -> list[Json]:
         if self.is_chosen_by(event):
-            session = {"sample_rate_hz": INPUT_RATE} | event | {"type": None, "turn_detection": None}
+            session = (
+                {"sample_rate_hz": INPUT_RATE}
+                | event
+                | {"type": None, "turn_detection": None, "auto_response": False}
+            )
             return [{"type": "session.update", "session": session}]
         if event.get("type") != "input_audio_buffer.commit":
             return [event]

@@ -64,6 +64,8 @@ def chat_request(service: Service, settings: Settings, items: Sequence[Item]) ->
         messages=_messages(settings.instructions, items, service.info.hears_by_transcript),
         sampling=SamplingParams(temperature=settings.temperature, seed=settings.seed, max_tokens=most),
         voice=settings.voice(service),
+        voice_sample=service.voice_sample(settings.voice(service)),
+        is_streamed=True,
         tools=settings.functions(),
         reasoning_effort=settings.reasoning.effort,
     )

@@ -53,6 +53,7 @@ class Item:
     call_id: str = ""
     name: str = ""
     status: str = "completed"
+    response_id: str = ""  # If a response wrote it
     timeline: Timeline | None = None  # If the assistant spoke it
 
     @property

@@ -25,7 +25,7 @@ class Responder:
     def current(self) -> Response | None:
         return next((response for response in self.active if response.order.is_in_band), None)
 
-    def start(self, order: Order) -> None:
+    def start(self, order: Order, kind: type[Response] = Response) -> None:
         if order.is_in_band and (current := self.current):
             message = (
                 f"The conversation already has an active response, {current.id}: wait for it or cancel it."
@@ -34,7 +34,7 @@ class Responder:
         if not order.is_in_band and len(self.active) - bool(self.current) >= _MAX_OUT_OF_BAND:
             raise LimitExceeded(f"The limit is {_MAX_OUT_OF_BAND} out-of-band responses at once.")
         self._was_cut = False
-        self._started.append(Response(self._session, order))
+        self._started.append(kind(self._session, order))
 
     def cancel(self, response_id: str | None) -> None:
         named = (response for response in self.active if response.id == response_id)

@@ -21,7 +21,6 @@ from antiphon.types.events import AudioDelta, CallDelta, Finished, Started, Text
 from antiphon.types.parts import Samples
 
 _UNREAD_BYTES = 128 * 1024  # With more than this waiting for the client, the model waits too.
-_PIECES_A_SECOND = 4
 
 
 @dataclass
@@ -39,6 +38,8 @@ class Order:
 
 
 class Response:
+    piece_seconds = 0.25  # Of audio in one delta
+
     def __init__(self, session: Session, order: Order) -> None:
         self.id = new_id("resp")
         self.order = order
@@ -124,7 +125,7 @@ class Response:
     async def _speak(self, samples: Samples, says: str | None) -> None:
         if not len(samples) and not says:
             return
-        session, message, step = self._session, self._open_message(), self._rate // _PIECES_A_SECOND
+        session, message, step = self._session, self._open_message(), int(self._rate * self.piece_seconds)
         timeline = message.timeline
         assert timeline
         if says:
@@ -176,7 +177,7 @@ class Response:
             known = {*order.items, *self.output} if order.is_whole_history else ()
             places = [index + 1 for index, each in enumerate(history.items) if each in known]
             history.add(item, max(places, default=None))
-        item.status = "in_progress"
+        item.status, item.response_id = "in_progress", self.id
         self.output.append(item)
         self._announce("added", item)
 

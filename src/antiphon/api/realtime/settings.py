@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field
 from antiphon.api.chat_request import VoiceId, voice_name
 from antiphon.api.fields import Fields, Items, Json, Language
 from antiphon.api.functions import read_tools
+from antiphon.api.realtime.duplex.options import DuplexOptions
 from antiphon.api.service import Service
 from antiphon.media.raw import G711_RATE, Encoding
 from antiphon.types.errors import NO_ANSWERS, NO_EARS, InvalidRequest
@@ -66,7 +67,7 @@ class TurnDetection(Fields):
     idle_timeout_ms: int | None = Field(default=None, ge=1000)
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
     create_response: bool = True
-    interrupt_response: bool = True
+    interrupt_response: bool | None = None
 
     @property
     def silence_ms(self) -> int:
@@ -116,7 +117,7 @@ def _merged(old: Json, new: Mapping[str, Any], depth: int = 3) -> Json:
     return merged
 
 
-class Settings(Fields):
+class Settings(DuplexOptions):
     unsupported = {"prompt": (), "include": ()}  # noqa: RUF012
 
     type: Literal["realtime", "transcription"] | None = None
@@ -140,6 +141,7 @@ class Settings(Fields):
             "type": None if info.max_model_len or not info.hears else "transcription",
             "output_modalities": ["audio" if info.voices else "text"],
             "turn_detection": {},
+            "auto_response": not service.omni,
         }
         return cls().updated(service, defaults).updated(service, given)
 
@@ -148,6 +150,8 @@ class Settings(Fields):
         if not isinstance(given, Mapping):
             raise InvalidRequest(f"`{where}` must be a JSON object.", where)
         values = self.model_dump(exclude_none=True)
+        if isinstance(nested := given.get("extra_body"), Mapping):
+            given = {**nested, **given}
         for flat, path in FLAT_NAMES.items():
             if flat in given:
                 nested = given[flat]
@@ -163,9 +167,24 @@ class Settings(Fields):
             raise InvalidRequest(NO_ANSWERS, f"{where}.type")
         if settings.instructions:
             service.check_prompt_size(f"{where}.instructions", chars=len(settings.instructions))
+        settings.check_duplex(service, settings.is_duplex(service), where)
+        if settings.is_duplex(service) and settings.tools:
+            raise InvalidRequest("A duplex conversation calls no functions.", f"{where}.tools")
         settings.voice(service, where)
         settings.functions(where)
         return settings
+
+    def is_duplex(self, service: Service) -> bool:
+        """An OpenAI client that brings functions, or holds its answers back, takes turns instead."""
+        detection = self.audio.input.turn_detection
+        is_free = self.auto_response and not self.tools and (not detection or detection.create_response)
+        return service.info.is_duplex and self.type != "transcription" and (self.duplex or is_free)
+
+    def interrupts(self, service: Service) -> bool:
+        """Whether detected speech cancels a response. By default, a duplex model decides for itself."""
+        asked = (self.audio.input.turn_detection or TurnDetection()).interrupt_response
+        is_usual = not self.is_duplex(service) or self.duplex or self.overlap_policy != "listen_only"
+        return is_usual if asked is None else asked
 
     def voice(self, service: Service, where: str = "session") -> str | None:
         if "audio" not in self.output_modalities:
@@ -200,7 +219,7 @@ class Settings(Fields):
             "transcription": self.transcription and self.transcription.model_dump(exclude_none=True),
             "turn_detection": detection
             and detection.model_dump(exclude={"eagerness"} if detection.type == "server_vad" else None)
-            | {"silence_duration_ms": detection.silence_ms},
+            | {"silence_duration_ms": detection.silence_ms, "interrupt_response": self.interrupts(service)},
             "noise_reduction": None,
         }
         if self.type == "transcription":
@@ -209,7 +228,8 @@ class Settings(Fields):
                 "object": "realtime.transcription_session",
                 "audio": {"input": audio_in},
             }
-        return self.model_dump(exclude_none=True) | {
+        hidden = {"duplex", "ref_audio"} if service.info.is_duplex else set(DuplexOptions.model_fields)
+        return self.model_dump(exclude_none=True, exclude=hidden) | {
             "type": "realtime",
             "object": "realtime.session",
             "model": self.model or service.names[0],

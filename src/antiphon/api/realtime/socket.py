@@ -10,6 +10,7 @@ from antiphon.api.fields import Json
 from antiphon.api.realtime.calls import join
 from antiphon.api.realtime.conversation import Conversation, read_event
 from antiphon.api.realtime.dialects import Beta, Dialect, TurnMode
+from antiphon.api.realtime.duplex.socket import serve_duplex
 from antiphon.api.realtime.keys import settings_for
 from antiphon.api.realtime.origins import ForeignOrigin, check_origin
 from antiphon.api.realtime.outbox import error_event
@@ -29,12 +30,15 @@ class _Line:
         beta = socket.headers.get("openai-beta", "")
         is_beta = "realtime=v1" in beta or "openai-beta.realtime-v1" in self._protocols
         self._dialect = Beta() if is_beta else Dialect()
+        self._asks_for_duplex = socket.query_params.get("duplex") in ("1", "true", "on")
 
     async def serve(self) -> None:
         socket = self._socket
         await socket.accept("realtime" if "realtime" in self._protocols else None)
         try:
             call_id = socket.query_params.get("call_id")
+            if not call_id and self._asks_for_duplex and socket.app.state.service.info.is_duplex:
+                return await serve_duplex(socket, self._settings())
             conversation = join(call_id) if call_id else Conversation(socket, self._settings())
         except AntiphonError as error:  # A page cannot read the body of a refused handshake.
             await self._send(error_event(error))
@@ -55,6 +59,8 @@ class _Line:
     def _settings(self) -> Json:
         query = self._socket.query_params
         settings: Json = {"model": query.get("model")}
+        if query.get("duplex") in ("0", "false", "off"):
+            settings["auto_response"] = False
         if query.get("intent") == "transcription":
             settings["type"] = "transcription"
         elif isinstance(self._dialect, Beta) and self._socket.app.state.service.info.max_model_len:

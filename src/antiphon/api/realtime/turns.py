@@ -26,7 +26,7 @@ class Turns:
         self._responder = responder
         self._transcriber = transcriber
         self._microphone = Microphone(session.service.limits.max_turn_seconds)
-        self._item_id = new_id("item")  # Of the turn to come
+        self.item_id = new_id("item")  # Of the turn to come
         self._paused_at = 0.0
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
@@ -65,11 +65,11 @@ class Turns:
             if self._early:
                 self._work_ahead()
 
-    def commit(self) -> None:
-        if (seconds := self._microphone.seconds) < _SHORTEST_COMMIT:
+    def commit(self, shortest: float = _SHORTEST_COMMIT) -> None:
+        if (seconds := self._microphone.seconds) < shortest:
             message = f"The input audio buffer is too small: it has {1000 * seconds:.0f} ms, and needs 100."
             raise InvalidRequest(message, code="input_audio_buffer_commit_empty")
-        item = Item("user", self._item_id, (Sound(self._microphone.everything()),))
+        item = Item("user", self.item_id, (Sound(self._microphone.everything()),))
         self.clear()
         self._commit(item)
 
@@ -89,10 +89,9 @@ class Turns:
 
     @property
     def _answers(self) -> bool:
-        detection = self._detection
-        return bool(
-            detection and detection.create_response and self._session.settings.type != "transcription"
-        )
+        detection, settings = self._detection, self._session.settings
+        is_answered = settings.type != "transcription" and not settings.is_duplex(self._session.service)
+        return bool(detection and detection.create_response and is_answered)
 
     def _notice(self, change: Change) -> None:
         session, microphone = self._session, self._microphone
@@ -101,10 +100,10 @@ class Turns:
                 assert self._detection and microphone.turn_start is not None
                 start_ms = microphone.turn_start // SAMPLES_A_MS
                 session.emit(
-                    "input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self._item_id
+                    "input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self.item_id
                 )
                 self._discard()
-                if self._detection.interrupt_response:
+                if session.settings.interrupts(session.service):
                     self._stop_answering()
                     self._responder.interrupt("turn_detected")
                 self.reconsider()
@@ -116,7 +115,7 @@ class Turns:
                 self._end_turn()
 
     def _turn(self) -> Item:
-        return self._early or Item("user", self._item_id, (Sound(self._microphone.turn()),))
+        return self._early or Item("user", self.item_id, (Sound(self._microphone.turn()),))
 
     def _work_ahead(self) -> None:
         session, self._early = self._session, self._turn()
@@ -159,9 +158,9 @@ class Turns:
         elif microphone.end - self._quiet_since >= timeout * SAMPLES_A_MS:
             start, end = self._quiet_since // SAMPLES_A_MS, microphone.end // SAMPLES_A_MS
             span = {"audio_start_ms": start, "audio_end_ms": end}
-            session.emit("input_audio_buffer.timeout_triggered", item_id=self._item_id, **span)
+            session.emit("input_audio_buffer.timeout_triggered", item_id=self.item_id, **span)
             self._quiet_since = microphone.end
-            self._commit(Item("user", self._item_id, (Sound(None, ""),)))
+            self._commit(Item("user", self.item_id, (Sound(None, ""),)))
             if self._answers:
                 self._responder.start(Order(session.settings, list(session.history.items)))
 
@@ -188,7 +187,7 @@ class Turns:
 
     def _commit(self, item: Item) -> None:
         session, history = self._session, self._session.history
-        self._item_id = new_id("item")
+        self.item_id = new_id("item")
         history.make_room(item, session.settings.truncation != "disabled")
         history.add(item)
         session.emit("input_audio_buffer.committed", previous_item_id=history.before(item), item_id=item.id)

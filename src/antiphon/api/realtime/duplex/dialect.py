@@ -1,0 +1,130 @@
+"""vLLM-Omni's duplex protocol, as a translation of GA's events."""
+
+import io
+import wave
+from typing import Any
+
+import numpy as np
+
+from antiphon.api.fields import Json, blaming
+from antiphon.api.realtime.dialects import Dialect
+from antiphon.api.realtime.settings import FORMAT_NAMES
+from antiphon.api.speech_output import to_base64
+from antiphon.media.fetch import decode_base64
+from antiphon.media.raw import G711_RATE
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.parts import OUTPUT_RATE
+
+_FLOAT, _WAV = "pcm_f32le", "wav"
+_NAMES = {new: old for old, new in FORMAT_NAMES.items()}
+_FOLLOW_THEIR_ITEM = ("input_audio_buffer.committed", "response.output_item.added")
+_CAPABILITIES = {
+    "implementation_level": "model_native_duplex",
+    "supports_input_append": True,
+    "supports_barge_in": True,
+    "supports_session_resume": True,
+    "chunk_period_ms": 1000,
+}
+
+
+def _from_floats(audio: str) -> str:
+    with blaming("audio"):
+        if len(data := decode_base64(audio)) % 4:
+            raise InvalidRequest("The audio does not hold whole 32-bit samples.")
+    samples = np.nan_to_num(np.frombuffer(data, "<f4")).clip(-1, 32767 / 32768)
+    return to_base64((samples * 32768).round().astype("<i2").tobytes())
+
+
+def _as_wav(audio: str, rate: int) -> str:
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(decode_base64(audio))
+    return to_base64(buffer.getvalue())
+
+
+class DuplexDialect(Dialect):
+    def __init__(self) -> None:
+        self._input = self._output = "pcm16"
+        self._rate = OUTPUT_RATE
+        self._held: list[Json] = []
+
+    def session(self, given: Any) -> Any:
+        """Floats and WAV are made here, from and of 16-bit samples."""
+        if not isinstance(given, dict):
+            return given
+        session: Json = given | {"duplex": True}
+        for name, special in (("input", _FLOAT), ("output", _WAV)):
+            if isinstance(format := session.get(f"{name}_audio_format"), str) and format in (
+                special,
+                *FORMAT_NAMES,
+            ):
+                setattr(self, f"_{name}", format)
+                session[f"{name}_audio_format"] = "pcm16" if format == special else format
+            side = session["audio"].get(name) if isinstance(session.get("audio"), dict) else None
+            if isinstance(side, dict) and "sample_rate_hz" in side and "format" not in side:
+                session["audio"] = session["audio"] | {
+                    name: side | {"format": {"rate": side["sample_rate_hz"]}}
+                }
+        return session
+
+    def inward(self, event: Json) -> list[Json]:
+        match event.get("type"):
+            case "session.update":
+                return [event | {"session": self.session(event.get("session"))}]
+            case "input.commit":
+                return [event | {"type": "input_audio_buffer.commit"}]
+            case "input.cancel":
+                return [event | {"type": "barge_in"}, {"type": "input_audio_buffer.clear"}]
+            case "input.text.append":
+                message = "A duplex conversation hears sound: text goes in `initial_user_text`."
+                raise InvalidRequest(message, "type", "native_text_append_unsupported")
+            case "input_audio_buffer.append" if isinstance(event.get("audio"), str):
+                format = event.get("format") or event.get("input_audio_format") or self._input
+                is_linear = self._input in ("pcm16", _FLOAT)
+                if format == _FLOAT and is_linear:
+                    return [event | {"audio": _from_floats(event["audio"])}]
+                if format != self._input and not (is_linear and format in ("pcm16", "pcm_s16le", "s16le")):
+                    raise InvalidRequest(f"The session's input format is {self._input}.", "format")
+        return [event]
+
+    def outward(self, event: Json) -> list[Json]:
+        held, self._held = self._held, []
+        if event["type"] in _FOLLOW_THEIR_ITEM:
+            self._held = [event]
+            return held
+        if event["type"] == "conversation.item.added":
+            return [event, event | {"type": "conversation.item.created"}, *held]
+        return [*held, *self._extended(event)]
+
+    def _extended(self, event: Json) -> list[Json]:
+        match event["type"]:
+            case "session.created" | "session.updated":
+                session = event["session"]
+                heard, spoken = (session["audio"][side]["format"] for side in ("input", "output"))
+                self._input = (
+                    _FLOAT
+                    if self._input == _FLOAT and heard["type"] == "audio/pcm"
+                    else _NAMES[heard["type"]]
+                )
+                self._output = (
+                    _WAV if self._output == _WAV and spoken["type"] == "audio/pcm" else _NAMES[spoken["type"]]
+                )
+                self._rate = spoken.get("rate") or spoken.get("sample_rate_hz") or G711_RATE
+                flat = {
+                    "modalities": sorted({"text", *session["output_modalities"]}),
+                    "input_audio_format": self._input,
+                    "output_audio_format": self._output,
+                    "capabilities": _CAPABILITIES,
+                }
+                return [event | {"session": session | flat}]
+            case "response.output_audio.delta":
+                delta = _as_wav(event["delta"], self._rate) if self._output == _WAV else event["delta"]
+                return [event | {"delta": delta, "format": self._output, "sample_rate_hz": self._rate}]
+            case "response.created":
+                return [event | {"response_id": event["response"]["id"]}]
+            case "response.done":
+                limits = {"type": "rate_limits.updated", "event_id": event["event_id"], "rate_limits": []}
+                return [event | {"response_id": event["response"]["id"]}, limits]
+            case "error" if event["error"]["code"] == "input_audio_buffer_commit_empty":
+                return [event | {"error": event["error"] | {"code": "input_audio_buffer_empty"}}]
+        return [event]

@@ -1,0 +1,143 @@
+"""Who has the floor: feeds the model its units, one at a time, and makes responses of its turns."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from antiphon.api.realtime.duplex.turn import Turn
+from antiphon.api.realtime.items import Item
+from antiphon.api.realtime.outbox import error_event
+from antiphon.api.realtime.responder import Responder
+from antiphon.api.realtime.response import Order
+from antiphon.api.realtime.session import Session, explained
+from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
+
+_SILENCE = Unit(np.zeros(UNIT_SAMPLES, np.float32), is_speech=False)
+_PATIENCE = 1.5  # Seconds with no input, before silence stands in for it. A client may send one a second.
+_SILENT_UNITS = {True: 64, False: 8}  # In one response, with `auto_response` and without
+_WAITING_BYTES = 32 * 2**20
+_UNREAD_BYTES = 2**20
+
+
+def _size(unit: Unit) -> int:
+    return unit.samples.nbytes + sum(frame.nbytes for frame in unit.frames)
+
+
+class Floor:
+    def __init__(self, session: Session, responder: Responder, request: DuplexRequest) -> None:
+        self._session, self._responder = session, responder
+        self._waiting: deque[Unit | int] = (
+            deque()
+        )  # A number asks for a turn, unless more than that have begun.
+        self._waiting_bytes = self._turns = 0
+        self._added, self._taken = asyncio.Event(), asyncio.Event()
+        self._turn: Turn | None = None
+        self._must_stop = False  # The model is in a turn that nobody is hearing.
+        self._fed_at = self._input_due = 0.0
+        self._reason = ""  # Why the last unit was made to listen
+        self.task = session.spawn(self._converse(request))
+
+    async def add(self, units: list[Unit], is_final: bool = False) -> None:
+        """Waits while the model is far behind. After a final piece, no more input is waited for."""
+        self._waiting += units
+        self._waiting_bytes += sum(map(_size, units))
+        self._input_due = 0 if is_final else time.monotonic() + _PATIENCE
+        self._added.set()
+        while self._waiting_bytes > _WAITING_BYTES and not self.task.done():
+            self._taken.clear()
+            await self._taken.wait()
+
+    def ask(self) -> None:
+        """Make the model speak once it has heard all that waits, unless it does so by itself."""
+        if not self._responder.current and not (self._waiting and self._waiting[-1] == self._turns):
+            self._waiting.append(self._turns)
+            self._added.set()
+
+    def withdraw(self) -> bool:
+        """Undo `ask`. False if there was nothing to undo."""
+        count, self._waiting = (
+            len(self._waiting),
+            deque(each for each in self._waiting if isinstance(each, Unit)),
+        )
+        return len(self._waiting) < count
+
+    async def _converse(self, request: DuplexRequest) -> None:
+        session = self._session
+        try:
+            async with aclosing(session.service.worker.run(request, next_unit=self._next_unit)) as events:
+                async for event in events:
+                    if isinstance(event, Reaction):
+                        await self._show(event)
+                    await session.outbox.room(_UNREAD_BYTES)
+        except Exception as failure:
+            session.outbox.add(error_event(error := explained(failure)))
+            if self._turn:
+                self._turn.fail(error)
+            if session.settings.duplex:
+                session.emit("session.closed", session_id=session.id, reason=error.code)
+        finally:
+            self._taken.set()
+
+    async def _next_unit(self) -> Unit:
+        unit, settings = await self._arrival(), self._session.settings
+        yields = settings.overlap_policy == "barge_in_on_speech" and not settings.audio.input.turn_detection
+        if self._turn and unit.is_speech and yields:
+            self._responder.interrupt("barge_in")
+        self._notice_cancellation()
+        is_overruled = self._must_stop or self._responder.current not in (None, self._turn)
+        self._must_stop, self._fed_at = False, time.monotonic()
+        return replace(unit, must_listen=True) if is_overruled else unit
+
+    async def _arrival(self) -> Unit:
+        self._reason = "forced_listen"
+        while True:
+            self._notice_cancellation()
+            if self._waiting:
+                if isinstance(unit := self._waiting.popleft(), Unit):
+                    self._waiting_bytes -= _size(unit)
+                    self._taken.set()
+                    return unit
+                if unit == self._turns:
+                    return replace(_SILENCE, must_speak=True)
+                continue
+            left = max(self._input_due, self._fed_at + 1) - time.monotonic()
+            if self._turn and left <= 0:
+                self._turn.silent_units += 1
+                self._reason = "continuation_limit"
+                most = _SILENT_UNITS[self._session.settings.auto_response]
+                return replace(_SILENCE, must_listen=self._turn.silent_units >= most)
+            self._added.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._added.wait(), left if self._turn else None)
+
+    def _notice_cancellation(self) -> None:
+        if self._turn and self._turn.done.is_set():
+            self._turn, self._must_stop = None, True
+
+    async def _show(self, reaction: Reaction) -> None:
+        session = self._session
+        self._notice_cancellation()
+        if reaction.decision != "speak":
+            self._show_listening("model_listen" if reaction.decision == "listen" else self._reason)
+        elif self._must_stop or self._responder.current not in (None, self._turn):
+            self._must_stop = not reaction.ends_turn
+        elif not self._turn:
+            session.history.make_room(Item("assistant"), may_forget=True)
+            order = Order(session.settings, list(session.history.items), began=self._fed_at)
+            self._responder.start(order, Turn)
+            self._turn, self._turns = cast(Turn, self._responder.current), self._turns + 1
+        if self._turn:
+            await self._turn.add(reaction)
+            if reaction.ends_turn or reaction.decision != "speak":
+                self._turn = None
+
+    def _show_listening(self, reason: str) -> None:
+        if self._session.settings.duplex:
+            shown = {"object": "realtime.response", "status": "listening", "metadata": {"reason": reason}}
+            ended = {"response_id": self._turn.id} if self._turn else {}
+            self._session.emit("response.listen", session_id=self._session.id, response=shown, **ended)

@@ -1,0 +1,260 @@
+"""What a client's events mean in a duplex conversation."""
+
+import asyncio
+import math
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from antiphon.api.attachments import Attachments
+from antiphon.api.fields import Fields, Json
+from antiphon.api.realtime.duplex.floor import Floor
+from antiphon.api.realtime.duplex.seconds import Seconds, is_loud
+from antiphon.api.realtime.items import Item
+from antiphon.api.realtime.responder import Responder
+from antiphon.api.realtime.session import Session
+from antiphon.api.realtime.settings import Settings
+from antiphon.api.realtime.turns import Turns
+from antiphon.media.fetch import decode_base64
+from antiphon.media.image import decode_image
+from antiphon.types.duplex import DuplexRequest, Unit
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.parts import Audio, Picture, Pixels, Samples
+
+_MAX_FRAMES, _MAX_FRAME_CHARS = 2, 4_000_000
+
+
+class _Hints(Fields):
+    unsupported = {"max_slice_nums": ()}  # noqa: RUF012
+
+    is_speech: bool | None = None
+    force_listen: bool = False
+    video_frames: Any = None
+    response_create: bool = False
+
+
+class _Acknowledgement(Fields):
+    played_ms: float = Field(ge=0)
+    committed_ms: float | None = Field(None, ge=0)
+    response_id: str | None = None
+    item_id: str | None = None
+    truncate: bool = False
+
+
+class Duplex:
+    """The model's conversation begins with the first sound, so until then its settings may change."""
+
+    def __init__(self, session: Session, responder: Responder, turns: Turns) -> None:
+        self._session, self._responder, self._turns = session, responder, turns
+        self._seconds = Seconds()
+        self._floor: Floor | None = None
+        self._held: list[Unit] = []  # Without `auto_response`, until a response is asked for
+        self._committed = 0  # Of the held units
+        self._source = ""  # The last `ref_audio` that was tried
+        self._sample: Audio | None = None
+        self._heard_ms, self._is_speaking, self._has_camera = 0.0, False, False
+        self._typed: Item | None = None  # The last item that the client made itself
+
+    def _request(self, settings: Settings) -> DuplexRequest:
+        return DuplexRequest(
+            instructions=settings.instructions,
+            opening=settings.initial_user_text,
+            speaks="audio" in settings.output_modalities,
+            temperature=settings.temperature,
+            seed=settings.seed,
+            max_unit_tokens=None if settings.max_output_tokens == "inf" else settings.max_output_tokens,
+            listening_units=settings.force_listen_count,
+            window=settings.window(
+                self._session.service.info.max_model_len, settings.truncation != "disabled"
+            ),
+        )
+
+    def _change(self, new: Settings) -> str | None:
+        """What these settings would change of the model's conversation."""
+        old, service = self._session.settings, self._session.service
+        before, after = self._request(old), self._request(new)
+        if before.window != after.window:
+            return "sliding_window"
+        if before.instructions != after.instructions:
+            return "instructions"
+        voices = [(each.ref_audio, each.shown_output(service)["voice"]) for each in (old, new)]
+        is_same = before == after and voices[0] == voices[1]
+        return None if is_same and new.is_duplex(service) else "session"
+
+    async def admit(self, settings: Settings) -> None:
+        """Refuse settings that can no longer take effect, and fetch their voice."""
+        if self._floor and (change := self._change(settings)):
+            message = "Only formats and turn detection can change once a duplex conversation has begun."
+            raise InvalidRequest(message, "session", f"{change}_update_unsupported")
+        if settings.ref_audio and not (self._sample and settings.ref_audio == self._source):
+            self._source, self._sample = settings.ref_audio, None
+            attachments = Attachments(self._session.service, video_sound=False)
+            self._sample = await attachments.voice(settings.ref_audio, "session.ref_audio")
+
+    async def _begin(self) -> Floor:
+        session, settings = self._session, self._session.settings
+        if settings.ref_audio != self._source:
+            await self.admit(settings)
+        if settings.ref_audio and not self._sample:  # It is not fetched again for every piece of sound.
+            raise InvalidRequest("The `ref_audio` could not be used: set another.", "session.ref_audio")
+        service = session.service
+        sample = self._sample if settings.ref_audio else service.voice_sample(settings.voice(service))
+        return Floor(session, self._responder, replace(self._request(settings), voice_sample=sample))
+
+    async def _pass_on(self, units: list[Unit], is_final: bool = False) -> None:
+        settings = self._session.settings
+        if not self._floor or (self._floor.task.done() and (units or is_final)):  # Afresh, after a failure
+            self._floor = await self._begin()
+        self._held += units
+        if settings.auto_response:
+            units, self._held = self._held, []
+            await self._floor.add(units, is_final)
+
+    async def hear(self, samples: Samples, rate: int, event: Json) -> None:
+        session, hints, most = (
+            self._session,
+            _Hints.read(event),
+            self._session.service.limits.max_turn_seconds,
+        )
+        if not session.settings.auto_response and len(self._held) + len(samples) / rate > most:
+            raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
+        if hints.video_frames:
+            self._seconds.views.append(await self._frames(hints.video_frames))
+            self._has_camera = True
+        is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
+        is_undetected = session.settings.duplex and not session.settings.audio.input.turn_detection
+        if is_speech and is_undetected and not self._is_speaking:
+            self._is_speaking, start = True, round(self._heard_ms)
+            session.emit(
+                "input_audio_buffer.speech_started", audio_start_ms=start, item_id=self._turns.item_id
+            )
+        self._heard_ms += 1000 * len(samples) / rate
+        for start in range(0, len(samples), rate):
+            await self._pass_on(
+                self._seconds.add(samples[start : start + rate], rate, hints.is_speech, hints.force_listen)
+            )
+            await asyncio.sleep(0)
+
+    async def _frames(self, given: Any) -> tuple[Pixels, ...]:
+        service, sight = self._session.service, self._session.service.info.sight
+        assert sight
+        try:
+            if (
+                not isinstance(given, list)
+                or len(given) > _MAX_FRAMES
+                or not all(isinstance(each, str) and len(each) <= _MAX_FRAME_CHARS for each in given)
+            ):
+                raise InvalidRequest(
+                    f"Send at most {_MAX_FRAMES} base64 frames, of at most {_MAX_FRAME_CHARS:,} characters."
+                )
+            sizes = service.limits.max_image_pixels, sight.video_side
+            return tuple([await service.decode(decode_image, decode_base64(each), *sizes) for each in given])
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message, "video_frames", "invalid_video_frames") from error
+
+    def show(self, item: Item) -> None:
+        """A picture that comes by itself is a camera's frame, unless those come with the sound."""
+        frame = item.parts[0] if len(item.parts) == 1 and isinstance(item.parts[0], Picture) else None
+        self._typed = None if frame and self._session.settings.duplex else item
+        if frame and not self._has_camera:
+            self._seconds.views.append((frame.pixels,))
+
+    async def obey(self, event: Json) -> bool:
+        """False leaves the event to the ordinary conversation."""
+        session = self._session
+        match event.get("type"), event.get("event"):
+            case "input_audio_buffer.append", _ if event.get("video_frames") and not event.get("audio"):
+                raise InvalidRequest(
+                    "`video_frames` must come with audio.", "audio", "invalid_input_modality"
+                )
+            case "input_audio_buffer.clear", _:
+                self._seconds, self._is_speaking = Seconds(), False
+                del self._held[self._committed :]
+                return False
+            case "response.create", _:
+                return await self._respond(event.get("response") or {})
+            case "response.cancel", _:
+                return bool(self._floor and self._floor.withdraw()) and not self._responder.current
+            case ("barge_in", _) | ("turn.signal", "barge_in"):
+                self._responder.interrupt("barge_in")
+            case "output_audio_buffer.clear", _ if not session.player:
+                answered = [item.response_id for item in session.history.items if item.response_id]
+                self._responder.interrupt("client_cancelled")
+                session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
+            case "playback.ack", _:
+                self._acknowledge(_Acknowledgement.read(event))
+            case _:
+                return False
+        return True
+
+    async def commit(self, event: Json) -> None:
+        hints = _Hints.read(event)
+        if self._is_speaking:
+            self._is_speaking, end = False, round(self._heard_ms)
+            self._session.emit(
+                "input_audio_buffer.speech_stopped", audio_end_ms=end, item_id=self._turns.item_id
+            )
+        units = self._seconds.flush()
+        if self._floor:
+            await self._pass_on([] if hints.is_speech is False else units, is_final=True)
+        self._committed = len(self._held)
+        self._turns.commit(shortest=1e-6)
+        if hints.response_create and not self._session.settings.auto_response:
+            await self._respond({})
+
+    async def _respond(self, given: Any) -> bool:
+        """What the model's conversation cannot answer is answered as a chat, from the items."""
+        session = self._session
+        settings = session.settings.updated(session.service, given, "response")
+        said = (item for item in reversed(session.history.items) if not item.response_id)
+        is_typed = self._typed is not None and next(said, None) is self._typed
+        if is_typed and settings.duplex:
+            self._typed = None
+            message = "A duplex conversation answers sound: text goes in `initial_user_text`."
+            raise InvalidRequest(message, code="text_only_turn_unsupported")
+        is_special = (
+            self._change(settings)
+            or settings.audio != session.settings.audio
+            or any(map(given.get, ("input", "metadata")))
+            or given.get("conversation") == "none"
+        )
+        if is_special or is_typed or not (self._floor or settings.initial_user_text):
+            return False
+        await self._pass_on([], is_final=True)
+        assert self._floor
+        units, self._held, self._committed = self._held, [], 0
+        await self._floor.add(units, is_final=True)
+        self._floor.ask()
+        return True
+
+    def _acknowledge(self, ack: _Acknowledgement) -> None:
+        session = self._session
+        named = (
+            item
+            for item in reversed(session.history.items)
+            if item.response_id
+            and ack.item_id in (None, item.id)
+            and ack.response_id in (None, item.response_id)
+        )
+        item = next(named, None)
+        if not item or not item.timeline:
+            raise InvalidRequest(
+                "There is no such spoken response to acknowledge.", "response_id", "item_not_found"
+            )
+        sent = math.ceil(1000 * item.timeline.seconds)
+        played, committed = (
+            min(round(each), sent)
+            for each in (ack.played_ms, ack.played_ms if ack.committed_ms is None else ack.committed_ms)
+        )
+        if ack.truncate:
+            self._responder.truncate(item, committed)
+        progress = {"played_ms": played, "committed_ms": committed}
+        details = {
+            "item_id": item.id,
+            **progress,
+            "truncate": ack.truncate,
+            "playback": {"generated_ms": sent, "sent_ms": sent} | progress,
+            "history_committed": item.status != "in_progress" and (ack.truncate or committed + 1 >= sent),
+        }
+        session.emit("playback.acknowledged", event={"type": "playback.acknowledged"} | details)

@@ -1,0 +1,436 @@
+"""MiniCPM-o over the network: chat, saved voices and duplex conversations."""
+
+import base64
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
+from websockets.sync.client import connect
+
+from antiphon.api.realtime.duplex.seconds import Seconds
+from antiphon.api.voices import SavedVoices
+from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.parts import Audio
+from benchmarks.minicpm_cases import Cases
+from tests.api.served import events, read_wav, refusal, start, url_part, wait_until
+from tests.realtime.line import TEXT, Line, encoded, kinds, of, pcm, said, socket_url, sound
+
+RATE = 16_000
+WINDOWS = {
+    "off": {},
+    "basic": {
+        "sliding_window_mode": "basic",
+        "basic_window_high_tokens": 160,
+        "basic_window_low_tokens": 110,
+    },
+    "context": {"sliding_window_mode": "context", "context_max_units": 3, "context_previous_max_tokens": 20},
+}
+
+
+@pytest.fixture(scope="module")
+def cases(shared):
+    return Cases(shared / "models/minicpm-o")
+
+
+@pytest.fixture(scope="module")
+def voices_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("voices") / "saved"
+
+
+@pytest.fixture(scope="module")
+def server(cases, voices_dir, tmp_path_factory):
+    with start(
+        tmp_path_factory.mktemp("minicpm"), cases.tiny, "--dtype", "float32", "--voices-dir", voices_dir
+    ) as served:
+        yield served
+
+
+@pytest.fixture
+def served(server):
+    yield server
+    server.wait_until_idle()
+    wait_until(lambda: not server.metrics()["antiphon:conversations"])
+    assert server.new_output() == ""
+
+
+def data_url(path):
+    return url_part("audio", path.read_bytes())["audio_url"]["url"]
+
+
+class Duplex(Line):
+    """vLLM-Omni's client, which opens with its first event."""
+
+    def __init__(self, served, opening=None, **session):
+        connecting = connect(
+            socket_url(served, "?duplex=1&model=gpt-realtime&autostart=0"), proxy=None, max_queue=None
+        )
+        self.socket, self.types, self.seen = connecting.__enter__(), None, []
+        session["extra_body"] = {"auto_response": True} | session.get("extra_body", {})
+        self.socket.send(
+            json.dumps(opening or {"type": "session.update", "session": {"temperature": 0} | session})
+        )
+        self.first = self.read()
+
+    def __exit__(self, *_):
+        """Otherwise the server would wait for this client to come back."""
+        with suppress(ConnectionClosed):
+            self.send("session.close")
+            while self.read()["type"] != "session.closed":
+                pass
+        self.socket.close()
+
+    def read(self):
+        self.seen.append(super().read())
+        return self.seen[-1]
+
+    def units(self, count):
+        """Each unit's text, or None where the model listened."""
+        texts = []
+        while len(texts) < count:
+            event = self.read()
+            assert event["type"] != "error", event
+            if event["type"].endswith(("text.delta", "transcript.delta", "response.listen")):
+                texts.append(event.get("delta"))
+        return texts
+
+    def hang_up(self):
+        self.send("session.close")
+        self.until("session.closed")
+        with pytest.raises(ConnectionClosedOK):
+            self.read()
+        assert len(of(self.seen, "response.created")) == len(of(self.seen, "response.done"))
+
+
+def chat_body(cases, case):
+    def part(given):
+        kind = given["type"]
+        return (
+            given if kind == "text" else url_part(kind[:-4], (cases.folder / given[kind]["url"]).read_bytes())
+        )
+
+    return {
+        "messages": [
+            each if isinstance(each["content"], str) else each | {"content": list(map(part, each["content"]))}
+            for each in case["messages"]
+        ],
+        "modalities": ["text", "audio"] if "speech_tokens" in case else ["text"],
+        "max_tokens": case["max_new_tokens"],
+        "sampling_params_list": [{}, {"temperature": 0}],
+        "chat_template_kwargs": {"use_tts_template": case["use_tts_template"]},
+        "mm_processor_kwargs": {name: case[name] for name in ("max_slice_nums", "use_image_id")},
+        "return_token_ids": True,
+    }
+
+
+def speech_of(reply):
+    return read_wav(
+        base64.b64decode(reply.raise_for_status().json()["choices"][0]["message"]["audio"]["data"])
+    )
+
+
+def test_chat_goldens_four_at_once(served, cases):
+    def check(case):
+        reply = served.chat(**chat_body(cases, case))
+        [choice] = reply.raise_for_status().json()["choices"]
+        assert (reply.json()["prompt_token_ids"], choice["token_ids"]) == (
+            case["prompt_ids"],
+            case["output_ids"],
+        )
+        assert (choice["message"]["content"], choice["finish_reason"]) == (
+            case["text"],
+            case["finish_reason"],
+        )
+        if "speech_tokens" in case:
+            assert len(speech_of(reply)) == 960 * len(case["speech_tokens"])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, cases.chat.values()))
+
+
+def test_saved_voices(served, cases, voices_dir):
+    def save(name, recording="request.wav", **options):
+        files = {"audio_sample": ("a.wav", (cases.folder / "media" / recording).read_bytes())}
+        return served.http.post(
+            "/v1/audio/voices", files=files, data={"name": name, "consent": "c"}, **options
+        )
+
+    body, name = chat_body(cases, cases.chat["text_speech"]), "../Zoë"
+    body["sampling_params_list"][1]["max_tokens"] = 5
+    assert save(name).json()["voice"]["name"] == name
+    assert served.http.get("/v1/audio/voices").json()["voices"] == ["default", name]
+    assert [path.parent for path in voices_dir.parent.rglob("*.voice")] == [voices_dir]
+    assert SavedVoices(voices_dir).sample(name).seconds > 3  # As a restarted server would find it
+    default, saved, given = (
+        speech_of(served.chat(**body, **fields))
+        for fields in (
+            {},
+            {"voice": name.upper()},
+            {"ref_audio": data_url(cases.folder / "media/request.wav")},
+        )
+    )
+    assert np.array_equal(saved, given) and not np.array_equal(saved, default)
+    assert any(
+        chunk["modality"] == "audio" for chunk in events(served.chat(**body, voice=name, stream=True))[:-1]
+    )
+    assert [refusal(save(bad))["param"] for bad in ("Alloy", "default", " ", "a\nb", "a" * 65)] == [
+        "name"
+    ] * 5
+    assert "30 s" in refusal(save("long", "stream.wav"))["message"]
+    assert refusal(save("picture", "small.png"))["param"] == "audio_sample"
+    assert save("foreign", headers={"Origin": "https://example.com"}).status_code == 403
+    assert served.http.delete("/v1/audio/voices/..%2FZoë").json()["success"]
+    refusal(served.http.delete("/v1/audio/voices/..%2FZoë"), 404)
+    assert refusal(served.chat(**body, voice=name))["param"] == "voice"
+
+
+def test_a_save_that_breaks_off_leaves_the_old_voice(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    voices, old = SavedVoices(tmp_path), Audio(np.full(RATE, 0.5, np.float32))
+    voices.save({"name": "a"}, old)
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.raises(AntiphonError, match="No space"):
+        voices.save({"name": "a"}, Audio(np.zeros(RATE, np.float32)))
+    assert voices.described() == [{"name": "a"}] and np.array_equal(voices.sample("A").samples, old.samples)
+    [path] = tmp_path.glob("*.voice")
+    whole = path.read_bytes()
+    for cause, data in {
+        "damaged": whole[:-4],
+        "format 2": whole.replace(b'"version": 1', b'"version": 2'),
+    }.items():
+        (tmp_path / cause).write_bytes(data)
+        (tmp_path / cause).replace(path)
+        assert voices.described() == []
+        with pytest.raises(InvalidRequest, match=cause):
+            voices.sample("a")
+
+
+def test_duplex_goldens_four_at_once(served, cases):
+    def check(case):
+        session = {
+            "instructions": case["instructions"],
+            "modalities": ["audio", "text"] if case["ref_audio"] else ["text"],
+            "ref_audio": case["ref_audio"] and data_url(cases.folder / case["ref_audio"]),
+            "initial_user_text": case["initial_user_text"],
+            "max_output_tokens": case["max_tokens_per_unit"],
+        }
+        with Duplex(served, **session, extra_body=case["settings"]) as line:
+            for unit, given in zip(case["units"], cases.units(case), strict=True):
+                frames = [encoded((cases.folder / name).read_bytes()) for name in unit["frames"]]
+                line.send("input_audio_buffer.append", audio=encoded(pcm(given.samples)), video_frames=frames)
+            expected = [unit["text"] if unit["decision"] == "speak" else None for unit in case["units"]]
+            assert line.units(len(expected)) == expected, case["name"]
+            lengths = [len(base64.b64decode(each["delta"])) // 2 for each in of(line.seen, "audio.delta")]
+            assert lengths == [
+                sum(call["samples"] for call in unit["vocoder_calls"]) if unit["end_of_turn"] else 24_000
+                for unit in case["units"]
+                if "speech_tokens" in unit
+            ]
+            assert not of(line.seen, "output_text.delta" if case["ref_audio"] else "transcript.delta")
+            line.hang_up()
+            statuses = [each["response"]["status"] for each in of(line.seen, "response.done")]
+            assert statuses.count("completed") == sum(unit["end_of_turn"] for unit in case["units"])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, cases.duplex.values()))
+
+
+def test_a_seeded_turn_runs_on_the_servers_clock_with_events_in_order(served, cases):
+    case = cases.duplex["seeded"]
+    session = {
+        "instructions": case["instructions"],
+        "output_audio_format": "wav",
+        "input_audio_format": "pcm_f32le",
+    }
+    with Duplex(
+        served, **session, extra_body={"duplex_initial_user_text": case["initial_user_text"]}
+    ) as line:
+        line.send("input_audio_buffer.append", audio=encoded(bytes(4 * RATE)))
+        line.until("rate_limits.updated")
+        assert said(line.seen) == "".join(unit["text"] for unit in case["units"])  # So in the default voice
+        assert kinds(line.seen) == [
+            "session.created", "session.updated", "response.created", "conversation.item.added",
+            "conversation.item.created", "response.output_item.added", "response.content_part.added",
+            "response.speak", "response.output_audio.done", "response.output_audio_transcript.done",
+            "response.content_part.done", "response.output_item.done", "conversation.item.done",
+            "response.done", "rate_limits.updated",
+        ]  # fmt: skip
+        assert [each["server_event_seq"] for each in line.seen] == list(range(1, len(line.seen) + 1))
+        first = of(line.seen, "audio.delta")[0]
+        assert len(read_wav(base64.b64decode(first["delta"]))) == first["sample_rate_hz"] == 24_000
+        line.send("playback.ack", played_ms=1000, response_id=first["response_id"], truncate=True)
+        assert line.until("playback.acknowledged")[-1]["event"]["playback"]["played_ms"] == 1000
+        assert line.item(first["item_id"])["content"][0]["transcript"] == case["units"][0]["text"]
+        line.hang_up()
+
+
+def test_units_do_not_depend_on_how_sound_was_cut():
+    random = np.random.default_rng(0)
+    samples = (random.normal(size=84_000) * (np.arange(84_000) > 50_000) / 10).astype(np.float32)
+    results = []
+    for cuts in ([], np.sort(random.integers(len(samples), size=40))):
+        seconds = Seconds()
+        units = [
+            unit for piece in np.split(samples, cuts) for unit in seconds.add(piece, 24_000, None, False)
+        ]
+        results.append([(unit.samples.tobytes(), unit.is_speech) for unit in units + seconds.flush()])
+    assert results[0] == results[1] and [each[1] for each in results[0]] == [False, False, True, True]
+
+
+def test_a_burst_is_heard_as_paced_sound_is_and_a_commit_flushes(served, cases):
+    def converse(pause):
+        with Duplex(served) as line:
+            for piece in np.split(cases.stream[[26, 1, 8]].ravel()[:40_000], 10):
+                line.append(piece)
+                time.sleep(pause)
+            line.send("input_audio_buffer.commit")
+            texts, spoken = line.units(3), sound(line.seen)
+            line.hang_up()
+            assert [kind for kind in kinds(line.seen) if kind.startswith("input")] == [
+                f"input_audio_buffer.{name}" for name in ("speech_started", "speech_stopped", "committed")
+            ]
+            return texts, spoken
+
+    burst = converse(0)
+    assert burst == converse(0.25) and burst[1]
+
+
+def hold_two_minutes(served, cases, mode):
+    """Two minutes in one burst, with a camera. Most are silent, since speaking is slow on a CPU."""
+    frame = encoded((cases.folder / "media/frame_0.png").read_bytes())
+    with Duplex(served, extra_body=WINDOWS[mode]) as line:
+        for second in range(120):
+            samples = cases.stream[second % 32] * (second % 40 < 2)
+            line.send(
+                "input_audio_buffer.append",
+                audio=encoded(pcm(samples)),
+                video_frames=[frame] * (second % 30 == 0),
+            )
+        line.append(cases.stream[26, :8000])
+        line.send("input_audio_buffer.commit")
+        line.units(121)
+        while len(of(line.seen, "response.done")) < len(of(line.seen, "response.created")):
+            line.until("response.done")
+        assert sound(line.seen)
+        assert {each["response"]["status"] for each in of(line.seen, "response.done")} == {"completed"}
+        line.hang_up()
+
+
+def ask_and_fall_silent(served, cases):
+    """Sound waits to be asked about. With one token a unit, this model never ends its turn."""
+    with Duplex(served, max_output_tokens=2, extra_body={"auto_response": False}, **TEXT) as line:
+        line.append(cases.stream[26])
+        line.send("input_audio_buffer.commit")
+        line.until("conversation.item.done")
+        line.append(cases.stream[1])
+        line.send("input_audio_buffer.clear")
+        line.send("response.create")
+        assert line.units(9) == [""] * 8 + [None]
+        assert line.seen[-1]["response"]["metadata"]["reason"] == "continuation_limit"
+        assert line.seen[-1]["response_id"] == line.until("response.done")[-1]["response"]["id"]
+
+
+def test_every_window_ends_cleanly_and_continuations_are_bounded(served, cases):
+    """Together, since the last is eight seconds of waiting."""
+    with ThreadPoolExecutor(4) as pool:
+        held = [pool.submit(hold_two_minutes, served, cases, mode) for mode in WINDOWS]
+        for conversation in [*held, pool.submit(ask_and_fall_silent, served, cases)]:
+            conversation.result()
+
+
+def test_cancelling_ends_the_models_turn(served):
+    with Duplex(served, initial_user_text="Tell me about tea to me.", max_output_tokens=2, **TEXT) as line:
+        line.append(np.zeros(RATE))
+        line.units(1)
+        line.send("response.cancel")
+        assert line.until("response.done")[-1]["response"]["status"] == "cancelled"
+        line.append(np.zeros(2 * RATE))
+        assert line.units(2) == [None, None]
+
+
+def test_a_lost_connection_is_resumed(served, cases):
+    case = cases.duplex["basic_shift"]
+    samples = [unit.samples for unit in cases.units(case)]
+
+    def resume(token, received):
+        opening = {"session_id": session, "resume_token": token, "last_received_server_event_seq": received}
+        return Duplex(served, {"type": "session.resume"} | opening)
+
+    with Duplex(served, extra_body=case["settings"], **TEXT) as lost:
+        session, token = lost.first["session"]["id"], lost.first["resume_token"]
+        lost.append(np.concatenate(samples[:3]))
+        lost.units(3)
+        lost.socket.close()
+    with resume("wrong", 0) as wrong, resume(token, 10**6) as ahead, resume(token, 2) as back:
+        assert (wrong.first["error"]["code"], ahead.first["type"]) == (
+            "invalid_resume_token",
+            "session.resync_required",
+        )
+        back.append(np.concatenate(samples[3:]))
+        assert back.units(len(samples)) == [
+            unit["text"] if unit["decision"] == "speak" else None for unit in case["units"]
+        ]
+        assert back.seen[1 : len(lost.seen) - 1] == lost.seen[2:]
+        with resume(back.first["resume_token"], back.seen[-1]["server_event_seq"]) as last:
+            back.until("session.replaced")
+            last.send("session.heartbeat")
+            last.until("session.heartbeat_ack")
+            last.send("session.close")
+            last.until("session.closed")
+    with resume(last.first["resume_token"], 0) as late:
+        assert late.first["error"]["code"] == "session_resume_expired"
+
+
+def test_refusals(served, cases):
+    with Duplex(served, extra_body=WINDOWS["basic"] | {"basic_window_low_tokens": 160}) as line:
+        assert line.first["error"]["code"] == "invalid_sliding_window_config"
+    append, second = "input_audio_buffer.append", encoded(bytes(2 * RATE))
+    with Duplex(served, **TEXT) as line:
+        line.add("Hello")
+        assert line.refusal("response.create")["code"] == "text_only_turn_unsupported"
+        assert line.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_empty"
+        assert line.refusal(append, video_frames=["AAAA"])["code"] == "invalid_input_modality"
+        for frames in (["AAAA"], ["!"], [""] * 3, "AAAA", [1]):
+            assert line.refusal(append, audio=second, video_frames=frames)["code"] == "invalid_video_frames"
+        assert line.refusal("session.update", session={"ref_audio": "data:,"})["param"] == "session.ref_audio"
+        assert line.refusal("playback.ack", played_ms=1)["code"] == "item_not_found"
+        line.send(append, audio=second)
+        assert line.units(1) == [None]
+        for code, session in {
+            "instructions": {"instructions": "New"},
+            "sliding_window": {"extra_body": WINDOWS["basic"]},
+        }.items():
+            assert line.refusal("session.update", session=session)["code"] == f"{code}_update_unsupported"
+        line.hang_up()
+
+
+def test_a_conversation_that_outgrows_the_context_is_told_so(served):
+    with Duplex(served, instructions="~" * 41_000, **TEXT) as line:
+        assert line.first["type"] == "session.created"
+        line.append(np.zeros(RATE))
+        assert line.until("error")[-1]["error"]["code"] == "context_length_exceeded"
+        assert line.read()["type"] == "session.closed"
+
+
+def test_a_stock_client_gets_duplex_and_may_also_type(served, cases):
+    case = cases.duplex["audio"]
+    with Line(served) as line:  # It checks every event against OpenAI's types.
+        shown = line.update(type="realtime", temperature=0, max_output_tokens=20, force_listen_count=1)
+        assert shown["audio"]["input"]["turn_detection"]["interrupt_response"] is False
+        for unit in cases.units(case)[:4]:
+            line.send("input_audio_buffer.append", audio=encoded(pcm(unit.samples)), sample_rate_hz=RATE)
+        heard = line.until("response.done")
+        assert said(heard) == "".join(unit["text"] for unit in case["units"][:4]) and sound(heard)
+        line.add("Describe a bell.")
+        typed = line.respond()
+        assert said(typed) and sound(typed)
+    with Line(served, "?duplex=0") as line:
+        assert (
+            line.refusal("session.update", session={"initial_user_text": "Hi"})["code"]
+            == "unsupported_parameter"
+        )
