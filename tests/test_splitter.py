@@ -97,6 +97,15 @@ def xml(*parameters):
             xml("<parameter=n>NaN</parameter><parameter=o>7</parameter>"),
             ("", "", [["f", '{"n": "NaN", "o": "7"}']]),
         ),
+        (
+            XML,
+            xml(
+                "<parameter=l>['a', None]</parameter><parameter=o>none</parameter>",
+                "<parameter=n>{1}</parameter>",
+            ),
+            ("", "", [["f", '{"l": ["a", null], "o": "none", "n": "{1}"}']]),
+        ),
+        (HERMES, CALL.replace("x", "a\n\tb"), ("", "", [["f", r'{"s": "a\n\tb"}']])),
         (GEMMA, "<|channel>thought\na<channel|>b <|channel>thought\nc<channel|>d", ("ac", "b d", [])),
         (
             GEMMA,
@@ -128,6 +137,11 @@ def test_malformed_markup_is_content_and_is_not_spoken(turn, markup):
     text = f"Before {markup} after."
     assert split(turn, text)[:3] == ("", text, [])
     assert split(turn, text)[3].split() == ["Before", "after."]
+
+
+def test_what_trails_a_call_within_its_markers_is_not_spoken():
+    text = CALL.replace("}}", '}}{"name": "f"}') + "after"
+    assert split(HERMES, text)[1:] == ('{"name": "f"}\n</tool_call>after', CALLED, "after")
 
 
 def test_arguments_that_go_wrong_after_the_call_was_sent_stay_as_written():

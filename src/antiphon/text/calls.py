@@ -1,5 +1,6 @@
 """Reads one function call, in any notation, and passes its arguments on as JSON while they arrive."""
 
+import ast
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from antiphon.text.schemas import member, type_name, types_of
 # A parameter whose closer is missing ends at the next tag.
 XML_VALUE_ENDS = ("</parameter>", "\n<parameter=", "\n</function>")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _MAX_DEPTH = 64
 
 
@@ -31,16 +33,29 @@ def to_braces(value: Any) -> str:
     return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else to_json(value)
 
 
+def _value(text: str) -> Any:
+    """Templates show some values as Python does, and models follow them."""
+    if (word := text.strip()).lower() in _WORDS:
+        return _WORDS[word.lower()]
+    try:
+        return json.loads(word)
+    except ValueError:
+        if not word.startswith(("[", "{")):
+            raise
+        return ast.literal_eval(word)
+
+
 def _typed(text: str, types: set[str]) -> str:
     """JSON for a value written without quotes. What fits none of its types stays a string."""
-    with suppress(ValueError, RecursionError):
-        word = text.strip().lower()
-        value = _WORDS[word] if word in _WORDS else json.loads(text)
+    if "string" in types and text == "none":  # A common option, and no language's null
+        return to_json(text)
+    with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError, OverflowError):
+        value = json.loads(to_json(_value(text)))
         if "integer" in types and isinstance(value, float) and value.is_integer():
             value = int(value)
         kinds = {type_name(value), *(["number"] if type(value) is int else [])} - {"string"}
         if kinds and (kinds & types or "string" not in types):
-            to_json(value).encode()  # Refuses infinities and half characters.
+            to_json(value).encode()  # Refuses half characters.
             return to_json(value)
     return to_json(text)
 
@@ -145,10 +160,14 @@ class CallReader:
     def _json_text(self, receive: Callable[[str], object]) -> Reader[None]:
         """One string, array or object, as it was written."""
         scanner, closer, depth, is_quoted = self._scanner, self._markers.closer, 0, False
+
+        def escape(text: str) -> None:
+            receive(text.translate(_ESCAPES))  # Models forget to escape line breaks and tabs.
+
         while True:
             # JSON has no line breaks in its strings, so a closer on a new line shows a quote is missing.
             marks = ('"', "\\", f"\n{closer}") if is_quoted else (*'"{}[]', closer)
-            if len(mark := (yield from scanner.until(marks, receive))) != 1:
+            if len(mark := (yield from scanner.until(marks, escape if is_quoted else receive))) != 1:
                 raise Malformed
             receive(scanner.take(1))
             if mark == "\\":

@@ -176,6 +176,10 @@ class Splitter:
         self._gap.append(scanner.release())
         if (yield from scanner.accept_start(markers.closer)):
             self._drop()
+        elif markers.notation != "xml" and not (
+            scanner.is_spent or (yield from scanner.peek(markers.opener))
+        ):
+            return partial(self._stray, markers.opener, closer)  # It is still within the call's markers.
         self._follows_call = True
         return self._answer
 
