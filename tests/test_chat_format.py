@@ -109,3 +109,30 @@ def test_content_is_a_string_unless_the_template_or_a_flag_wants_parts(render):
     assert render(chat_template=parts)[0] == "Hi"
     assert render(chat_template=either)[0] == "True"
     assert render(chat_template=either, chat_template_content_format="openai")[0] == "False"
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "cut', "[1]"])
+def test_a_template_that_walks_past_arguments_always_gets_an_object(render, arguments):
+    template = (
+        "{% for key, value in messages[0].tool_calls[0].function.arguments | items %}"
+        "<tool_call><parameter={{ key }}>{{ value }}{% endfor %}"
+    )
+    messages = (Message("assistant", (), calls=(Call("1", "f", arguments),)),)
+    assert render(messages, chat_template=template)[0].endswith(arguments)
+
+
+@pytest.mark.parametrize(
+    ("signs", "parser"),
+    [("{# tool_calls #}", "hermes"), ("{# tools tool_calls <tool_call><arg_key> #}", "auto")],
+)
+def test_a_template_with_another_notation_gets_plain_turns(render, signs, parser):
+    given = render(LOOP, TOOLS, chat_template=signs + CHATML, tool_call_parser=parser)
+    assert given[0] == render(LOOP, TOOLS)[0]
+
+
+def test_leading_system_messages_are_joined_only_if_the_template_takes_one(render):
+    messages = (Message("system", ("A",)), Message("system", ("B",)), *LOOP[:1])
+    refusing = "{% if messages[1].role == 'system' %}{{ raise_exception('No') }}{% endif %}" + CHATML
+    dropping = "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}"
+    assert all("A\nB" in render(messages, chat_template=each)[0] for each in (refusing, dropping))
+    assert render(messages)[0].count("system") == 2

@@ -153,3 +153,41 @@ def test_a_grammar_that_would_crash_or_hang_the_worker_is_refused(compiler):
         with pytest.raises(InvalidRequest, match="too complex"):
             compiler.compile(Grammar(kind, source, "given"), None, Turn(), False)
     assert accepts(compiler.compile(Grammar("regex", "a", "given"), None, Turn(), False), "a")
+
+
+def test_a_strict_call_may_lack_its_outer_markers(compiler):
+    binding, turn = bind_call(
+        compiler, "qwen3_xml", {"properties": {"n": {"type": "integer"}}}, choice="auto"
+    )
+    call = "Now:\n<function=f>\n<parameter=n>\n5\n</parameter>\n</function>\n</tool_call>"
+    assert accepts(binding, call) and not accepts(binding, call.replace("5", "five"))
+    assert split(turn, call)[1:3] == ("Now:", [["f", '{"n": 5}']])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_references_lead_anywhere_in_the_schema(compiler, format):
+    parameters = {
+        "$id": "urn:example:tree",
+        "type": "object",
+        "properties": {
+            "on": {"type": "boolean"},
+            "described": {"allOf": [{"$ref": "#/properties/on"}], "description": "The same"},
+            "flags": {"type": "array", "items": {"$ref": "#/properties/on"}, "maxItems": 1},
+            "children": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+        },
+        "required": ["described", "flags", "children"],
+        "additionalProperties": False,
+    }
+    binding, turn = bind_call(compiler, format, parameters)
+    calls = [json.loads(split(turn, wander(binding, seed))[2][0][1]) for seed in range(10)]
+    for arguments in calls:
+        jsonschema.validate(arguments, parameters)
+    assert any(arguments["children"] for arguments in calls)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_look_around_is_refused_only_if_strict(compiler, format):
+    parameters = {"properties": {"pattern": {"type": "string", "pattern": "^(?!x)."}}}
+    bind_call(compiler, format, parameters, strict=False)
+    with pytest.raises(InvalidRequest, match="look-around"):
+        bind_call(compiler, format, parameters)

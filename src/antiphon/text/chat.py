@@ -4,9 +4,10 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import jinja2
 from antiphon.text.calls import to_braces
 from antiphon.text.described import describe_functions, spell_out_calls
 from antiphon.text.markup import CALLS, REASONING, Turn, start_after
-from antiphon.text.schemas import binds_calls, parameters_of
+from antiphon.text.schemas import parameters_of
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import InvalidRequest, LoadError
@@ -32,7 +33,12 @@ _REASONING_SIGNS = {
     "</think>": "qwen3",
     "<think>": "qwen3",
 }
-_CALL_SIGNS = {"<|tool_call>": "gemma4", "<parameter=": "qwen3_xml", "<tool_call>": "hermes"}
+_CALL_SIGNS = {
+    "<|tool_call>": "gemma4",
+    "<parameter=": "qwen3_xml",
+    "<arg_key>": None,  # A notation that we cannot read, within the next one's markers
+    "<tool_call>": "hermes",
+}
 _PROBE = "a1b2c3"
 _TAIL_CHARS = 32
 
@@ -46,11 +52,11 @@ def _read_template(given: str) -> str:
         raise LoadError(f"--chat-template is neither a template nor a readable file ({error}).") from error
 
 
-def _detect(flag: str, signs: dict[str, str], evidence: str) -> str | None:
+def _detect(flag: str, signs: Mapping[str, str | None], evidence: str) -> str | None:
     return flag if flag != "auto" else next((name for sign, name in signs.items() if sign in evidence), None)
 
 
-def _template_call(call: Call) -> dict[str, Any]:
+def _template_call(call: Call, needs_object: bool = False) -> dict[str, Any]:
     arguments: Any = call.arguments
     with suppress(ValueError, RecursionError):  # A call that was cut short stays as it was written.
         parsed = json.loads(arguments.strip() or "{}")
@@ -58,6 +64,8 @@ def _template_call(call: Call) -> dict[str, Any]:
             parsed
         ).encode()  # Fails on what cannot be written again: NaN, half a character, great depth
         arguments = {} if parsed is None else parsed
+    if needs_object and not isinstance(arguments, dict):
+        arguments = {"arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
@@ -82,10 +90,14 @@ class ChatFormat:
         self.calls_functions = bool(self.turn.calls and template)
         # A template's own way is of use only if we can read the calls that it asks for.
         self._takes_tools = bool(calls and re.search(r"{[{%][^}]*\btools\b", template))
-        self._takes_calls = bool(calls and "tool_calls" in template)
+        is_readable = self._takes_tools or (self.turn.calls and self.turn.calls.opener in template)
+        self._takes_calls = bool(calls and is_readable and "tool_calls" in template)
         content = flags.chat_template_content_format
         self.takes_parts = content == "openai" or (content == "auto" and self._needs_parts())
-        self._takes_system = self._shows({"role": "system", "content": self.text(_PROBE)}, self._user("Hi"))
+        probe, other = ({"role": "system", "content": self.text(text)} for text in (_PROBE, "Hi"))
+        user = {"role": "user", "content": self.text("Hi")}
+        self._takes_system = self._shows(probe, user)
+        self._takes_systems = self._shows(probe, other, user) and self._shows(other, probe, user)
         if template:
             is_described = self.calls_functions and not self._takes_tools
             way = ", with functions described in the prompt" * is_described
@@ -100,9 +112,6 @@ class ChatFormat:
         contents = (_PROBE, [{"type": "text", "text": _PROBE}])
         return [self._shows({"role": "user", "content": content}) for content in contents] == [False, True]
 
-    def _user(self, text: str) -> dict[str, Any]:
-        return {"role": "user", "content": self.text(text)}
-
     def text(self, text: str) -> Any:
         """The content of a message that holds only text."""
         return [{"type": "text", "text": text}] if self.takes_parts else text
@@ -115,13 +124,14 @@ class ChatFormat:
         offered = tools.definitions if tools and tools.choice != "none" else ()
         if offered and not markers:
             raise InvalidRequest("The server was started with --tool-call-parser none.", "tools")
-        messages = request.messages
+        messages = request.messages if self._takes_systems else _with_one_system(request.messages)
         if markers and not self._takes_calls:
             messages = spell_out_calls(messages, markers, _template_call)
         if markers and offered and not self._takes_tools:
             messages = describe_functions(messages, offered, markers, self._takes_system)
         names = {call.id: call.name for message in messages for call in message.calls}
-        given = [_template_message(message, content, names) for message in messages]
+        needs_object = bool(markers and markers.notation != "json")
+        given = [_template_message(message, content, names, needs_object) for message in messages]
         arguments = template_arguments(request)
         definitions = list(tools.definitions) if tools and self._takes_tools else None
         is_continued = request.continue_final_message
@@ -135,10 +145,8 @@ class ChatFormat:
         is_begun = is_continued and any(request.messages[-1].parts)
         wants_content = arguments.get("enable_thinking") is False or arguments.get("force_nonempty_content")
         stands_in = wants_content and self.turn.reasoning and self.turn.reasoning.may_stand_in
-        is_bound = markers and binds_calls(tools, request.grammar)
         return tokenizer.encode_rendered(text), replace(
             self.turn,
-            calls=replace(markers, bare_opener="") if markers and is_bound else markers,
             start=start_after(_added(before, text), self.turn.reasoning, is_begun),
             functions={each["function"]["name"]: parameters_of(each) for each in offered},
             is_parallel=not tools or (tools.parallel and not tools.named),
@@ -153,6 +161,15 @@ def template_arguments(request: ChatRequest) -> dict[str, Any]:
     return implied | dict(request.template_arguments)
 
 
+def _with_one_system(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Joins the system messages that a conversation begins with."""
+    leading = list(takewhile(lambda message: message.role == "system", messages))
+    if len(leading) < 2:
+        return messages
+    parts = tuple(part for message in leading for part in message.parts)
+    return replace(leading[0], parts=parts), *messages[len(leading) :]
+
+
 def _added(before: str, after: str) -> str:
     if after.startswith(before):
         return after[len(before) :]
@@ -163,13 +180,13 @@ def _added(before: str, after: str) -> str:
 
 
 def _template_message(
-    message: Message, content: Callable[[Sequence[Part]], Any], names: dict[str, str]
+    message: Message, content: Callable[[Sequence[Part]], Any], names: dict[str, str], needs_object: bool
 ) -> dict[str, Any]:
     optional = {
         "name": message.name or names.get(message.call_id or ""),
         "reasoning": message.reasoning,
         "reasoning_content": message.reasoning,
-        "tool_calls": [_template_call(call) for call in message.calls],
+        "tool_calls": [_template_call(call, needs_object) for call in message.calls],
         "tool_call_id": message.call_id,
     }
     fields = {"role": message.role, "content": content(message.parts)}

@@ -34,9 +34,15 @@ def _calls(tools: Tools, markers: CallMarkers, allows_text: bool) -> list[str]:
         if tools.named in (None, (function := definition["function"])["name"])
     ]
     opener = literal(markers.opener)
-    lines = [*rules.lines, f"body: ({' | '.join(bodies)}) {literal(markers.closer)}"]
+    call = '"\\n" BARE call "\\n"' if markers.bare_opener else "call"
+    lines = [*rules.lines, f"call: {' | '.join(bodies)}", f"body: {call} {literal(markers.closer)}"]
+    starts = "lead body"
+    if markers.bare_opener:
+        lines += [f"BARE: {literal(markers.bare_opener)}", "bare[lazy]: TEXT BARE"]
+        starts += " | bare call"
+    lines += [f"lead[lazy]: TEXT {opener}", "TEXT: /(?s:.*)/"]
     if allows_text:
-        return [*lines, "calls: (lead body)* TEXT", f"lead[lazy]: TEXT {opener}", "TEXT: /(?s:.*)/"]
+        return [*lines, f"calls: ({starts})* TEXT"]
     more = f'("\\n"? {opener} body)*' if tools.parallel else ""
     return [*lines, f"calls: {opener} body {more}"]
 

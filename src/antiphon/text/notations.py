@@ -53,7 +53,9 @@ class Rules:
         self._named: dict[str, str] = {}
 
     def call(self, name: str, parameters: Schema, is_strict: bool) -> str:
-        """What comes between a call's markers."""
+        """What comes between a call's markers. In XML, from the function's name to its closer."""
+        if not is_strict:
+            parameters = json.loads(json.dumps(parameters), object_hook=_without_hard_pattern)
         self._root, self._is_strict, self._named = {"type": "object"} | parameters, is_strict, {}
         if self._notation == "json":
             head = literal(f'\n{{"name": {to_json(name)}, "arguments": ')
@@ -66,7 +68,7 @@ class Rules:
             f"({literal(f'<parameter={key}>{self._padding}')} {self._value(value)}){'?' * (not is_required)}"
             for key, value, is_required in self._members(schema)
         ]
-        return self._add(f'"\\n" {literal(f"<function={name}>")} "\\n" {" ".join(members)} "</function>\\n"')
+        return self._add(f'{literal(f"{name}>")} "\\n" {" ".join(members)} "</function>"')
 
     def _add(self, body: str, name: str = "r{}") -> str:
         name = name.format(len(self.lines))
@@ -102,6 +104,13 @@ class Rules:
 
     def _options(self, schema: Schema) -> list[str]:
         is_xml, closer = self._notation == "xml", f"{self._padding}</parameter>\n"
+        if len(schema.get("allOf", ())) == 1 and not schema.keys() & {
+            *_LIMITS,
+            *_BEYOND_US[1:],
+            "$ref",
+            "anyOf",
+        }:
+            return [self._value(schema["allOf"][0])]  # How older pydantic describes a reference
         self._refuse(schema, ["allOf", "oneOf", "not", "if"])
         if "$ref" in schema or "anyOf" in schema or "oneOf" in schema:
             self._refuse(schema, _LIMITS[schema is self._root :])
@@ -123,9 +132,7 @@ class Rules:
             if kind == "string":
                 options.append(self._string(schema))
             elif is_xml or kind not in ("array", "object"):
-                needed = ("$defs", "definitions") if '"$ref"' in json.dumps(schema) else ()
-                shared = {name: self._root[name] for name in needed if name in self._root}
-                rule = self._add(json_rule(shared | schema | {"type": kind}, self._is_strict))
+                rule = self._add(json_rule(_detached(schema | {"type": kind}, self._root), self._is_strict))
                 options.append(f"{rule} {literal(closer)}" if is_xml else rule)
             else:
                 self._refuse(schema, _BEYOND_US)
@@ -174,6 +181,27 @@ class Rules:
             first = self._add(written if is_required else f"{written} | {first}")
             later = self._add(f'"," {written}' if is_required else f'"," {written} | {later}')
         return f'"{{" {first}'
+
+
+def _without_hard_pattern(schema: Schema) -> Schema:
+    """llguidance passes over keywords that it lacks, but not over look-around or back references."""
+    if isinstance(pattern := schema.get("pattern"), str) and re.search(r"\(\?<?[=!]|\\[1-9]", pattern):
+        del schema["pattern"]
+    return schema
+
+
+def _detached(schema: Schema, root: Schema) -> Schema:
+    """A part of `root` as a document of its own, whose references lead where they did."""
+
+    def moved(part: Schema) -> Schema:
+        if isinstance(reference := part.get("$ref"), str) and reference.partition("/")[0] == "#":
+            part["$ref"] = f"#/$defs/root{reference[1:]}"
+        return part
+
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = {key: value for key, value in root.items() if key != "$id"}
+    return json.loads(json.dumps(schema | {"$defs": {"root": whole}}), object_hook=moved)
 
 
 def _anywhere(pattern: str) -> str:
