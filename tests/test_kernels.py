@@ -132,6 +132,23 @@ def test_attention(cpu, lengths, heads, size, mode):
     assert_twins(cpu, network, 2 * randn(sum(lengths), (queries + 2 * keys) * size), layout)
 
 
+@few
+@given(st.integers(0, 40), st.integers(0, 40), st.integers(0, 50), st.sampled_from([2, 10, 64]))
+def test_moving_and_turning_the_cache(cpu, source, target, count, size):
+    pages, order = np.random.default_rng(0).permutation(6), 1 if target < source else -1
+    old, new = (
+        pages[at // 16] * 16 + at % 16 for at in (np.arange(count) + source, np.arange(count) + target)
+    )
+    stores = [private_store(backend, 2, 6, 3, size) for backend in (cpu, TWIN)]
+    for backend, store in zip((cpu, TWIN), stores, strict=True):
+        store.keys.copy_(randn(*store.keys.shape).half())
+        store.values.copy_(-store.keys)
+        backend.move(store, old[::order], new[::order])
+        backend.turn(store, new[count // 3 :], randn(size))
+    torch.testing.assert_close(stores[0].keys.float(), stores[1].keys, rtol=1e-3, atol=1e-5)
+    assert torch.equal(stores[0].values.float(), stores[1].values)
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [

@@ -125,7 +125,7 @@ def test_a_trained_qwen3_gives_its_reference_outputs_on_int8(shared):
         )
     ]
     assert len(plain) >= 3
-    with Served(shared / "models/qwen3-think/tiny") as served:
+    with Served(shared / "models/qwen3-think/tiny", reasoning_parser="none") as served:
         for case in plain:
             messages = tuple(
                 Message(message["role"], (message["content"],)) for message in case["request"]["messages"]

@@ -86,7 +86,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     chat.add_argument(
         "--enable-auto-tool-choice",
         action="store_true",
-        help="offer functions even if the template has no place for them",
+        help="accepted for vLLM's sake; functions are always on",
     )
 
 

@@ -1,15 +1,17 @@
 """The handle through which model code uses a decoder."""
 
 import asyncio
+from array import array
 from collections.abc import Sequence
 from typing import Protocol, Self
 
+import numpy as np
 from torch import Tensor
 
 from antiphon.engine.owner import Owner
 from antiphon.engine.scheduler import Feed, Output, Scheduler, missing_embeds
 from antiphon.engine.sequence import CachedSequence
-from antiphon.engine.span import Embeds, Mask, Row, Span, axes, rows_of, shifted
+from antiphon.engine.span import Embeds, Mask, Span, axes, rows_of
 from antiphon.kernels.paged import pages_for
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 
@@ -37,6 +39,7 @@ class Kv:
         siblings = sum(isinstance(other, Kv) and other._scheduler is scheduler for other in owner.caches)
         self._sequence = CachedSequence(scheduler.pool, scheduler.decoder.store, owner, siblings)
         self.next_position = 0
+        self._reach = array("q")  # Each row's largest position. Those in `rows` do not follow a shift.
         self.cached_rows = 0  # How many rows of the first feed came from the prefix cache
         scheduler.sequences.add(self._sequence)
         owner.caches.add(self)
@@ -74,6 +77,7 @@ class Kv:
         """A copy that shares pages with this one until either writes to them."""
         other = Kv(self._scheduler, self._owner)
         other._sequence.copy_from(self._sequence)
+        other._reach = self._reach[:]
         other.next_position, other.cached_rows = self.next_position, self.cached_rows
         return other
 
@@ -85,22 +89,24 @@ class Kv:
         if start < stop < len(self):
             await self._edit(start)
             self._scheduler.decoder.move(sequence.pages, range(stop, len(self)), start)
-        del sequence.rows[start:stop]
+        del sequence.rows[start:stop], self._reach[start:stop]
         sequence.rewind(len(self))
         self._count_positions()
 
     async def rewrite(self, start: int, stop: int, span: Span) -> None:
         """Like `cut`, but the span takes the rows' place, computed on those before it alone."""
         sequence, later, end = self._sequence, self._sequence.rows[stop:], start + len(span.tokens)
+        later_reach = self._reach[stop:]
         if end > stop:
             await self.feed(Span([0] * (end - stop)), outputs=0)  # Only for their pages
         await self._edit(start)
         self._scheduler.decoder.move(sequence.pages, range(stop, stop + len(later)), end)
-        del sequence.rows[start:]
+        del sequence.rows[start:], self._reach[start:]
         sequence.computed = start
         self._count_positions()
         await self.feed(span, outputs=0)
         sequence.rows += later
+        self._reach += later_reach
         sequence.computed = len(self)
         sequence.rewind(len(self))
         self._count_positions()
@@ -110,15 +116,11 @@ class Kv:
         await self._edit(start)
         sequence = self._sequence
         self._scheduler.decoder.turn(sequence.pages, range(start, len(self)), distance)
-        sequence.rows[start:] = [
-            Row(source, embeds, shifted(position, distance), sees_ahead, key)
-            for source, embeds, position, sees_ahead, key in sequence.rows[start:]
-        ]
+        np.asarray(self._reach)[start:] += distance
         self._count_positions()
 
     def _count_positions(self) -> None:
-        positions = [row.position for row in self._sequence.rows]
-        self.next_position = 1 + max([at if isinstance(at, int) else max(at) for at in positions], default=-1)
+        self.next_position = 1 + int(np.max(self._reach, initial=-1))
 
     async def _edit(self, start: int) -> None:
         await self._compute(0, write_from=start)
@@ -132,7 +134,8 @@ class Kv:
         elif not all(0 <= token < decoder.vocabulary for token in span.tokens):
             raise InvalidRequest(f"Token ids must be between 0 and {decoder.vocabulary - 1}.", "prompt")
         rows = rows_of(span, self.next_position)
-        next_position = max([self.next_position, *(max(axes(row.position)) + 1 for row in rows)])
+        reach = [max(axes(row.position)) for row in rows]
+        next_position = max(self.next_position, 1 + max(reach, default=-1))
         # One page is spare, for copying a shared page before writing to it.
         if (
             next_position > decoder.max_positions
@@ -143,6 +146,7 @@ class Kv:
             assert len(self) == sequence.memory_rows, "Memory comes first."
             sequence.memory_rows += len(rows)
         sequence.rows += rows
+        self._reach.extend(reach)
         self.next_position = next_position
 
     def _check_shape(self, embeds: Embeds, rows: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from antiphon.kernels.paged import KvStore, Layout
+from antiphon.kernels.paged import Indices, KvStore, Layout
 from antiphon.kernels.weights import Experts, Linear, Norm
 
 Rows = TypeVar("Rows")
@@ -70,6 +70,12 @@ class Backend(Protocol):
 
     def kv_store(self, memory: Tensor, layers: int, heads: int, size: int) -> KvStore:
         """A view of (pages, bytes) memory. Each page may have more bytes than it needs."""
+
+    def move(self, store: KvStore, old: Indices, new: Indices) -> None:
+        """Copy keys and values between slots. Where those overlap, a slot is listed as old before as new."""
+
+    def turn(self, store: KvStore, slots: Indices, rotation: Tensor) -> None:
+        """Rotate the keys in these slots by one rotation, which is on the host."""
 
     def compile(self, network: Network) -> Compiled: ...
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from antiphon.kernels.ops import Compiled, Network, Replayable
-from antiphon.kernels.paged import PAGE, KvStore, Layout, pages_for
+from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout, pages_for
+from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import Experts, FloatLinear, Linear, Norm, quantize
 
 
@@ -154,6 +155,19 @@ class TorchBackend:
     def kv_store(self, memory: Tensor, layers: int, heads: int, size: int) -> KvStore:
         pages = memory[:, : self.page_bytes(layers, heads, size)].view(self.dtype)
         return KvStore(*pages.unflatten(1, (layers, 2, heads, PAGE, size)).transpose(0, 1).unbind(2))
+
+    def move(self, store: KvStore, old: Indices, new: Indices) -> None:
+        source, target = self._places(old), self._places(new)
+        for cache in (*store.keys, *store.values):  # Layer by layer, or the copy takes gigabytes.
+            cache[target] = cache[source]
+
+    def turn(self, store: KvStore, slots: Indices, rotation: Tensor) -> None:
+        places, rotation = self._places(slots), upload(rotation, self.device)
+        for keys in store.keys:
+            keys[places] = rotate_halves(keys[places], rotation)
+
+    def _places(self, slots: Indices) -> tuple[Tensor, slice, Tensor]:
+        return upload(slots // PAGE, self.device), slice(None), upload(slots % PAGE, self.device)
 
     def replaying(self, function: Replayable) -> Replayable:
         return function

@@ -11,7 +11,6 @@ from torch import Tensor
 from antiphon.kernels.ops import Backend, Ops, Rows
 from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout, Run
 from antiphon.kernels.transfer import upload
-from antiphon.kernels.twins import rotate_halves
 from antiphon.kernels.weights import Linear, Norm
 from antiphon.nn.layer import Layer
 from antiphon.nn.rotary import Rotary
@@ -89,7 +88,7 @@ class Decoder:
 
     def tapped(self, pages: Sequence[int], indices: Sequence[int]) -> Tensor:
         assert self.store.states is not None, "This decoder has no tap."
-        return self.store.states[self._locate(pages, indices)]
+        return self.store.states[self._places(_slots(pages, indices))]
 
     def remember(self, x: Tensor, runs: Sequence[Run]) -> None:
         """Cache an encoder's rows as keys and values for cross-attention."""
@@ -98,25 +97,27 @@ class Decoder:
 
     def move(self, pages: Sequence[int], source: range, target: int) -> None:
         """Copy one sequence's cached rows at the `source` indices to index `target` onward."""
-        old, new = self._locate(pages, source), self._locate(pages, range(target, target + len(source)))
-        for cache in (*self.store.keys, *self.store.values):  # Layer by layer, or the copy takes gigabytes.
-            cache[new[0], :, new[1]] = cache[old[0], :, old[1]]
+        old, new = _slots(pages, source), _slots(pages, range(target, target + len(source)))
+        order = slice(None, None, 1 if target < source.start else -1)
+        self._backend.move(self.store, old[order], new[order])
         if self.store.states is not None:
-            self.store.states[new] = self.store.states[old]
+            self.store.states[self._places(new)] = self.store.states[self._places(old)]
 
     def turn(self, pages: Sequence[int], indices: range, distance: int) -> None:
         """Rotate cached keys as if their positions had been `distance` later."""
         rotary = self._weights.positions
         assert isinstance(rotary, Rotary), "Only rotary positions can be shifted."
-        page, offset = self._locate(pages, indices)
-        rotation = upload(rotary.rotation(torch.tensor(distance)), self.device)
-        for keys in self.store.keys:
-            keys[page, :, offset] = rotate_halves(keys[page, :, offset], rotation)
+        self._backend.turn(self.store, _slots(pages, indices), rotary.rotation(torch.tensor(distance)))
 
-    def _locate(self, pages: Sequence[int], indices: Sequence[int]) -> tuple[Tensor, Tensor]:
-        index = np.array(indices, np.int64)
-        page, offset = upload(np.stack([np.array(pages, np.int64)[index // PAGE], index % PAGE]), self.device)
-        return page, offset
+    def _places(self, slots: Indices) -> tuple[Tensor, Tensor]:
+        return upload(slots // PAGE, self.device), upload(slots % PAGE, self.device)
+
+
+def _slots(pages: Sequence[int], indices: Sequence[int]) -> Indices:
+    index = (
+        np.arange(indices.start, indices.stop) if isinstance(indices, range) else np.array(indices, np.int64)
+    )
+    return np.array(pages, np.int64)[index // PAGE] * PAGE + index % PAGE
 
 
 def _remember(weights: DecoderWeights, store: KvStore, ops: Ops[Rows], x: Rows) -> Rows:

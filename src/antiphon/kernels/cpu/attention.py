@@ -18,7 +18,7 @@ _UNSEEN = -1e30
 _HALF_MAX = 65504.0
 
 
-def _as_cache(emit: Emitter, memory: Bytes) -> Pointer:
+def as_cache(emit: Emitter, memory: Bytes) -> Pointer:
     return (Halves if emit.target.converts_half else Floats)(emit.builder, memory.raw)
 
 
@@ -32,8 +32,8 @@ def store(
         for head in emit.range(0, kv_heads):
             key, value = x + (row * stride + head * size), x + (row * stride + (kv_heads + head) * size)
             place = page * page_stride + head * (size + padded) * PAGE
-            page_keys = _as_cache(emit, keys) + (place + offset)
-            page_values = _as_cache(emit, values) + (place + offset * padded)
+            page_keys = as_cache(emit, keys) + (place + offset)
+            page_values = as_cache(emit, values) + (place + offset * padded)
             for at in emit.range(0, size):
                 page_keys[at * PAGE] = key[at].min(_HALF_MAX).max(-_HALF_MAX)
             for at, lanes in emit.sweep(size):
@@ -58,10 +58,10 @@ def attend(
     lane_numbers = Value(emit.builder, ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
 
     def page_keys(index: Value) -> Pointer:
-        return _as_cache(emit, keys) + (pages[index // PAGE] * page_stride + head_offset)
+        return as_cache(emit, keys) + (pages[index // PAGE] * page_stride + head_offset)
 
     def page_values(index: Value) -> Pointer:
-        return _as_cache(emit, values) + (pages[index // PAGE] * page_stride + head_offset)
+        return as_cache(emit, values) + (pages[index // PAGE] * page_stride + head_offset)
 
     def locate(query: Value) -> tuple[Value, Value]:
         return tile[0] + query // group, (kv_head * group + query % group) * size

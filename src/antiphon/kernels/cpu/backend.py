@@ -4,14 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from antiphon.kernels.cpu import editing
 from antiphon.kernels.cpu.attention import TILE_ROWS
-from antiphon.kernels.cpu.emit import STEP_FIELDS
+from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel
 from antiphon.kernels.cpu.machine import Machine, machine_for
 from antiphon.kernels.cpu.recorder import Recorder
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import LANES
 from antiphon.kernels.ops import Compiled, Network, Replayable
-from antiphon.kernels.paged import PAGE, KvStore, Layout
+from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout
 from antiphon.kernels.weights import Linear, quantize, round_up
 
 _ARENA_BYTES = 64 * 2**20
@@ -37,6 +38,13 @@ def _layout_arrays(layout: Layout) -> dict[str, np.ndarray]:
     if layout.rotation is not None:
         arrays["rotation"] = layout.rotation.contiguous().numpy()
     return arrays
+
+
+def _stretches(old: Indices, new: Indices) -> Tensor:
+    """From slots that run up or down, the lowest old and new slot and the length of each stretch."""
+    starts = np.flatnonzero(np.diff(old // PAGE, prepend=-1) | np.diff(new // PAGE, prepend=-1))
+    lowest = (np.minimum.reduceat(slots, starts) for slots in (old, new))
+    return torch.from_numpy(np.column_stack([*lowest, np.diff(starts, append=len(old))]))
 
 
 class _Program:
@@ -100,6 +108,20 @@ class CpuBackend:
         return KvStore(
             keys.unflatten(3, (size, PAGE)).transpose(3, 4), values.unflatten(3, (PAGE, -1))[..., :size]
         )
+
+    def move(self, store: KvStore, old: Indices, new: Indices) -> None:
+        self._edit(editing.move, store, _stretches(old, new))
+
+    def turn(self, store: KvStore, slots: Indices, rotation: Tensor) -> None:
+        self._edit(editing.turn, store, _stretches(slots, slots), angles=rotation)
+
+    def _edit(self, kernel: Kernel, store: KvStore, stretches: Tensor, **others: Tensor) -> None:
+        recorder, (layers, _, heads, _, size) = Recorder(self._machine, 0), store.keys.shape
+        recorder.call(
+            kernel, ("one", 1, layers * heads), stretches=stretches, count=len(stretches),
+            keys=store.keys, page_stride=store.keys.stride(1), size=size, **others,
+        )  # fmt: skip
+        self._machine.run(recorder.table(), np.array([name == "one" for name in STEP_FIELDS], dtype=np.int64))
 
     def replaying(self, function: Replayable) -> Replayable:
         return function

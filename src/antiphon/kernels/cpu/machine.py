@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 
-from antiphon.kernels.cpu import attention, experts, matmul, rowwise
+from antiphon.kernels.cpu import attention, editing, experts, matmul, rowwise
 from antiphon.kernels.cpu.emit import KERNEL_TYPE, Emitter, Kernel, emit_kernel
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import I32, I64, POINTER, Ints, Value, intrinsic
@@ -23,7 +23,7 @@ from antiphon.kernels.paged import Indices
 KERNELS: tuple[Kernel, ...] = (
     rowwise.norm, rowwise.rotate, rowwise.gated_silu, rowwise.gelu_tanh, rowwise.gelu_erf,
     rowwise.quantize_rows, matmul.matmul, attention.store, attention.attend,
-    experts.route, experts.gate, experts.sort_by_expert, experts.combine,
+    experts.route, experts.gate, experts.sort_by_expert, experts.combine, editing.move, editing.turn,
 )  # fmt: skip
 
 # A row: the kernel's address; a step field, divisor and multiplier that count its tasks; arguments.

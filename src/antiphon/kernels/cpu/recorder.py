@@ -73,7 +73,7 @@ class Recorder:
         weakref.finalize(buffer, idle.append, memory).atexit = False
         return buffer
 
-    def _call(
+    def call(
         self, kernel: Kernel, split: tuple[str, int, int] | None = None, /, **arguments: Argument
     ) -> None:
         """`split` counts the tasks: a step field, divided by one number and multiplied by another."""
@@ -89,7 +89,7 @@ class Recorder:
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         out = self.buffer(x.width)
         assert out.stride == x.stride
-        self._call(rowwise.norm, x=x, out=out, stride=x.stride, width=x.width, **_norm_arguments(norm))
+        self.call(rowwise.norm, x=x, out=out, stride=x.stride, width=x.width, **_norm_arguments(norm))
         return out
 
     def linear(self, x: Buffer, linear: Linear, residual: Buffer | None = None) -> Buffer:
@@ -103,13 +103,13 @@ class Recorder:
         experts, panels, pairs = linear.values.shape[:3]
         rounded, x_scales = self.buffer(x.width, fan, torch.int16), self.buffer(0, fan)
         out = self.buffer(linear.outputs, fan)
-        self._call(
+        self.call(
             rowwise.quantize_rows, fan=fan, source_rows=source_rows, x=x, stride=x.stride, width=x.width,
             out=rounded, out_stride=rounded.stride, scales=x_scales,
         )  # fmt: skip
         chunks = min(panels, self._machine.threads * (4 if expert_starts is None else 1))
         split = ("rows", matmul.ROW_BLOCK, chunks) if expert_starts is None else ("one", 1, experts * chunks)
-        self._call(
+        self.call(
             matmul.matmul, split, expert_starts=expert_starts, chunks=chunks,
             x=rounded, x_stride=rounded.stride, x_scales=x_scales,
             weights=linear.values, scales=linear.scales, panels=panels, depth=2 * pairs, bias=linear.bias,
@@ -119,16 +119,16 @@ class Recorder:
         return out
 
     def gelu(self, x: Buffer, tanh: bool) -> Buffer:
-        self._call(rowwise.gelu_tanh if tanh else rowwise.gelu_erf, x=x, stride=x.stride, width=x.width)
+        self.call(rowwise.gelu_tanh if tanh else rowwise.gelu_erf, x=x, stride=x.stride, width=x.width)
         return x
 
     def gated_silu(self, x: Buffer) -> Buffer:
         x.width //= 2
-        self._call(rowwise.gated_silu, fan=x.fan, x=x, stride=x.stride, width=x.width)
+        self.call(rowwise.gated_silu, fan=x.fan, x=x, stride=x.stride, width=x.width)
         return x
 
     def gate(self, x: Buffer, by: Buffer, weight: Tensor) -> Buffer:
-        self._call(
+        self.call(
             routing.gate, x=x, stride=x.stride, width=x.width,
             by=by, by_stride=by.stride, by_width=by.width, weight=weight,
         )  # fmt: skip
@@ -138,18 +138,18 @@ class Recorder:
         count, top_k = len(experts.router), experts.top_k
         chosen, slot_rows, choice_slots = (self.buffer(top_k, dtype=torch.int64) for _ in range(3))
         shares, starts = self.buffer(top_k), torch.empty(count + 1, dtype=torch.int64)
-        self._call(
+        self.call(
             routing.route, x=x, stride=x.stride, width=x.width, router=experts.router, experts=count,
             top_k=top_k, renormalise=experts.renormalise, chosen=chosen, shares=shares,
         )  # fmt: skip
-        self._call(
+        self.call(
             routing.sort_by_expert, ("one", 1, 1), chosen=chosen, experts=count, top_k=top_k,
             expert_starts=starts, slot_rows=slot_rows, choice_slots=choice_slots,
         )  # fmt: skip
         hidden = self.gated_silu(self._multiply(x, experts.gate_up, None, top_k, slot_rows, starts))
         outputs, out = self._multiply(hidden, experts.down, None, top_k, None, starts), self.buffer(x.width)
         assert outputs.stride == residual.stride == out.stride
-        self._call(
+        self.call(
             routing.combine, outputs=outputs, residual=residual, out=out, stride=out.stride, width=out.width,
             top_k=top_k, choice_slots=choice_slots, shares=shares,
         )  # fmt: skip
@@ -157,12 +157,12 @@ class Recorder:
 
     def rotate(self, x: Buffer, column: int, heads: int, size: int, norm: Norm | None) -> Buffer:
         part = x.memory[:, column:]
-        self._call(rowwise.rotate, x=part, stride=x.stride, heads=heads, size=size, **_norm_arguments(norm))
+        self.call(rowwise.rotate, x=part, stride=x.stride, heads=heads, size=size, **_norm_arguments(norm))
         return x
 
     def store(self, x: Buffer, column: int, store: KvStore, layer: int) -> None:
         _, _, kv_heads, _, size = store.keys.shape
-        self._call(
+        self.call(
             attention.store, x=x.memory[:, column:], stride=x.stride,
             keys=store.keys[layer], values=store.values[layer], page_stride=store.keys.stride(1),
             kv_heads=kv_heads, size=size,
@@ -173,7 +173,7 @@ class Recorder:
     ) -> Buffer:
         _, _, kv_heads, _, size = store.keys.shape
         out = self.buffer(heads * size)
-        self._call(
+        self.call(
             attention.attend, ("tile_count", 1, kv_heads),
             x=x, stride=x.stride, out=out, out_stride=out.stride,
             keys=store.keys[layer], values=store.values[layer], page_stride=store.keys.stride(1),

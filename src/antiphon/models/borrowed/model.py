@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from antiphon.engine.engine import Batcher
@@ -33,10 +33,12 @@ def can_run(config: Any) -> bool:
     """Encoders and translators have causal forms too, but their checkpoints were not trained as such."""
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or getattr(config, "is_encoder_decoder", False):
         return False
+    if not config.architectures:
+        return type(config) not in MODEL_FOR_MASKED_LM_MAPPING
     ours = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
     return all(
         name == ours or name.endswith(("ForCausalLM", "ForConditionalGeneration"))
-        for name in config.architectures or ()
+        for name in config.architectures
     )
 
 
