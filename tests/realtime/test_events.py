@@ -37,6 +37,20 @@ def test_an_update_of_one_setting_keeps_the_others(line):
     assert line.update(instructions=None) == expected
 
 
+def test_a_setting_that_is_taken_back_leaves_no_trace(line):
+    def update(effort, language, timeout, sound):
+        return line.update(
+            reasoning={"effort": effort},
+            input_audio_transcription={"language": language, "prompt": language},
+            turn_detection={"idle_timeout_ms": timeout},
+            output_audio_format=sound,
+        )
+
+    before = line.update(input_audio_transcription={})
+    assert update("high", "fr", 5000, {"type": "audio/pcmu", "rate": 8000}) != before
+    assert update(None, None, None, "pcm16") == before
+
+
 def test_the_prompt_follows_the_items_as_they_are_placed_and_deleted(tiny, line):
     line.update(instructions="Be brief.")
     last, gone = line.add("And now?"), line.add("Never mind.")

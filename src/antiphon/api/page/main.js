@@ -93,8 +93,7 @@ connection.on("error", ({ error }) => {
   if (!HARMLESS_ERRORS.includes(error.code)) notify("server", error.message);
 });
 
-// An effort cannot be unset, so the model's own choice needs a new session.
-settings.onchange = ({ name, value }) => (name === "effort" && !value ? connection.restart() : configure());
+settings.onchange = configure;
 player.onchange = answers.onchange = questions.onchange = microphone.onchange = showState;
 microphone.onsound = (samples) => {
   const frame = isDuplex && performance.now() >= frameDue && camera.frame(model.sight.video_side);

@@ -27,7 +27,7 @@ export class Settings {
     byId("settings").onchange = ({ target }) => {
       this.#chosen[target.name] = target[valueKey(target)];
       ifAllowed(() => localStorage.setItem(STORED, JSON.stringify(this.#chosen)));
-      this.onchange(target);
+      this.onchange();
     };
     byId("settings").onsubmit = (event) => event.preventDefault();
     for (const field of this.#fields) field[valueKey(field)] = this.#chosen[field.name] ?? field[valueKey(field)];
@@ -51,7 +51,7 @@ export class Settings {
       instructions: instructions.value.trim(),
       output_modalities: [voices.length && speak.checked ? "audio" : "text"],
       audio,
-      ...(reasons && effort.value && { reasoning: { effort: effort.value } }),
+      ...(reasons && { reasoning: { effort: effort.value || null } }),
     };
   }
 }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from antiphon.api.chat_request import VoiceId, voice_name
 from antiphon.api.fields import Fields, Items, Json, Language
@@ -29,7 +29,8 @@ FLAT_NAMES = {
     "turn_detection": "audio.input.turn_detection",
     "sample_rate_hz": "audio.input.format.rate",
 }
-_SWITCHES = ("turn_detection", "transcription")  # Null turns these off, and leaves any other as it is.
+# Null turns these off, and leaves any other as it is.
+_SWITCHES = ("turn_detection", "idle_timeout_ms", "transcription", "language", "prompt", "effort")
 _SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1200}
 Rate = Annotated[int, Field(ge=8000, le=48_000)]
 
@@ -37,6 +38,12 @@ Rate = Annotated[int, Field(ge=8000, le=48_000)]
 class Format(Fields):
     type: Encoding = "audio/pcm"
     rate: Rate | None = Field(default=None, validation_alias=AliasChoices("sample_rate_hz", "rate"))
+
+    @model_validator(mode="after")
+    def _only_pcm_keeps_a_rate(self) -> Self:
+        """Or G.711's would outlast a change to PCM."""
+        self.rate = self.rate if self.type == "audio/pcm" else None
+        return self
 
     def rate_or(self, default: int) -> int:
         return self.rate or default if self.type == "audio/pcm" else G711_RATE
