@@ -40,6 +40,22 @@ def test_origins(tiny, tight):
         read_origin("friend.example")
 
 
+@pytest.mark.parametrize(
+    ("origin", "status"),
+    [
+        ("http://rebound.example:8000", 403),
+        ("http://localhost.rebound.example", 403),
+        ("http://127.0.0.1.rebound.example", 403),
+        ("http://localhost:9000", 200),
+        ("http://[::1]:9000", 200),
+        ("https://proxy.example", 200),
+    ],
+)
+def test_a_name_that_merely_points_at_loopback_is_not_ours(tiny, origin, status):
+    headers = {"Origin": origin, "Host": origin.partition("://")[2]}
+    assert tiny.http.post("/v1/realtime/client_secrets", headers=headers).status_code == status
+
+
 def test_a_browser_gets_its_subprotocol_and_may_choose_beta_by_one(tiny):
     offered = ["openai-insecure-api-key.unused", "realtime", "openai-beta.realtime-v1"]
     with Line(tiny, subprotocols=offered[:2]) as line:

@@ -1,6 +1,7 @@
 """Which web pages may hold a conversation. A browser lets any page open a WebSocket or post an offer."""
 
 import re
+from ipaddress import ip_address
 
 from starlette.requests import HTTPConnection
 
@@ -20,8 +21,15 @@ def read_origin(text: str) -> str:
     return origin
 
 
+def _is_rebound(connection: HTTPConnection, origin: str) -> bool:
+    """Any site can point its own name at loopback, though it cannot then speak TLS."""
+    is_unambiguous = re.fullmatch(r"https://.+|http://((.+\.)?localhost|[\d.]+|\[.+\])(:\d+)?", origin)
+    return not is_unambiguous and ip_address(connection.scope["server"][0]).is_loopback
+
+
 def check_origin(connection: HTTPConnection) -> None:
     origin = connection.headers.get("origin", "").lower()
     is_ours = origin.partition("://")[2] == connection.headers.get("host", "?").lower()
+    is_ours = is_ours and not _is_rebound(connection, origin)
     if origin and not is_ours and not {origin, "*"} & set(connection.app.state.service.allowed_origins):
         raise ForeignOrigin(f"Pages from {origin[:100]} may not connect: see --allowed-origins.")
