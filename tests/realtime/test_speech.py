@@ -316,3 +316,32 @@ def test_a_client_that_stops_reading_stops_its_own_answer_and_no_other(cascade):
         assert cascade.metrics()["vllm:num_requests_running"] == 1
         stuck.send("response.cancel")
         assert stuck.until("response.done")[-1]["response"]["status"] == "cancelled"
+
+
+def test_the_shortest_commit_is_a_tenth_of_a_second_exactly(thinker):
+    with Line(thinker) as line:
+        line.update(MANUAL)
+        line.append(silence(0.098))
+        assert line.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_commit_empty"
+        line.send("input_audio_buffer.clear")
+        line.append(silence(0.1))
+        line.send("input_audio_buffer.commit")
+        assert kinds(line.settle())[1:] == TURN[2:]
+
+
+def test_an_answer_can_be_cancelled_before_its_question_is_heard(thinker):
+    with Line(thinker) as line:
+        line.append(turn(thinker, FRANCE), 10**6)
+        line.send("response.cancel")
+        assert line.until("response.done")[-1]["response"]["status"] == "cancelled"
+        assert line.respond(max_output_tokens=1)[-1]["response"]["status"] == "incomplete"
+        assert line.settle() == []
+
+
+def test_a_language_set_during_the_pause_applies_to_the_turn(thinker):
+    with Line(thinker) as line:
+        line.update(HEARING, type="transcription", turn_detection={"silence_duration_ms": 2000})
+        line.append(turn(thinker, FRANCE), 10**6)
+        line.update(input_audio_transcription={"language": "no such language"})
+        line.append(silence(2))
+        assert "language" in line.until("transcription.failed")[-1]["error"]["message"]

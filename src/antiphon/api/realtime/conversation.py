@@ -187,7 +187,9 @@ class Conversation:
             case "response.create":
                 await self._respond(event.get("response") or {})
             case "response.cancel":
-                self._responder.cancel(_Cancel.read(event).response_id)
+                if not (response_id := _Cancel.read(event).response_id):
+                    self._turns.open_owed_response()
+                self._responder.cancel(response_id)
             case "output_audio_buffer.clear" if session.player:
                 self._responder.interrupt("client_cancelled")
             case _:

@@ -10,7 +10,7 @@ from antiphon.api.realtime.outbox import new_id
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.response import Order
 from antiphon.api.realtime.session import Session
-from antiphon.api.realtime.settings import TurnDetection
+from antiphon.api.realtime.settings import Transcription, TurnDetection
 from antiphon.api.realtime.transcriber import Transcriber
 from antiphon.types.errors import NO_EARS, InvalidRequest, LimitExceeded
 from antiphon.types.parts import Samples
@@ -30,6 +30,7 @@ class Turns:
         self._paused_at = 0.0
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
+        self._heard_with: Transcription | None = None  # The settings of its transcript
         self._ahead: Draft | None = None
         self._handed: Draft | None = None  # That of a turn that has ended, until its response takes it
         self._unanswered: list[Item] = []
@@ -56,6 +57,8 @@ class Turns:
 
     def reconsider(self) -> None:
         """The history or the settings have changed, so work done ahead is of no use."""
+        if self._heard_with != self._session.settings.transcription:
+            self._discard()
         for work in (self._session.priming, self._ahead):
             if work:
                 work.cancel()
@@ -66,10 +69,11 @@ class Turns:
                 self._work_ahead()
 
     def commit(self, shortest: float = _SHORTEST_COMMIT) -> None:
+        audio = self._microphone.everything()  # First, since the resampler holds the last millisecond.
         if (seconds := self._microphone.seconds) < shortest:
             message = f"The input audio buffer is too small: it has {1000 * seconds:.0f} ms, and needs 100."
             raise InvalidRequest(message, code="input_audio_buffer_commit_empty")
-        item = Item("user", self.item_id, (Sound(self._microphone.everything()),))
+        item = Item("user", self.item_id, (Sound(audio),))
         self.clear()
         self._commit(item)
 
@@ -82,6 +86,12 @@ class Turns:
         """The client has asked for a response itself."""
         self._unanswered.clear()
         self._stop_answering()
+
+    def open_owed_response(self) -> None:
+        """A client may cancel a turn's answer as soon as the turn ends, before its words are known."""
+        if self._answering and not self._responder.current:
+            self.leave_unanswered()
+            self._responder.start(Order(self._session.settings, list(self._session.history.items)))
 
     @property
     def _detection(self) -> TurnDetection | None:
@@ -119,6 +129,7 @@ class Turns:
 
     def _work_ahead(self) -> None:
         session, self._early = self._session, self._turn()
+        self._heard_with = session.settings.transcription
         if session.service.info.hears_by_transcript or session.settings.type == "transcription":
             self._transcriber.hear(self._early.sounds[0])
         if self._answers and not self._responder.current:
