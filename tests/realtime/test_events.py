@@ -141,6 +141,10 @@ def update(**session):
         ),
         (("response.create", {"response": "now"}), "response"),
         (("response.create", {"response": {"input": [{"type": "item_reference"}]}}), "response.input.0.id"),
+        (
+            ("response.create", {"response": {"input": [message("a" * 1000)] * 200}}),
+            "response.input",
+        ),
     ],
 )
 def test_a_bad_event_is_explained_and_the_conversation_goes_on(tiny, line, event, param):
@@ -188,3 +192,16 @@ def test_a_context_that_may_not_or_cannot_be_shortened_fails_the_response(line):
         assert (details["type"], details["error"]["code"]) == ("failed", "context_length_exceeded")
     line.add("Short")
     assert said(line.respond(max_output_tokens=4096))
+
+
+def test_answers_count_towards_the_historys_limit(line):
+    line.update(truncation="disabled")
+    first = line.add("a" * 8000)
+    for _ in range(15):
+        line.add("a" * 8192)
+    line.add("a" * 192)
+    aside = {"input": [message("One")]}
+    assert said(line.respond(**aside))
+    assert "characters" in line.refusal("response.create", response=aside)["message"]
+    line.send("conversation.item.delete", item_id=first)
+    assert said(line.respond(**aside))

@@ -271,10 +271,12 @@ class Conversation:
             else:
                 items.append(await reader.read(entry, f"response.input.{index}"))
         is_whole, is_in_band = options.input is None, options.conversation == "auto"
+        session.history.check_size(items, "response.input")
+        if is_in_band and not self._responder.current:  # For the answer
+            session.history.make_room(Item("assistant"), settings.truncation != "disabled")
         items = list(session.history.items) if is_whole else items
         self._responder.start(Order(settings, items, is_in_band, is_whole, options.metadata, began))
         if is_in_band:
             self._turns.leave_unanswered()
         if self._service.info.hears_by_transcript:  # Recordings in `input` are still unheard.
-            for sound in (sound for item in items for sound in item.sounds):
-                self._transcriber.hear(sound)
+            self._transcriber.hear_all(items)

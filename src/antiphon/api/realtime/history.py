@@ -82,6 +82,11 @@ class History:
                 raise LimitExceeded(f"The conversation is over the limit of {excess}: delete some items.")
             self.remove(oldest)
 
+    def check_size(self, items: list[Item], param: str) -> None:
+        """A response's own items have the conversation's limits, however often they name one."""
+        if excess := self._excess(items):
+            raise LimitExceeded(f"`{param}` is over the limit of {excess}.", param)
+
     def _excess(self, items: list[Item]) -> str | None:
         limits, pictures = self._service.limits, _pictures(items)
         most_chars = CHARS_PER_TOKEN * max(self._service.info.max_model_len, MAX_MESSAGES)

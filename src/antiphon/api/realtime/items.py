@@ -13,7 +13,7 @@ from antiphon.api.realtime.settings import Settings
 from antiphon.api.realtime.timeline import Timeline
 from antiphon.api.service import Service
 from antiphon.api.speech_output import to_base64
-from antiphon.media.encode import Converter
+from antiphon.media.convert import Converter
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import decode_raw, encode_raw
 from antiphon.types.errors import AntiphonError, InvalidRequest

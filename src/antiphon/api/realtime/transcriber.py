@@ -27,6 +27,13 @@ class Transcriber:
         if sound.audio and not sound.hearing and (options or session.service.info.hears_by_transcript):
             sound.hearing = session.spawn(self._transcribe(sound, options or Transcription()))
 
+    def hear_all(self, items: list[Item]) -> None:
+        """They are heard in order, so `keep_up` need count only the last."""
+        unheard = [sound for item in items for sound in item.sounds if not sound.hearing]
+        for sound in unheard:
+            self.hear(sound)
+        self._waiting.extend([sound.hearing for sound in unheard if sound.hearing][-1:])
+
     def report(self, item: Item) -> None:
         """Tell the client the words of an item that it now knows."""
         for index, part in enumerate(item.parts):
