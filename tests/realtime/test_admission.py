@@ -1,9 +1,13 @@
 """Who may connect, how many, and for how long."""
 
+from unittest.mock import Mock
+
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from antiphon.api.realtime.origins import read_origin
+from antiphon.api.realtime.peer import read_stun_server
+from antiphon.cli.serve import _greeting
 from antiphon.types.errors import LoadError
 from benchmarks.server import resident_bytes
 from tests.api.served import start, wait_until
@@ -82,6 +86,14 @@ def test_conversations_are_bounded_and_idle_ones_make_room(tight):
 
 def test_the_greeting_gives_the_pages_address(tiny):
     assert f"{tiny.url}/ " in tiny.greeting
+    assert "Open http://localhost:8000/ " in _greeting(Mock(names=["tiny"]), ("0.0.0.0", 8000))
+
+
+def test_a_stun_server_is_checked():
+    assert read_stun_server("stun:a.example:3478") == read_stun_server("a.example:3478") == "a.example:3478"
+    for text in ("turn:a.example:3478", "stun://a.example", "a.example:", "a.example:70000", "[::1]:3478"):
+        with pytest.raises(LoadError, match="--stun-server"):
+            read_stun_server(text)
 
 
 def test_hanging_up_200_times_after_the_first_audio(thinker):

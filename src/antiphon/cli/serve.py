@@ -13,6 +13,7 @@ from PIL import Image
 from antiphon.api.app import build_app
 from antiphon.api.realtime.calls import hang_up_all
 from antiphon.api.realtime.origins import read_origin
+from antiphon.api.realtime.peer import read_stun_server
 from antiphon.api.service import Service
 from antiphon.api.voices import SavedVoices
 from antiphon.cli.flags import values_for
@@ -57,7 +58,9 @@ def _greeting(service: Service, address: tuple[str, int]) -> str:
         examples.append(post("audio/speech", {"input": "Hello!", "response_format": "wav"}) + " -o hello.wav")
     if info.hears:
         examples.append(f"  curl {url}/v1/audio/transcriptions -F file=@hello.wav")
-    lines = [f"\nAntiphon is serving {service.names[0]} at {url}/v1", f"Open {url}/ to talk to it."]
+    # Browsers do not give the microphone to "any address".
+    page = f"http://localhost:{port}" if host in ("0.0.0.0", "::") else url
+    lines = [f"\nAntiphon is serving {service.names[0]} at {url}/v1", f"Open {page}/ to talk to it."]
     return "\n".join([*lines, "Try:", *examples, ""])
 
 
@@ -108,12 +111,11 @@ def serve(flags: Namespace) -> None:
     config, listener = EngineConfig(**values_for(EngineConfig, flags)), _listen(flags.host, flags.port)
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
     origins = tuple(map(read_origin, flags.allowed_origins))
+    stun_server = flags.stun_server and read_stun_server(flags.stun_server)
     with contextlib.closing(WorkerClient(config)) as worker:
         names = tuple(flags.served_model_name)
         voices = SavedVoices(flags.voices_dir)
-        server = _Server(
-            Service(worker, limits, access, names, flags.omni, origins, flags.stun_server, voices)
-        )
+        server = _Server(Service(worker, limits, access, names, flags.omni, origins, stun_server, voices))
         asyncio.run(server.serve([listener]))
     if server.failure:
         raise server.failure

@@ -24,7 +24,7 @@ from antiphon.api.realtime.conversation import Conversation, read_event
 from antiphon.api.realtime.outbox import error_event
 from antiphon.api.realtime.playback import Playback
 from antiphon.api.realtime.sideband import Sideband
-from antiphon.types.errors import AntiphonError, InvalidRequest, LimitExceeded, Unavailable
+from antiphon.types.errors import AntiphonError, InvalidRequest, LimitExceeded, LoadError, Unavailable
 from antiphon.types.parts import INPUT_RATE, Samples
 
 SETUP_SECONDS = 20
@@ -35,6 +35,13 @@ _LAST_WORDS_SECONDS = 0.2
 _GAP_SECONDS = 2
 # The peer is found when it calls us, so an offer cannot aim packets at an address of its choosing.
 _CANDIDATE = re.compile(r"a=(candidate|end-of-candidates)")
+
+
+def read_stun_server(text: str) -> str:
+    found = re.fullmatch(r"(?:stun:)?([a-z\d][\w.-]*(?::(\d{1,5}))?)", text, re.IGNORECASE | re.ASCII)
+    if not found or not 0 < int(found[2] or 1) < 2**16:
+        raise LoadError(f"--stun-server takes HOST:PORT, with a name or an IPv4 address, not {text}.")
+    return found[1]
 
 
 def _read_offer(sdp: str) -> tuple[str, SessionDescription]:
@@ -84,9 +91,7 @@ class Call:
         self._inbox: asyncio.Queue[tuple[str | bytes | tuple[Samples, int], int]] = asyncio.Queue()
         self._unhandled = 0
         stun = self._service.stun_server  # Given no list at all, aiortc would ask Google.
-        self._peer = RTCPeerConnection(
-            RTCConfiguration([RTCIceServer(f"stun:{stun.removeprefix('stun:')}")] if stun else [])
-        )
+        self._peer = RTCPeerConnection(RTCConfiguration([RTCIceServer(f"stun:{stun}")] if stun else []))
         self._peer.on("datachannel", self._adopt)
         self._peer.on("connectionstatechange", self._follow_state)
 
