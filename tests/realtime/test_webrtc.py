@@ -21,6 +21,7 @@ from antiphon.api.app import build_app
 from antiphon.api.realtime import keys, peer
 from antiphon.api.realtime.playback import Playback
 from antiphon.api.service import Service
+from antiphon.types.config import ModelInfo
 from antiphon.types.limits import Limits
 from tests.api.served import checked, refusal, start, wait_until, words
 from tests.page.browser import chromium, save_microphone
@@ -248,7 +249,7 @@ def test_a_server_that_stops_hangs_up_first(tiny_llama, tmp_path):
 
 def unloaded(**options):
     """A client of the application alone, so that a test can shorten its times."""
-    info = SimpleNamespace(name="none", max_model_len=64, hears=False, voices=(), reasons=False)
+    info = ModelInfo(name="none", max_model_len=64, hears=False, sight=None, voices=())
     service = Service(SimpleNamespace(info=info), **options)
     return httpx.AsyncClient(
         transport=httpx.ASGITransport(build_app(service)), base_url="http://127.0.0.1"
