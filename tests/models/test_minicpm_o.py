@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
+import weakref
 from collections import defaultdict
 from dataclasses import replace
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -326,6 +328,29 @@ def test_the_native_kernels_serve_it_within_a_small_context(cases):
         assert all(any(reaction.text for reaction in ours.reactions[-10:]) for ours in held)
         with pytest.raises(LimitExceeded, match="sliding_window_mode"):
             run(small, Watched.holding(small, DuplexRequest(speaks=False), units))
+
+
+def test_a_frame_is_let_go_once_it_is_seen(served):
+    async def scenario(scope):
+        frame = np.zeros((720, 1280, 3), np.uint8)
+        spans, kept = served.model.thinker.eyes.spans(scope, frame, 1), weakref.ref(frame)
+        del frame
+        await spans[1].embeds.compute()
+        return kept()
+
+    assert run(served, scenario)[0] is None
+
+
+@pytest.mark.parametrize("codec", ["pcm_s16le", "pcm_s24le", "pcm_s32le", "pcm_f32le"])
+def test_a_default_voice_is_read_in_any_usual_kind_of_wav(codec, tmp_path):
+    samples = np.random.default_rng(0).integers(-(2**15), 2**15, (1, 2002), np.int16)
+    frame = av.AudioFrame.from_ndarray(samples, "s16", "stereo")
+    frame.sample_rate = 16_000
+    with av.open(tmp_path / "voice.wav", "w") as file:
+        stream = file.add_stream(codec, 16_000, layout="stereo")
+        file.mux([*stream.encode(frame), *stream.encode()])
+    expected = samples.reshape(-1, 2).mean(axis=1) / 2**15
+    assert np.array_equal(features.read_wave(tmp_path / "voice.wav").samples, expected)
 
 
 def test_a_missing_asset_is_named(cases, tmp_path):

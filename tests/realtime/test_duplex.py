@@ -1,19 +1,23 @@
 """MiniCPM-o over the network: chat, saved voices and duplex conversations."""
 
 import base64
+import io
 import json
 import time
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 import pytest
+from PIL import Image
 from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
 from websockets.sync.client import connect
 
 from antiphon.api.realtime.duplex.seconds import Seconds
 from antiphon.api.voices import SavedVoices
 from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.limits import CHARS_PER_TOKEN, MAX_DECODED_PIXELS
 from antiphon.types.parts import Audio
 from benchmarks.minicpm_cases import Cases
 from tests.api.served import events, read_wav, refusal, start, url_part, wait_until
@@ -168,7 +172,7 @@ def test_saved_voices(served, cases, voices_dir):
         speech_of(served.chat(**body, **fields))
         for fields in (
             {},
-            {"voice": name.upper()},
+            {"voice": unicodedata.normalize("NFD", name.upper())},
             {"ref_audio": data_url(cases.folder / "media/request.wav")},
         )
     )
@@ -197,12 +201,13 @@ def test_a_save_that_breaks_off_leaves_the_old_voice(tmp_path, monkeypatch):
     with pytest.raises(AntiphonError, match="No space"):
         voices.save({"name": "a"}, Audio(np.zeros(RATE, np.float32)))
     assert voices.described() == [{"name": "a"}] and np.array_equal(voices.sample("A").samples, old.samples)
-    [path] = tmp_path.glob("*.voice")
+    [path] = tmp_path.iterdir()
     whole = path.read_bytes()
-    for cause, data in {
-        "damaged": whole[:-4],
-        "format 2": whole.replace(b'"version": 1', b'"version": 2'),
-    }.items():
+    for cause, data in (
+        ("damaged", whole[:-4]),
+        ("damaged", whole.replace(b'"name"', b'"nale"')),
+        ("format 2", whole.replace(b'"version": 1', b'"version": 2')),
+    ):
         (tmp_path / cause).write_bytes(data)
         (tmp_path / cause).replace(path)
         assert voices.described() == []
@@ -263,7 +268,8 @@ def test_a_seeded_turn_runs_on_the_servers_clock_with_events_in_order(served, ca
         assert [each["server_event_seq"] for each in line.seen] == list(range(1, len(line.seen) + 1))
         first = of(line.seen, "audio.delta")[0]
         assert len(read_wav(base64.b64decode(first["delta"]))) == first["sample_rate_hz"] == 24_000
-        line.send("playback.ack", played_ms=1000, response_id=first["response_id"], truncate=True)
+        named = {"response_id": first["response_id"], "item_id": f"item_{first['response_id']}"}
+        line.send("playback.ack", played_ms=1000, truncate=True, **named)
         assert line.until("playback.acknowledged")[-1]["event"]["playback"]["played_ms"] == 1000
         assert line.item(first["item_id"])["content"][0]["transcript"] == case["units"][0]["text"]
         line.hang_up()
@@ -347,10 +353,41 @@ def test_cancelling_ends_the_models_turn(served):
     with Duplex(served, initial_user_text="Tell me about tea to me.", max_output_tokens=2, **TEXT) as line:
         line.append(np.zeros(RATE))
         line.units(1)
+        line.send("playback.ack", played_ms=0)  # vLLM-Omni's client does so even for text.
+        line.until("playback.acknowledged")
         line.send("response.cancel")
         assert line.until("response.done")[-1]["response"]["status"] == "cancelled"
         line.append(np.zeros(2 * RATE))
         assert line.units(2) == [None, None]
+
+
+def test_a_close_that_is_not_waited_for_ends_the_session(served):
+    with Duplex(served, **TEXT) as gone:
+        gone.send("session.close")
+        gone.socket.close()
+    credentials = {"session_id": gone.first["session"]["id"], "resume_token": gone.first["resume_token"]}
+    with Duplex(served, {"type": "session.resume"} | credentials) as late:
+        assert late.first["error"]["code"] == "session_resume_expired"
+
+
+def test_old_turns_are_forgotten_though_nothing_was_committed(served):
+    with Duplex(served, initial_user_text="Tell me about tea to me.", **TEXT) as line:
+        oldest = line.add("~" * (CHARS_PER_TOKEN * 40_960 // 2), role="assistant")
+        line.add("~" * (CHARS_PER_TOKEN * 40_960 // 2), role="assistant")
+        line.refusal("response.create")
+        line.append(np.zeros(12 * RATE))
+        assert said(line.until("response.done"))
+        line.send("response.create")
+        assert of(line.until("response.created"), "item.deleted")[0]["item_id"] == oldest
+
+
+def test_frames_that_wait_for_a_response_are_limited(served):
+    Image.new("L", (1280, 1280)).save(picture := io.BytesIO(), "JPEG")
+    second = {"audio": encoded(bytes(2 * RATE)), "video_frames": [encoded(picture.getvalue())] * 2}
+    with Duplex(served, extra_body={"auto_response": False}, **TEXT) as line:
+        for _ in range(MAX_DECODED_PIXELS // (2 * 1280**2)):
+            line.send("input_audio_buffer.append", **second)
+        assert line.refusal("input_audio_buffer.append", **second)["param"] == "video_frames"
 
 
 def test_a_lost_connection_is_resumed(served, cases):

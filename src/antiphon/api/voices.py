@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 import time
+import unicodedata
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -30,7 +31,8 @@ def _header(path: Path) -> dict[str, Any]:
             raise InvalidRequest(
                 f"This voice was saved in format {header['version']}: save it again.", "voice"
             )
-        if file.tell() + 4 * header["samples"] == os.fstat(file.fileno()).st_size:
+        is_whole = file.tell() + 4 * header["samples"] == os.fstat(file.fileno()).st_size
+        if is_whole and isinstance(header["voice"]["name"], str):
             return dict(header["voice"])
     raise InvalidRequest("This voice's file is damaged: save it again.", "voice")
 
@@ -41,12 +43,25 @@ def _sample(path: Path, edition: tuple[int, int]) -> Audio:
     return Audio(np.frombuffer(path.read_bytes().partition(b"\n")[2], "<f4").copy())
 
 
+def _write_whole(path: Path, data: bytes) -> None:
+    descriptor, part = tempfile.mkstemp(".voice-part", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(part, path)
+    finally:
+        Path(part).unlink(missing_ok=True)
+
+
 class SavedVoices:
     def __init__(self, folder: str = VOICES_DIR) -> None:
         self._folder = Path(os.path.expanduser(folder))
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{hashlib.sha256(name.casefold().encode(errors='replace')).hexdigest()}.voice"
+        key = unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
+        return self._folder / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()}.voice"
 
     def sample(self, name: str) -> Audio | None:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -74,11 +89,7 @@ class SavedVoices:
                 with suppress(FileNotFoundError):
                     if part.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                         part.unlink()
-            with tempfile.NamedTemporaryFile(dir=self._folder, suffix=".voice-part", delete=False) as file:
-                file.write(json.dumps(header).encode() + b"\n" + sample.samples.astype("<f4").tobytes())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, path)
+            _write_whole(path, json.dumps(header).encode() + b"\n" + sample.samples.astype("<f4").tobytes())
         except OSError as error:
             raise AntiphonError(f"The voice could not be saved in --voices-dir: {error.strerror}.") from error
 

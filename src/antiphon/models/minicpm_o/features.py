@@ -1,7 +1,7 @@
 """What Token2wav reads from a recording of a voice."""
 
 import math
-import wave
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio
 BANDS = 80
 FRAME = 480  # Output samples for each frame of the mel
 _ZERO_CROSSINGS, _ROLLOFF = 6, 0.99
+_PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE  # Kinds of WAV file
 
 
 def resample(samples: Tensor, rate: int, new_rate: int) -> Tensor:
@@ -33,12 +34,22 @@ def resample(samples: Tensor, rate: int, new_rate: int) -> Tensor:
 
 def read_wave(path: Path) -> Audio:
     """The checkpoint's own voice. A worker has no media library."""
-    with wave.open(str(path)) as file:
-        if file.getsampwidth() != 2:
-            raise ValueError("it is not 16-bit PCM")
-        frames = np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, file.getnchannels())
-        mono = torch.from_numpy(frames.mean(axis=1, dtype=np.float32) / 32768)
-        return Audio(resample(mono, file.getframerate(), INPUT_RATE).numpy())
+    data, chunks, start = path.read_bytes(), dict[bytes, bytes](), 12
+    while start + 8 <= len(data):  # Python's own reader takes no floats.
+        name, size = struct.unpack_from("<4sI", data, start)
+        chunks[name], start = data[start + 8 : start + 8 + size], start + 8 + size + size % 2
+    if not {b"fmt ", b"data"} <= chunks.keys():
+        raise ValueError("it is not a WAV file")
+    kind, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", chunks[b"fmt "])
+    kind = chunks[b"fmt "][24] if kind == _EXTENSIBLE else kind
+    if (kind, bits) not in ((_PCM, 16), (_PCM, 24), (_PCM, 32), (_FLOAT, 32)):
+        raise ValueError("its samples are not integers of 16 to 32 bits, or floats")
+    words = np.pad(
+        np.frombuffer(chunks[b"data"], np.uint8).reshape(-1, bits // 8), ((0, 0), (4 - bits // 8, 0))
+    )
+    samples = words.view("<f4") if kind == _FLOAT else words.view("<i4") / 2**31
+    mono = torch.from_numpy(samples.reshape(-1, channels).mean(axis=1, dtype=np.float32))
+    return Audio(resample(mono, rate, INPUT_RATE).numpy())
 
 
 def speaker_bank(samples: Tensor) -> Tensor:

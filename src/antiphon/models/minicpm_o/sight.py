@@ -22,7 +22,7 @@ from antiphon.nn.siglip import Siglip
 from antiphon.runtime.scope import Scope
 from antiphon.types.parts import Pixels
 
-_HEAD_SIZE = 128
+_WIDTH_A_HEAD = 128  # Heads are wider where this does not divide the width.
 Size = tuple[int, int]  # Width and height, or columns and rows
 
 
@@ -89,7 +89,7 @@ class _Resampler:
         places = torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], dim=1)
         rows = self._widen(patches)
         queries, keys, values = (
-            each.unflatten(1, (-1, _HEAD_SIZE)).transpose(0, 1)[None]
+            each.unflatten(1, (each.shape[1] // _WIDTH_A_HEAD, -1)).transpose(0, 1)[None]
             for each in (self.queries, self._key(rows + places), self._value(rows))
         )
         return self._finish(scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1))
@@ -114,12 +114,13 @@ class Eyes:
         columns, rows = self._slicing.grid(pixels.shape[1], pixels.shape[0], most_slices)
         digest = content_hash(np.ascontiguousarray(pixels), repr((columns, rows)).encode())
         pieces: list[Pixels] = []
-        cutting = asyncio.Lock()
+        uncut, cutting = [pixels], asyncio.Lock()
 
         async def embed(index: int) -> Tensor:
             async with cutting:
-                if not pieces:
-                    pieces.extend(await asyncio.to_thread(self._slicing.cut, pixels, columns, rows))
+                if uncut:
+                    pieces.extend(await asyncio.to_thread(self._slicing.cut, uncut[0], columns, rows))
+                    uncut.clear()  # This function lives as long as its rows, through a whole conversation.
             return await self._encode(scope, pieces[index])
 
         spans = []

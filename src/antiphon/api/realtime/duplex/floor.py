@@ -16,6 +16,7 @@ from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.response import Order
 from antiphon.api.realtime.session import Session, explained
 from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
+from antiphon.types.errors import LimitExceeded
 
 _SILENCE = Unit(np.zeros(UNIT_SAMPLES, np.float32), is_speech=False)
 _PATIENCE = 1.5  # Seconds with no input, before silence stands in for it. A client may send one a second.
@@ -127,7 +128,7 @@ class Floor:
         elif self._must_stop or self._responder.current not in (None, self._turn):
             self._must_stop = not reaction.ends_turn
         elif not self._turn:
-            session.history.make_room(Item("assistant"), may_forget=True)
+            self._make_room()
             order = Order(session.settings, list(session.history.items), began=self._fed_at)
             self._responder.start(order, Turn)
             self._turn, self._turns = cast(Turn, self._responder.current), self._turns + 1
@@ -135,6 +136,13 @@ class Floor:
             await self._turn.add(reaction)
             if reaction.ends_turn or reaction.decision != "speak":
                 self._turn = None
+
+    def _make_room(self) -> None:
+        history = self._session.history
+        try:
+            history.make_room(Item("assistant"), may_forget=True)
+        except LimitExceeded:  # With no commits, there are no items of the person's to cut between.
+            history.remove(history.items[: len(history.items) // 2 + 1])
 
     def _show_listening(self, reason: str) -> None:
         if self._session.settings.duplex:

@@ -20,6 +20,7 @@ from antiphon.media.fetch import decode_base64
 from antiphon.media.image import decode_image
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.limits import MAX_DECODED_PIXELS
 from antiphon.types.parts import Audio, Picture, Pixels, Samples
 
 _MAX_FRAMES, _MAX_FRAME_CHARS = 2, 4_000_000
@@ -120,7 +121,12 @@ class Duplex:
         if not session.settings.auto_response and len(self._held) + len(samples) / rate > most:
             raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
         if hints.video_frames:
-            self._seconds.views.append(await self._frames(hints.video_frames))
+            frames = await self._frames(hints.video_frames)
+            held = [frame for unit in self._held for frame in unit.frames]
+            if sum(frame.size // 3 for frame in (*held, *frames)) > MAX_DECODED_PIXELS:
+                message = f"At most {MAX_DECODED_PIXELS:,} pixels of frames can wait for `response.create`."
+                raise LimitExceeded(message, "video_frames")
+            self._seconds.views.append(frames)
             self._has_camera = True
         is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
         is_undetected = session.settings.duplex and not session.settings.audio.input.turn_detection
@@ -238,11 +244,11 @@ class Duplex:
             and ack.response_id in (None, item.response_id)
         )
         item = next(named, None)
-        if not item or not item.timeline:
+        if not item or (ack.truncate and not item.timeline):
             raise InvalidRequest(
                 "There is no such spoken response to acknowledge.", "response_id", "item_not_found"
             )
-        sent = math.ceil(1000 * item.timeline.seconds)
+        sent = math.ceil(1000 * item.timeline.seconds) if item.timeline else 0
         played, committed = (
             min(round(each), sent)
             for each in (ack.played_ms, ack.played_ms if ack.committed_ms is None else ack.committed_ms)

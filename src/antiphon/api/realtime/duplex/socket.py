@@ -50,6 +50,7 @@ class _Line:
         self._replaced = asyncio.Event()
         self._holding = asyncio.Lock()
         self._expiry: asyncio.TimerHandle | None = None
+        self._is_closing = False  # Its client need not wait to be told that it is closed.
         _lines[conversation.id] = self
 
     def close(self) -> None:
@@ -100,7 +101,7 @@ class _Line:
                 elif idling in done:
                     last_word, is_over = {"type": "session.expired", "reason": "idle_ttl_expired"}, True
                 else:
-                    is_over = not losses
+                    is_over = self._is_closing or not losses
             finally:
                 for task in tasks:
                     task.cancel()
@@ -135,6 +136,7 @@ class _Line:
                     while len(self._journal) > unacknowledged:
                         self._journal_chars -= len(self._journal.popleft())
                 case "session.close":
+                    self._is_closing = True
                     await conversation.receive({"type": "barge_in"})
                     conversation.emit("session.closed", session_id=conversation.id, reason="client_close")
                 case _:
