@@ -8,9 +8,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 serve: .venv/has-package
 	$(BIN)/antiphon serve $(ARGS)
 
-# Tests run torch beside servers, and threads that spin would slow both.
+# Most of the time goes on work for one core, such as starting servers, so two halves run at once.
 test: .venv/has-dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

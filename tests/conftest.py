@@ -18,6 +18,17 @@ pytest_plugins = ["tests.servers"]
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a server stay in one process. Long groups go first, so that both end together."""
+    if config.pluginmanager.hasplugin("xdist"):
+        items.sort(key=lambda item: ("cascade" not in item.fixturenames, item.path.parent.name != "gpu"))
+        for item in items:
+            item.add_marker(
+                pytest.mark.xdist_group("cascade" if "cascade" in item.fixturenames else item.path.stem)
+            )
+
+
 def _missing(reason):
     if os.environ.get("ANTIPHON_REQUIRE_DATA"):
         pytest.fail(reason)

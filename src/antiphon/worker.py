@@ -26,9 +26,12 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
 
     read_messages(incoming, deliver)
     # Imported only now: torch takes seconds, and what libraries print must not reach the pipe.
+    gc.disable()  # Imports make no garbage, and looking for it takes a tenth of their time.
     from antiphon.models.loading import load_model
     from antiphon.runtime.host import Host
 
+    gc.freeze()
+    gc.enable()
     model, engine = load_model(config)
     host = Host(model, engine, send)
     computing = asyncio.create_task(engine.run())

@@ -1,4 +1,4 @@
-"""The kernels' results, on a GPU or under Triton's interpreter. `test_aside.py` starts these."""
+"""The kernels' results, on a GPU or under Triton's interpreter. `test_running.py` starts these."""
 
 import asyncio
 import json

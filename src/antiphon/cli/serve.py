@@ -54,7 +54,7 @@ def _greeting(service: Service, address: tuple[str, int]) -> str:
         examples.append(
             post("chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]})
         )
-    if info.voices:
+    if info.reads_aloud:
         examples.append(post("audio/speech", {"input": "Hello!", "response_format": "wav"}) + " -o hello.wav")
     if info.hears:
         examples.append(f"  curl {url}/v1/audio/transcriptions -F file=@hello.wav")

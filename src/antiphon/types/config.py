@@ -68,6 +68,7 @@ class ModelInfo:
     sight: Sight | None
     voices: tuple[str, ...]  # The default comes first; none if the model does not speak
     hears_by_transcript: bool = False  # A recording's transcript can stand in for it, with no loss.
+    reads_aloud: bool = False  # It speaks any text, and not only its own answers.
     reasons: bool = False
     calls_functions: bool = False
     clones_voices: bool = False

@@ -108,10 +108,13 @@ class Conversation:
 
     async def until_idle(self) -> str:
         """Returns the reason to hang up, once no event has passed either way for too long."""
-        most = min(self._service.limits.max_idle_seconds, self._session.settings.idle_timeout_s or math.inf)
-        while (left := self._active_at + most - time.monotonic()) > 0:
-            await asyncio.sleep(left)
-        return f"The conversation was idle for {most:g} seconds."
+        while True:
+            most = min(
+                self._service.limits.max_idle_seconds, self._session.settings.idle_timeout_s or math.inf
+            )
+            if (left := self._active_at + most - time.monotonic()) <= 0:
+                return f"The conversation was idle for {most:g} seconds."
+            await asyncio.sleep(min(left, 1))  # The setting may change.
 
     @contextmanager
     def reporting(self, cause: Any = None) -> Iterator[None]:

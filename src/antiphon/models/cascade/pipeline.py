@@ -84,7 +84,16 @@ class Cascade:
         sight = self.viewer.sight if self.viewer else None
         voices, writer = self.voices.names if self.voices else (), self.reader or self.viewer
         abilities = writer.abilities() if writer else {}
-        self.info = ModelInfo(self.name, context, bool(self.ears), sight, voices, True, **abilities)
+        self.info = ModelInfo(
+            self.name,
+            context,
+            bool(self.ears),
+            sight,
+            voices,
+            hears_by_transcript=True,
+            reads_aloud=bool(voices),
+            **abilities,
+        )
 
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         match request:

@@ -1,0 +1,28 @@
+"""Runs `running.py` in a process of its own, since Triton chooses its interpreter once, at import."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+
+
+def run(selection):
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("running.py"), "-k", selection]
+    environment = os.environ | {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "skipped" not in result.stdout
+
+
+def test_each_kernel_matches_its_twin():
+    run("not test_golden")
+
+
+def test_a_spoken_answer_matches_its_reference(shared):
+    run("test_golden")
