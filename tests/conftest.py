@@ -22,11 +22,13 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 def pytest_collection_modifyitems(config, items):
     """Tests that share a server stay in one process. Long groups go first, so that both end together."""
     if config.pluginmanager.hasplugin("xdist"):
-        items.sort(key=lambda item: ("cascade" not in item.fixturenames, item.path.parent.name != "gpu"))
+        groups = {
+            item: "default" if {"cascade", "strict"} & {*item.fixturenames} else item.path.stem
+            for item in items
+        }
+        items.sort(key=lambda item: (groups[item] != "default", item.path.parent.name != "gpu"))
         for item in items:
-            item.add_marker(
-                pytest.mark.xdist_group("cascade" if "cascade" in item.fixturenames else item.path.stem)
-            )
+            item.add_marker(pytest.mark.xdist_group(groups[item]))
 
 
 def _missing(reason):

@@ -47,6 +47,7 @@ def test_a_taken_port():
         assert complaint("serve", "--port", port).endswith(f"port {port}: Address already in use.")
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_served(tmp_path):
     assert "neither a folder nor a model" in complaint("serve", tmp_path / "gone", "--port", 0)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))
@@ -59,6 +60,7 @@ def test_ask_refuses_before_loading(tmp_path):
     assert ".wav" in complaint("ask", "Hi", "--speak", tmp_path / "answer.txt")
 
 
+@pytest.mark.slow
 def test_ask_hears_sees_and_speaks(cascade, tmp_path):
     question, picture, answer = (tmp_path / name for name in ("question.mp3", "blue.png", "answer.FLAC"))
     question.write_bytes(cascade.say("What color is this picture?", "mp3"))
@@ -120,7 +122,10 @@ def test_503_while_loading_and_then_ctrl_c(tiny_llama):
             process.kill()
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, -signal.SIGTERM, marks=pytest.mark.slow)],
+)
 def test_stopping_with_a_stalled_client_leaves_nothing(tiny_llama, tmp_path, number, status):
     with start(tmp_path, tiny_llama) as served:
         worker = worker_of(served.process)

@@ -79,6 +79,7 @@ def test_every_form_of_audio(omni, spoken, tmp_path):
     assert [output.prompt_token_ids for output in heard] == [typed.prompt_token_ids] * 4
 
 
+@pytest.mark.slow
 def test_every_form_of_picture_and_video(omni):
     pixels = np.array(BLUE)
     forms = [{"image": form} for form in (BLUE, pixels, pixels / 255, [picture_file(BLUE)])]
@@ -154,6 +155,7 @@ def test_async_errors_are_raised(async_omni):
         AsyncOmni(deploy_config="a.yaml")
 
 
+@pytest.mark.slow
 def test_omni_works_inside_an_event_loop_and_closes(tiny_llama):
     async def notebook():
         with Omni(tiny_llama) as omni:

@@ -271,6 +271,7 @@ def test_the_default_model_follows_a_schema_and_makes_a_required_call(cascade):
     assert answer["content"] in ("Yes", "No")
 
 
+@pytest.mark.slow
 def test_offline(shared, default_parts, cases):
     call, greedy = cases["content_before_call"], SamplingParams(temperature=0, max_tokens=200)
     chat = {name: call["request"][name] for name in ("messages", "tools")}
@@ -285,6 +286,7 @@ def test_offline(shared, default_parts, cases):
     assert "needs `messages`" in outputs[4].error
 
 
+@pytest.mark.slow
 def test_ask_prints_only_the_answer_to_standard_output(shared, capsys):
     model = str(shared / "models/qwen3-think/tiny")
     ask(

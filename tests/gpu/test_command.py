@@ -7,12 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.gpu import goldens
 
 ROOT = Path(__file__).resolve().parents[2]
 ABSENT = ["aiortc", "av", "fastapi", "llguidance", "piper", "pydantic", "silero_vad", "uvicorn"]
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_bare_machine(shared, tmp_path):
     source = shutil.copytree(shared / "models/qwen3-omni", tmp_path / "source", copy_function=shutil.copyfile)
     cases = json.loads((source / "golden/cases.json").read_bytes())["cases"]

@@ -89,7 +89,9 @@ def stepper(name, dtype):
     return step
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16], ids=str
+)
 def test_every_kernel_compiles(launches, dtype):
     for name, (*_, steps) in STACKS.items():
         for rows in steps:

@@ -88,6 +88,7 @@ def assert_answers_alike(folder, pictures, count):
     assert first == pytest.approx(float(expected.logits[0].log_softmax(-1).max()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_smolvlm(shared, published):
     pixels = np.array(Image.open(shared / "media/cat.png").convert("RGB"))
     assert_answers_alike(published(SMOLVLM), [Picture(pixels)], 16)

@@ -96,6 +96,7 @@ def test_a_stun_server_is_checked():
             read_stun_server(text)
 
 
+@pytest.mark.slow
 def test_hanging_up_200_times_after_the_first_audio(thinker):
     def hang_up(times):
         for _ in range(times):

@@ -235,6 +235,7 @@ def test_bad_offers_and_keys_are_refused(tiny):
         assert refusal(tiny.http.post(KEYS, json=body))["param"] == param
 
 
+@pytest.mark.slow
 def test_a_server_that_stops_hangs_up_first(tiny_llama, tmp_path):
     async def script(caller):
         await caller.dial(served)
