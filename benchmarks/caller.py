@@ -28,6 +28,7 @@ class Turn:
     longest_gap: float
     played_at: float  # When the answer will have been played
     input_tokens: int
+    timings: dict[str, float]  # The server's own, in milliseconds from the end of speech
 
 
 class Caller:
@@ -69,7 +70,14 @@ def _measured(stopped: float, pieces: list[tuple[float, np.ndarray]], response: 
     for arrival, samples in pieces:
         gap = max(gap, arrival - clock)
         clock = max(clock, arrival) + len(samples) / SPEECH_RATE
-    return Turn(wait, response["timings"]["turn_ended"] / 1000, gap, clock, response["usage"]["input_tokens"])
+    return Turn(
+        wait,
+        response["timings"]["turn_ended"] / 1000,
+        gap,
+        clock,
+        response["usage"]["input_tokens"],
+        response["timings"],
+    )
 
 
 @contextlib.asynccontextmanager

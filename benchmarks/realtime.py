@@ -84,6 +84,8 @@ async def length(server: Server, args: argparse.Namespace) -> None:
         for name, group in groups.items()
     ]
     print_table(["Turn", "From `speech_stopped`", "From the end of speech", "Prompt tokens", "Memory"], rows)
+    moments = ("heard", "turn_ended", "first_text", "first_audio")
+    print_table(moments, [[ms(median(turn.timings[name] for turn in turns) / 1000) for name in moments]])
 
 
 async def crowd(server: Server, args: argparse.Namespace) -> None:

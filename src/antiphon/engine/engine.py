@@ -119,9 +119,9 @@ class Engine:
         for scheduler, count in zip(self.schedulers, division.pages_a_block, strict=True):
             stride = division.block_bytes // count
             scheduler.decoder.attach(memory.view(-1, stride))
-            scheduler.pool = PagePool(
-                self.blocks, count, self._max_idle_bytes and self._max_idle_bytes // stride
-            )
+            # Prefixes keep to their decoder's share, so that one stage's cannot crowd out another's.
+            max_idle = min(scheduler.decoder.share, (self._max_idle_bytes or len(memory)) // stride)
+            scheduler.pool = PagePool(self.blocks, count, max_idle)
 
     async def run(self) -> None:
         while True:
