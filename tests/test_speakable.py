@@ -65,7 +65,11 @@ def test_an_unclosed_opener_holds_nothing_back(opener):
 
 def test_a_long_sentence_is_split_at_a_comma():
     half = " ".join(["word"] * 30)
-    assert speak(f"Hi. {half}, {half}.") == ["Hi.", f"{half},", f"{half}."]
+    assert speak(f"{'Hi. ' * 40}{half}, {half}.")[40:] == [f"{half},", f"{half}."]
+
+
+def test_clauses_grow_with_the_speech_before_them():
+    assert [len(clause.split()) for clause in speak("Hi. " + "go " * 100)] == [1, 12, 26, 62]
 
 
 @pytest.mark.parametrize("letter", "x字")

@@ -70,7 +70,10 @@ _LIST_NUMBER = re.compile(r"\d{1,3}[.)]")
 
 
 class Clauses:
-    """Releases a short first clause, so that speech starts early, and whole sentences after it."""
+    """Releases a short first clause, so that speech starts early, and soon whole sentences.
+
+    Clauses grow with what has been released, since each must be made while that is playing.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -211,7 +214,7 @@ class _Splitter:
     def __init__(self) -> None:
         self._ready: list[str] = []
         self._clause = ""
-        self._is_first = True
+        self._released = 0  # Words
 
     def take(self) -> list[str]:
         ready, self._ready = self._ready, []
@@ -221,13 +224,14 @@ class _Splitter:
         is_punctuation = not word.strip("".join(_STOPS + _PAUSES) + _CLOSERS)
         if is_punctuation and not self._clause:
             return
-        if self._is_first and not is_punctuation and self._is_long_enough_before(word):
+        if not is_punctuation and self._is_long_enough_before(word):
             self._release()
         while self._clause and len(self._clause) + 1 + len(word) > MAX_CLAUSE_CHARS:
             pause = _LAST_PAUSE.match(self._clause)
             self._release(pause.end() if pause else None)
         self._clause += " " + word if self._clause and after_space and not is_punctuation else word
-        is_boundary = word.rstrip(_CLOSERS).endswith(_STOPS + _PAUSES if self._is_first else _STOPS)
+        may_pause = not self._released or _words(self._clause) >= self._enough
+        is_boundary = word.rstrip(_CLOSERS).endswith(_STOPS + _PAUSES if may_pause else _STOPS)
         if is_boundary and not _ABBREVIATION.fullmatch(word) and not _LIST_NUMBER.fullmatch(self._clause):
             self._release()
 
@@ -242,16 +246,24 @@ class _Splitter:
                 self._clause += "."
         self._release()
 
+    @property
+    def _enough(self) -> int:
+        return max(FIRST_CLAUSE_MIN_WORDS, self._released)
+
     def _is_long_enough_before(self, word: str) -> bool:
-        words = len(self._clause.split()) + len(_CJK_CHAR.findall(self._clause)) // 2
-        return words >= (FIRST_CLAUSE_MIN_WORDS if _BREAK_BEFORE.fullmatch(word) else FIRST_CLAUSE_MAX_WORDS)
+        most = max(FIRST_CLAUSE_MAX_WORDS, 2 * self._released)
+        return _words(self._clause) >= (self._enough if _BREAK_BEFORE.fullmatch(word) else most)
 
     def _release(self, length: int | None = None) -> None:
         clause = self._clause[:length]
         self._clause = self._clause[len(clause) :].lstrip()
         if any(map(str.isalnum, clause)):
             self._ready.append(clause)
-            self._is_first = False
+            self._released += _words(clause)
+
+
+def _words(clause: str) -> int:
+    return len(clause.split()) + len(_CJK_CHAR.findall(clause)) // 2
 
 
 def _printable(text: str) -> Iterator[str]:
