@@ -124,8 +124,9 @@ def test_503_while_loading_and_then_ctrl_c(tiny_llama):
 
 @pytest.mark.parametrize(
     ("number", "status"),
-    [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, -signal.SIGTERM, marks=pytest.mark.slow)],
+    [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)],
 )
+@pytest.mark.slow
 def test_stopping_with_a_stalled_client_leaves_nothing(tiny_llama, tmp_path, number, status):
     with start(tmp_path, tiny_llama) as served:
         worker = worker_of(served.process)

@@ -45,6 +45,7 @@ def test_pictures_are_seen_upright_and_over_white(cascade):
     assert reaction(cascade, picture_file(sideways)) != expected
 
 
+@pytest.mark.slow
 def test_a_48_megapixel_photo(cascade):
     part = url_part("image", picture_file(Image.new("RGB", (8000, 6000), "green"), "JPEG"))
     reply = cascade.answer(part, text_part("What colour is this picture?")).json()

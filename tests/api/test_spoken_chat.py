@@ -97,6 +97,7 @@ def test_every_word_of_a_cut_answer_is_spoken(cascade):
     assert base64.b64decode(choice.message.audio.data) == cascade.say(choice.message.content, "pcm")
 
 
+@pytest.mark.slow
 def test_a_long_story_is_spoken_to_its_end_while_it_is_written(cascade):
     fields = SPOKEN | {"messages": STORY, "max_tokens": 100, "min_tokens": 100}
     *chunks, _ = events(cascade.chat(audio=PCM, stream=True, **fields))

@@ -158,6 +158,7 @@ def test_speech_after_long_pauses_is_heard_and_timed(cascade):
     assert [segment.start for segment in segments] == pytest.approx(starts, abs=1)
 
 
+@pytest.mark.slow
 def test_a_30_and_a_60_second_clip_in_one_batch_lose_nothing(cascade):
     animals = [
         "horse",
@@ -184,6 +185,7 @@ def test_a_30_and_a_60_second_clip_in_one_batch_lose_nothing(cascade):
         assert all(before.end <= after.start for before, after in pairwise(reply.only(Segment)))
 
 
+@pytest.mark.slow
 def test_any_text_model_gets_ears_and_a_voice(cascade, published, clauses):
     question = Audio(say(cascade, "What is the capital of France?"))
     folder = published("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -193,6 +195,7 @@ def test_any_text_model_gets_ears_and_a_voice(cascade, published, clauses):
     assert "paris" in words(" ".join(clauses))
 
 
+@pytest.mark.slow
 def test_a_text_model_answers_unless_there_is_something_to_see(published, tiny_llama):
     published("HuggingFaceTB/SmolVLM-500M-Instruct")
     red = Picture(np.full((8, 8, 3), (255, 0, 0), dtype=np.uint8))
@@ -208,6 +211,7 @@ def test_a_change_of_speaker_does_not_end_the_transcript(cascade, shared):
     assert {"americans", "antecedents", "design"} <= set(heard)
 
 
+@pytest.mark.slow
 def test_long_numbers_are_spoken_a_breath_at_a_time(cascade):
     pieces = cascade.one(SpeechRequest(text="987654321987 " * 4, voice=VOICE)).only(AudioDelta)
     seconds = [len(piece.samples) / piece.rate for piece in pieces]

@@ -49,6 +49,7 @@ def whisper(published):
         ("ami-meeting.wav", {"language": "en", "prompt": "Abigail Claflin"}, {"language": "en"}),
     ],
 )
+@pytest.mark.slow
 def test_whisper(shared, whisper, name, ours, theirs):
     served, oracle, processor = whisper
     audio = decode_audio((shared / "media" / name).read_bytes(), 60)

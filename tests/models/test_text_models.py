@@ -96,7 +96,8 @@ def test_a_config_in_the_older_spelling_saved_with_a_bom(tmp_path):
     assert reply.tokens == greedy(oracle, PROMPT, 12)
 
 
-@pytest.mark.parametrize("size", ["135M", pytest.param("360M", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", ["135M", "360M"])
+@pytest.mark.slow
 def test_smollm2(published, size):
     folder = published(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -341,6 +341,7 @@ def ask_and_fall_silent(served, cases):
         assert line.seen[-1]["response_id"] == line.until("response.done")[-1]["response"]["id"]
 
 
+@pytest.mark.slow
 def test_every_window_ends_cleanly_and_continuations_are_bounded(served, cases):
     """Together, since the last is eight seconds of waiting."""
     with ThreadPoolExecutor(4) as pool:
