@@ -50,7 +50,7 @@ class Rig:
     def run(self, scenario):
         async def main():
             computing = asyncio.create_task(self.engine.run())
-            async with asyncio.timeout(600):  # A hang fails the test, not the run.
+            async with asyncio.timeout(60):  # A hang fails the test, not the run.
                 result = await scenario
             assert not computing.done()
             return result

@@ -81,7 +81,7 @@ class Served:
         """Each request's reply or error. Afterwards nothing may be left open."""
 
         async def together():
-            async with asyncio.timeout(1200):
+            async with asyncio.timeout(600):
                 return await asyncio.gather(*(self._reply(request, hang_up_after) for request in requests))
 
         replies, load = self._runner.run(together()), self.host.load()
