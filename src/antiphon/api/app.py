@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from antiphon.api import chat, completions, page, speech, transcription
+from antiphon.api import batches, chat, completions, images, page, speech, speech_stream, transcription
 from antiphon.api.exchange import Current, Lifetime, error_response
 from antiphon.api.fields import Json
 from antiphon.api.metrics import Metrics
@@ -79,6 +79,7 @@ def build_app(service: Service) -> FastAPI:
             expose_headers=["Location"],
         )
     app.include_router(router)
-    for module in (chat, completions, responses, speech, transcription, socket, calls, page):
+    answering = chat, completions, responses, batches, images
+    for module in (*answering, speech, speech_stream, transcription, socket, calls, page):
         app.include_router(module.router)
     return app

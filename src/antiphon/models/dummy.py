@@ -1,5 +1,6 @@
 """Random weights in a configuration's shapes, for timing a model without its checkpoint."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +10,27 @@ from torch import Tensor
 from antiphon.kernels.ops import Backend
 from antiphon.types.errors import LoadError
 
+Shapes = Mapping[str, Sequence[int]]
+
 
 def _plain(name: str) -> tuple[str, ...]:
     """transformers nests a checkpoint's tensors in wrappers that its files do not have."""
     return tuple(part for part in name.split(".") if part not in ("model", "language_model"))
 
 
+def _shapes_in_transformers(config: Any) -> Shapes:
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    if not kind:
+        raise LoadError("--load-format dummy needs a config.json that names a known architecture.")
+    with torch.device("meta"):
+        return {name: tensor.shape for name, tensor in kind(config).state_dict().items()}
+
+
 class RandomTensors:
-    def __init__(self, config: Any, backend: Backend) -> None:
-        kind = getattr(transformers, (config.architectures or [""])[0], None)
-        if not kind:
-            raise LoadError("--load-format dummy needs a config.json that names a known architecture.")
-        with torch.device("meta"):  # Only for its tensors' names and shapes
-            self._shapes = {_plain(name): tensor.shape for name, tensor in kind(config).state_dict().items()}
+    def __init__(self, config: Any, backend: Backend, shapes: Callable[[Any], Shapes] | None = None) -> None:
+        """A family that transformers has no class for lists its own `shapes`."""
+        listed = (shapes or _shapes_in_transformers)(config)
+        self._shapes = {_plain(name): tuple(shape) for name, shape in listed.items()}
         self._random = torch.Generator(backend.device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +43,7 @@ class Source:
         self.name = name
         self._folder = Path(name).expanduser()
         self._is_local = self._folder.is_dir()
-        path = self._folder / "config.json"
-        if not self._is_local:
-            with explaining(f"{name} is neither a folder nor a model that Hugging Face lets us download"):
-                path = Path(hf_hub_download(name, "config.json"))
-        if not path.exists():
-            raise LoadError(f"The folder {name} holds no config.json.")
-        settings = read_json(path)
+        settings = self._configuration()
         self.kind: str = settings.pop("model_type", "unknown")
         if settings.get("quantization_config"):
             raise LoadError(
@@ -60,21 +54,47 @@ class Source:
             self.config: Any = (
                 AutoConfig.for_model(self.kind, **settings) if self.kind in CONFIG_MAPPING else None
             )
+        self.kind = settings.get("family", self.kind)
 
-    def download(self, weights: bool = True, assets: Sequence[str] = ()) -> Path:
-        """Of the files in subfolders, only those that match `assets`."""
+    def _settings(self, file: str) -> dict[str, Any]:
+        path = self._folder / file
+        if not self._is_local:
+            with explaining(
+                f"{self.name} is neither a folder nor a model that Hugging Face lets us download"
+            ):
+                path = Path(hf_hub_download(self.name, file))
+        if not path.exists():
+            raise LoadError(f"The folder {self.name} holds no {file}.")
+        return read_json(path)
+
+    def _configuration(self) -> dict[str, Any]:
+        """BAGEL's is in two other files. Its config.json is misleading, and in early copies not even JSON."""
+        try:
+            settings = self._settings("config.json")
+        except LoadError:
+            with suppress(LoadError):
+                return self._split_configuration()
+            raise
+        return self._split_configuration() if settings.get("model_type") == "bagel" else settings
+
+    def _split_configuration(self) -> dict[str, Any]:
+        decoder, vision = self._settings("llm_config.json"), self._settings("vit_config.json")
+        return decoder | {"vit_config": vision, "family": "bagel"}
+
+    def download(self, weights: bool = True, assets: Sequence[str] = (), named: Sequence[str] = ()) -> Path:
+        """Of the files in subfolders, only those that match `assets`. Weights may be `named` unusually."""
         if self._is_local:
             return self._folder
-        wanted = [*_WANTED, "model*.safetensors"] if weights else _WANTED
+        wanted = [*_WANTED, "model*.safetensors", *named] if weights else _WANTED
         with explaining(f"{self.name} could not be downloaded"):
             if assets:
                 snapshot_download(self.name, allow_patterns=list(assets))
             return Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, named: Sequence[str] = ()) -> list[Path]:
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    paths = [folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+    paths = [folder / name for name in named or sorted(set(shards)) or ["model.safetensors"]]
     for path in paths:
         if not path.exists():
             raise LoadError(f"{folder} has no {path.name}; only safetensors weights are supported.")

@@ -92,15 +92,16 @@ def _load_part(
     flags: EngineConfig,
 ) -> Any:
     is_dummy = flags.load_format == "dummy"
-    folder = source.download(weights=not is_dummy, assets=getattr(family, "ASSETS", ()))
-    paths = [] if is_dummy else weight_files(folder)
+    named, shapes = getattr(family, "WEIGHTS", ()), getattr(family, "shapes", None)
+    folder = source.download(not is_dummy, getattr(family, "ASSETS", ()), named)
+    paths = [] if is_dummy else weight_files(folder, named)
     with explaining(f"The tokenizer in {folder} could not be loaded"):
         tokenizer = Tokenizer(folder, source.config)
     total = sum(path.stat().st_size for path in paths)
     logger.info("Loading %s (context %d tokens, cache %d)", source.name, size.context, size.cache_tokens)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         checkpoint = Checkpoint(
-            RandomTensors(source.config, backend) if is_dummy else Files(paths, bar.update), backend
+            RandomTensors(source.config, backend, shapes) if is_dummy else Files(paths, bar.update), backend
         )
         return family.load(
             Materials(

@@ -10,7 +10,7 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["auto", "torch"]
 LoadFormat = Literal["auto", "dummy"]
 ModelImpl = Literal["auto", "antiphon", "transformers"]
-Quantization = Literal["auto", "int8", "none"]
+Quantization = Literal["auto", "int8", "int4", "fp8", "none"]
 ReasoningParser = Literal["auto", "none", "qwen3", "mimo", "nemotron_v3", "deepseek_r1", "gemma4"]
 ToolCallParser = Literal["auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "mimo", "gemma4"]
 
@@ -39,6 +39,9 @@ class EngineConfig:
     reasoning_parser: ReasoningParser = "auto"
     tool_call_parser: ToolCallParser = "auto"
     enable_auto_tool_choice: bool = False
+    omni: bool = False
+    step_cache: float = 0.0
+    trace: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -74,6 +77,8 @@ class ModelInfo:
     clones_voices: bool = False
     slices_pictures: bool = False
     is_duplex: bool = False  # It can listen while it speaks, and decides for itself when to.
+    drawing_side: int = 0  # The longest side of a picture that it draws; 0 if it draws none
+    drawing_stride: int = 1  # Sides are rounded down to a multiple of this.
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from antiphon.types.duplex import Reaction
-from antiphon.types.parts import Samples
+from antiphon.types.parts import Pixels, Samples
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -59,8 +59,24 @@ class AudioDelta:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """A picture has had `done` of its `steps` updates."""
+
+    choice: int
+    done: int
+    steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Drawn:
+    choice: int
+    pixels: Pixels
+    is_preview: bool = False
+
+
+@dataclass(frozen=True)
 class Finished:
-    """The end of one choice, after its last text and its last audio."""
+    """The end of one choice, after its last text, audio and picture."""
 
     choice: int
     reason: FinishReason
@@ -82,4 +98,4 @@ class Segment:
     no_speech_probability: float
 
 
-Event = Started | Echo | TextDelta | AudioDelta | Finished | Segment | Reaction
+Event = Started | Echo | TextDelta | AudioDelta | Progress | Drawn | Finished | Segment | Reaction

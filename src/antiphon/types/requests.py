@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from antiphon.types.drawing import Drawing
 from antiphon.types.parts import Audio, Message, Picture, Video
 from antiphon.types.sampling import SamplingParams
 
@@ -41,6 +42,7 @@ class GenerationRequest:
     language: str | None = None  # Of the speech that comes in
     cache_salt: str = ""  # Only requests with equal salts share cached prefixes
     grammar: Grammar | None = None
+    drawing: Drawing | None = None  # Answer with a picture for each choice. Any text is its plan.
 
 
 @dataclass(frozen=True, kw_only=True)

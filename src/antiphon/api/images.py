@@ -1,0 +1,5 @@
+"""The routes that draw and edit pictures."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

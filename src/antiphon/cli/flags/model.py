@@ -1,0 +1,84 @@
+"""The flags that choose and set up a model, which several commands take."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from typing import get_args
+
+from antiphon.types.config import (
+    ContentFormat,
+    Dtype,
+    EngineConfig,
+    Kernels,
+    LoadFormat,
+    ModelImpl,
+    Quantization,
+    ReasoningParser,
+    ToolCallParser,
+)
+
+MODEL_HELP = "a Hugging Face name or a folder; by default, Whisper, SmolVLM and Piper together"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    parts = parser.add_argument_group(
+        "parts",
+        "Without MODEL, each replaces a part of the default cascade, and `none` removes it. "
+        "With MODEL, each adds one.",
+    )
+    parts.add_argument("--asr-model", metavar="NAME", help="a Whisper checkpoint, to hear with")
+    parts.add_argument("--text-model", metavar="NAME", help="an LLM, for conversations with nothing to see")
+    parts.add_argument("--vision-model", metavar="NAME", help="a SmolVLM checkpoint, to see with")
+    parts.add_argument(
+        "--tts-voice", metavar="NAME", help="a Piper voice's name or .onnx file, to speak with"
+    )
+    engine = parser.add_argument_group("engine")
+    engine.add_argument("--dtype", choices=get_args(Dtype), help="auto: float32 on a CPU, bfloat16 on a GPU")
+    engine.add_argument(
+        "--quantization", choices=get_args(Quantization), help="auto: int8 on a CPU, unless --dtype is given"
+    )
+    engine.add_argument(
+        "--kernels", choices=get_args(Kernels), help="torch: plain operations, with no native kernels"
+    )
+    engine.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    engine.add_argument(
+        "--max-model-len", type=positive, metavar="N", help="tokens of context; the model's own if it fits"
+    )
+    engine.add_argument(
+        "--max-num-seqs",
+        type=positive,
+        metavar="N",
+        help=f"sequences in a batch ({EngineConfig.max_num_seqs})",
+    )
+    engine.add_argument(
+        "--kv-cache-memory-bytes", type=positive, metavar="N", help="overrides the cache's own sizing"
+    )
+    engine.add_argument("--enforce-eager", action="store_true", help="on a GPU, record no CUDA graphs")
+    engine.add_argument(
+        "--load-format", choices=get_args(LoadFormat), help="dummy: random weights, for timing"
+    )
+    engine.add_argument(
+        "--model-impl", choices=get_args(ModelImpl), help="auto: transformers for an LLM that we lack"
+    )
+    engine.add_argument(
+        "--step-cache", type=float, metavar="DRIFT", help="draw faster and less exactly; try 0.1 (0: off)"
+    )
+    engine.add_argument("--trace", metavar="FILE", help="write a timeline of stages, which Perfetto opens")
+    chat = parser.add_argument_group("chat", "By default, each is chosen from the checkpoint.")
+    chat.add_argument("--chat-template", metavar="FILE", help="a Jinja template, or its text")
+    chat.add_argument(
+        "--chat-template-content-format",
+        choices=get_args(ContentFormat),
+        help="whether the template takes a string or a list of parts",
+    )
+    chat.add_argument("--reasoning-parser", choices=get_args(ReasoningParser))
+    chat.add_argument("--tool-call-parser", choices=get_args(ToolCallParser))
+    chat.add_argument(
+        "--enable-auto-tool-choice",
+        action="store_true",
+        help="accepted for vLLM's sake; functions are always on",
+    )
