@@ -1,5 +1,7 @@
 """Transcripts, by asking the thinker for one."""
 
+from collections.abc import Container
+
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from antiphon.models.answering import answer
@@ -15,12 +17,13 @@ from antiphon.types.sampling import SamplingParams
 _SPARE_TOKENS, _TOKENS_A_SECOND = 24, 10  # Nobody speaks faster, so more would be a loop.
 
 
-def _language_name(given: str) -> str:
+def language_code(given: str, known: Container[str] = LANGUAGES) -> str:
+    """From a code such as `en` or `en-GB`, or a name such as `English`."""
     spelled = given.strip().lower()
     code = TO_LANGUAGE_CODE.get(spelled) or spelled.replace("_", "-").partition("-")[0]
-    if code not in LANGUAGES:
-        raise InvalidRequest(f"`language` {given[:40]!r} is not a known language.", "language")
-    return LANGUAGES[code]
+    if code not in known:
+        raise InvalidRequest(f"`language` {given[:40]!r} is not one that this model knows.", "language")
+    return code
 
 
 async def transcribe(
@@ -33,7 +36,7 @@ async def transcribe(
     if request.timestamps:
         message = "This model gives no timestamps: set `response_format` to json or text."
         raise InvalidRequest(message, "response_format")
-    language = _language_name(request.language) if request.language else ""
+    language = LANGUAGES[language_code(request.language)] if request.language else ""
     audio = f"the {language.title()} audio" if language else "the audio"
     task = f"Translate {audio} into English text." if request.translate else f"Transcribe {audio} into text."
     hint = (Message("system", (request.prompt,)),) if request.prompt else ()

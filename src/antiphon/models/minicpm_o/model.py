@@ -23,18 +23,18 @@ from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.token2wav import CODES_A_SECOND, Token2Wav
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.transcribing import transcribe
+from antiphon.models.whole import answerable, rehearse
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.types.config import ModelInfo
 from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Unit
-from antiphon.types.errors import InvalidRequest, LoadError
+from antiphon.types.errors import LoadError
 from antiphon.types.events import Event, Started
-from antiphon.types.parts import Audio, Message, Part, Picture
+from antiphon.types.parts import Audio, Part, Picture
 from antiphon.types.requests import (
     ChatRequest,
     CompletionRequest,
     Request,
-    SpeechRequest,
     TranscriptionRequest,
 )
 from antiphon.types.sampling import SamplingParams
@@ -82,11 +82,6 @@ def _voice_sample(request: ChatRequest | CompletionRequest) -> Audio | None:
     return request.voice_sample or next(shown, None)
 
 
-class _Discard:
-    async def send(self, item: Event) -> None:
-        pass
-
-
 class MiniCpmO:
     def __init__(self, materials: Materials) -> None:
         device = materials.checkpoint.backend.device
@@ -108,10 +103,7 @@ class MiniCpmO:
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         if isinstance(request, TranscriptionRequest):
             return await transcribe(scope, self.thinker, request, out)
-        if isinstance(request, SpeechRequest):
-            raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", "model")
-        if request.language:
-            raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
+        request = answerable(request)
         if not request.voice:
             return await answer(scope, self.thinker, request, out, None)
         talking, *_ = request.later_stages or [SamplingParams()]  # A vocoder, the third, samples nothing.
@@ -146,15 +138,7 @@ class MiniCpmO:
         parts: tuple[Part, ...] = ("Hello",)
         if self._on_gpu and self.info.max_model_len >= 512:  # Each encoder has kernels of its own to compile.
             parts += Audio(np.zeros(UNIT_SAMPLES, np.float32)), Picture(np.zeros((448, 448, 3), np.uint8))
-        [letter], codes = self.thinker.tokenizer.encode("a"), CODES_A_SECOND + 1
-        request = ChatRequest(
-            messages=(Message("user", parts),),
-            sampling=SamplingParams(max_tokens=2, min_tokens=2, logit_bias={letter: 100}),
-            later_stages=(SamplingParams(max_tokens=codes, min_tokens=codes),),
-            voice="default",
-            is_streamed=True,
-        )
-        await self.run(scope, request, _Discard())
+        await rehearse(self, scope, self.thinker.tokenizer, parts, CODES_A_SECOND + 1)
 
 
 load = MiniCpmO
