@@ -1,7 +1,8 @@
 """What to serve, what that turns out to be able to do, and how busy it is."""
 
-from dataclasses import dataclass, fields
-from typing import Literal, get_args, get_origin
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, get_args, get_origin
 
 from antiphon.types.errors import LoadError
 
@@ -10,6 +11,15 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["auto", "torch"]
 LoadFormat = Literal["auto", "dummy"]
 ModelImpl = Literal["auto", "antiphon", "transformers"]
+Pipeline = Literal[
+    "auto",
+    "qwen3_omni_moe",
+    "qwen3_omni_moe_thinker_only",
+    "minicpmo_4_5",
+    "bagel",
+    "bagel_think",
+    "bagel_single_stage",
+]
 Quantization = Literal["auto", "int8", "int4", "fp8", "none"]
 ReasoningParser = Literal["auto", "none", "qwen3", "mimo", "nemotron_v3", "deepseek_r1", "gemma4"]
 ToolCallParser = Literal["auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "mimo", "gemma4"]
@@ -17,7 +27,7 @@ ToolCallParser = Literal["auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """Each field is the flag of the same name. docs/serving.md describes them."""
+    """Each field is the flag of the same name. docs/serving.md and docs/migration.md describe them."""
 
     model: str | None = None
     text_model: str | None = None
@@ -42,11 +52,39 @@ class EngineConfig:
     omni: bool = False
     step_cache: float = 0.0
     trace: str | None = None
+    gpu_memory_utilization: float | None = None
+    max_num_batched_tokens: int | None = None
+    talker_max_num_seqs: int | None = None
+    enable_prefix_caching: bool = True
+    async_chunk: bool = True
+    pipeline: Pipeline = "auto"
+    session_mode: Literal["turn", "duplex"] = "turn"
+    default_sampling_params: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # By stage
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)
+    media_io_kwargs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_generated_image_size: int | None = None
+    tts_batch_max_items: int = 32
+
+    @property
+    def default_max_tokens(self) -> int | None:
+        return self.default_sampling_params.get(0, {}).get("max_tokens")
+
+    def narrow(self, sight: "Sight") -> "Sight":
+        """What `media_io_kwargs` leave of a model's sight."""
+        video = self.media_io_kwargs.get("video", {})
+        fps, frames = video.get("fps", -1), video.get("num_frames", -1)  # vLLM takes -1 for no limit.
+        return replace(
+            sight,
+            video_fps=fps if fps > 0 else sight.video_fps,
+            video_frames=frames if 0 < frames < sight.video_frames else sight.video_frames,
+        )
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            flag, value = field.name.replace("_", "-"), getattr(self, field.name)
-            if get_origin(field.type) is Literal and value not in (choices := get_args(field.type)):
+        for each in fields(self):
+            flag, value = each.name.replace("_", "-"), getattr(self, each.name)
+            if get_origin(each.type) is Literal and value not in (choices := get_args(each.type)):
                 raise LoadError(f"--{flag} must be one of {', '.join(choices)}, not {value}.")
         for name in ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
@@ -91,3 +129,4 @@ class Load:
     prefix_queries: int
     prefix_hits: int
     preemptions: int
+    waiting_by_stage: tuple[int, ...] = ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from antiphon.types.errors import InvalidRequest
 
@@ -47,6 +47,11 @@ class SamplingParams:
     logprobs: int | None = None  # How many alternatives to report beside each chosen token
     detokenize: bool = field(default=True, compare=False)  # For vLLM-Omni's scripts; text is always returned.
 
+    def __new__(cls, *_: Any, **named: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self)["_named"] = frozenset(named)  # So that a penalty of 0 can overrule a server's default
+        return self
+
     def __post_init__(self) -> None:
         self.stop = self.stop if isinstance(self.stop, str) else tuple(self.stop or ())
         self.stop_token_ids, self.logit_bias = tuple(self.stop_token_ids or ()), dict(self.logit_bias or {})
@@ -69,6 +74,15 @@ class SamplingParams:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
-        return replace(
-            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
-        )
+        plain = SamplingParams()
+
+        def is_open(name: str) -> bool:
+            value = getattr(self, name)
+            return value is None or (value == getattr(plain, name) and name not in vars(self)["_named"])
+
+        values = {name: value for name, value in defaults.items() if is_open(name)}
+        if "min_tokens" in values and self.max_tokens is not None:  # A default yields to what was asked.
+            values["min_tokens"] = min(values["min_tokens"], self.max_tokens)
+        if values.get("max_tokens") is not None:
+            values["max_tokens"] = max(values["max_tokens"], self.min_tokens)
+        return replace(self, **values)
