@@ -13,6 +13,7 @@ import torch
 from antiphon.engine.memory import Blocks, divide
 from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
+from antiphon.engine.probes import Probes
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
 from antiphon.nn.decoder import Decoder
 
@@ -23,6 +24,7 @@ Out = TypeVar("Out")
 # for them to ask for their own work in time to be considered.
 _SETTLE_TURNS = 5
 _CALL_LEAD = 0.02  # A call usually finishes what a decoder began, so it wins a near tie.
+_PROBE_CHUNKS = 4  # A larger batch of probes would be no more efficient, and would keep newcomers waiting.
 
 
 @dataclass(eq=False)
@@ -88,13 +90,13 @@ class Engine:
         self.chunk_rows = chunk_rows
         self.blocks, self._device = Blocks(0), torch.device("cpu")
         self.schedulers: list[Scheduler] = []
-        self._queues: list[Scheduler | Batcher[Any, Any]] = []
+        self._queues: list[Scheduler | Probes | Batcher[Any, Any]] = []
         self._work = asyncio.Event()
 
     def add_decoder(self, decoder: Decoder) -> Scheduler:
         scheduler = Scheduler(decoder, self.schedulers, self._max_sequences, self.chunk_rows, self._work.set)
         self.schedulers.append(scheduler)
-        self._queues.append(scheduler)
+        self._queues += [scheduler, Probes(scheduler, _PROBE_CHUNKS * self.chunk_rows)]
         return scheduler
 
     def add_network(
@@ -135,7 +137,7 @@ class Engine:
                     async with asyncio.timeout(STALLED_SECONDS / 4 if busy else None):
                         await self._work.wait()
 
-    def _take_turn(self, queue: Scheduler | Batcher[Any, Any]) -> bool:
+    def _take_turn(self, queue: Scheduler | Probes | Batcher[Any, Any]) -> bool:
         """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
         started = time.monotonic()
         if not queue.step():

@@ -67,6 +67,15 @@ class Kv:
         assert outputs <= len(self) - max(before, self._sequence.memory_rows)
         return await self._compute(outputs, write_from=len(self), is_first=before == 0)
 
+    async def probe(self, span: Span) -> Tensor:
+        """The states of a full span's rows, were it to come next. The sequence stays as it is."""
+        assert span.mask is Mask.FULL
+        before = len(self)
+        self._append(span)
+        output = await self._compute(len(span.tokens), write_from=len(self), is_probe=True)
+        await self.cut(before)
+        return output.hidden
+
     async def tapped(self, indices: Sequence[int]) -> Tensor:
         """These rows' states at the decoder's tap. They are cached, so a prefix hit supplies them too."""
         if self._sequence.computed < len(self):
@@ -129,6 +138,7 @@ class Kv:
     def _append(self, span: Span) -> None:
         """Whatever could fail a batch is refused here, where it harms only its own request."""
         decoder, sequence = self._scheduler.decoder, self._sequence
+        assert not span.second_set or decoder.has_second_set
         if span.embeds:
             self._check_shape(span.embeds, len(span.tokens))
         elif not all(0 <= token < decoder.vocabulary for token in span.tokens):
@@ -159,10 +169,12 @@ class Kv:
         embeds.rows = await embeds.compute()
         self._check_shape(embeds, 1 + max(row.source for row in self._sequence.rows if row.embeds is embeds))
 
-    async def _compute(self, outputs: int, write_from: int, is_first: bool = False) -> Output:
+    async def _compute(
+        self, outputs: int, write_from: int, is_first: bool = False, is_probe: bool = False
+    ) -> Output:
         while True:
             future = asyncio.get_running_loop().create_future()
-            feed = Feed(self._sequence, outputs, self._owner.deadline(), write_from, future)
+            feed = Feed(self._sequence, outputs, self._owner.deadline(), write_from, future, is_probe)
             self._scheduler.submit(feed)
             output = await future
             if is_first:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -38,6 +39,7 @@ class Feed:
     deadline: float
     write_from: int  # Pages from this row on must end up private
     done: asyncio.Future[Output | None]
+    is_probe: bool = False  # Its outputs will be dropped from the cache, and need no logits.
     cached: int = 0
     hidden: list[Tensor] = field(default_factory=list)
 
@@ -45,11 +47,20 @@ class Feed:
     def remaining(self) -> int:
         return len(self.sequence.rows) - self.sequence.computed
 
+    @property
+    def is_ready_probe(self) -> bool:
+        """A probe whose cache was preempted is first rebuilt like any prompt."""
+        return self.is_probe and self.remaining <= self.outputs
+
 
 @dataclass(frozen=True)
 class _Chunk:
     feed: Feed
     run: Run
+
+    @classmethod
+    def of(cls, feed: Feed, rows: int) -> "_Chunk":
+        return cls(feed, Run(feed.sequence.pages, feed.sequence.computed, rows))
 
     @property
     def rows(self) -> list[Row]:
@@ -86,31 +97,45 @@ class Scheduler:
         self._feeds.append(feed)
         self.wake()
 
-    def pending(self) -> list[Feed]:
+    def pending(self, probes: bool = False) -> list[Feed]:
         for feed in self._feeds:
             if feed.sequence not in self.sequences:  # Closed while it waited
                 feed.done.cancel()
         self._feeds = [feed for feed in self._feeds if not feed.done.done()]
         self.waiting = min(self.waiting, len(self._feeds))
-        return self._feeds
+        return [feed for feed in self._feeds if feed.is_ready_probe == probes]
 
     def step(self) -> bool:
         """Run one batch. False if every feed is waiting for memory."""
-        chunks = self._schedule()
-        try:
-            self._answer(chunks, self._run(chunks))
-        except Exception as error:
-            for chunk in chunks:
-                if not chunk.feed.done.done():
-                    chunk.feed.done.set_exception(error)
+        return self._execute(self._schedule())
+
+    def run_whole(self, probes: list[Feed]) -> bool:
+        """Run these in one batch, as far as memory allows."""
+        seniors_first = sorted(probes, key=lambda feed: feed.sequence.seniority)
+        admitted = (feed for feed in seniors_first if feed.is_ready_probe and self._admit(feed))
+        return self._execute([_Chunk.of(feed, feed.remaining) for feed in admitted])
+
+    def _execute(self, chunks: list[_Chunk]) -> bool:
+        if error := self._attempt(chunks):
+            for chunk in chunks:  # Only the request at fault should fail, and each alone needs less memory.
+                if own_error := error if len(chunks) == 1 else self._attempt([chunk]):
+                    chunk.feed.done.set_exception(own_error)
         now = time.monotonic()
         for chunk in chunks:
             chunk.feed.sequence.last_step = now
         return bool(chunks) or any(feed.done.done() for feed in self._feeds)
 
+    def _attempt(self, chunks: list[_Chunk]) -> Exception | None:
+        try:
+            self._answer(chunks, self._run(chunks))
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
+            return error
+        return None
+
     def _schedule(self) -> list[_Chunk]:
         """Seniors go first, for seats and for memory, so the oldest sequence always finishes."""
-        feeds = sorted(self._feeds, key=lambda feed: feed.sequence.seniority)
+        feeds = sorted(self.pending(), key=lambda feed: feed.sequence.seniority)
         seated = feeds[: self._max_sequences]
         prompts = sum(feed.remaining > 1 for feed in seated)
         # Those who are decoding wait for a chunk to end, so it is shorter when there are any.
@@ -132,7 +157,7 @@ class Scheduler:
             elif rows:
                 rows += sequence.rows[sequence.computed + rows - 1].sees_ahead
             budget -= rows * is_prompt
-            chunks.append(_Chunk(feed, Run(sequence.pages, sequence.computed, rows)))
+            chunks.append(_Chunk.of(feed, rows))
         self.waiting = len(feeds) - len(chunks)
         return chunks
 
@@ -150,7 +175,7 @@ class Scheduler:
         sequence.reserve(write_from)
         if is_new:
             feed.cached = sequence.computed
-            self.prefix_queries += len(sequence.rows)
+            self.prefix_queries += len(sequence.rows) - feed.is_probe * feed.outputs
             self.prefix_hits += sequence.computed
         if missing_embeds(sequence):
             sequence.last_step = time.monotonic()
@@ -213,31 +238,51 @@ class Scheduler:
         if not chunks:
             return {}
         places = [
-            (chunk.feed.sequence.memory_rows, index + 1 + row.sees_ahead, *axes(row.position))
+            (
+                chunk.feed.sequence.memory_rows,
+                index + 1 + row.sees_ahead,
+                row.is_second_set,
+                *axes(row.position),
+            )
             for chunk in chunks
             for index, row in enumerate(chunk.rows, chunk.run.start)
         ]
         columns = np.array(places, dtype=np.int64).T.copy()
-        first, stop = columns[:2]
-        positions = columns[2] if (columns[2:] == columns[2]).all() else columns[2:].T
+        first, stop, is_second_set = columns[:3]
+        positions = columns[3] if (columns[3:] == columns[3]).all() else columns[3:].T
         hidden = self.decoder.forward(
-            self._inputs(chunks), positions, [chunk.run for chunk in chunks], first, stop
+            self._inputs(chunks), positions, [chunk.run for chunk in chunks], first, stop, is_second_set
         )
         parts = hidden.split([chunk.run.rows for chunk in chunks])
         return {chunk.feed: part for chunk, part in zip(chunks, parts, strict=True)}
 
     def _answer(self, chunks: list[_Chunk], hidden: dict[Feed, Tensor]) -> None:
+        """All that can fail comes before any change, so that a batch can be tried again in parts."""
+        wanted = {
+            chunk.feed: [*chunk.feed.hidden, hidden[chunk.feed][-count:]]
+            for chunk in chunks
+            if (count := chunk.feed.outputs - chunk.feed.remaining + chunk.run.rows) > 0
+        }
+        outputs = self._outputs(
+            {c.feed: wanted.get(c.feed, []) for c in chunks if c.feed.remaining == c.run.rows}
+        )
         for chunk in chunks:
             feed = chunk.feed
             feed.sequence.computed += chunk.run.rows
             feed.sequence.publish()
-            if feed.outputs > feed.remaining:
-                feed.hidden.append(hidden[feed][feed.remaining - feed.outputs :])
-            if not feed.remaining and not feed.outputs:
-                feed.done.set_result(Output(torch.empty(0), torch.empty(0)))
-        finished = [chunk.feed for chunk in chunks if not chunk.feed.remaining and chunk.feed.outputs]
-        if finished:
-            states = torch.cat([part for feed in finished for part in feed.hidden])
-            logits, sizes = self.decoder.logits(states).float(), [feed.outputs for feed in finished]
-            for feed, *output in zip(finished, states.split(sizes), logits.split(sizes), strict=True):
-                feed.done.set_result(Output(*output))
+            feed.hidden = wanted.get(feed, [])
+            if feed in outputs:
+                feed.done.set_result(outputs[feed])
+
+    def _outputs(self, finished: dict[Feed, list[Tensor]]) -> dict[Feed, Output]:
+        scored = [feed for feed in finished if feed.outputs and not feed.is_probe]
+        outputs = {
+            feed: Output(torch.cat(parts) if parts else torch.empty(0), torch.empty(0))
+            for feed, parts in finished.items()
+            if not feed.outputs or feed.is_probe
+        }
+        if scored:
+            states = torch.cat([part for feed in scored for part in finished[feed]])
+            logits, sizes = self.decoder.logits(states).float(), [feed.outputs for feed in scored]
+            outputs |= zip(scored, map(Output, states.split(sizes), logits.split(sizes)), strict=True)
+        return outputs

@@ -55,6 +55,7 @@ class Span:
     embeds: Embeds | None = None
     positions: Sequence[Position] | None = None  # By default, counting on from the largest so far
     mask: Mask = Mask.CAUSAL
+    second_set: range = range(0)  # The rows that use the decoder's second set of weights
 
     @classmethod
     def of(
@@ -71,6 +72,7 @@ class Row(NamedTuple):
     position: Position
     sees_ahead: int
     key: Hashable | None  # What the prefix cache knows it by
+    is_second_set: bool = False
 
 
 def rows_of(span: Span, next_position: int) -> list[Row]:
@@ -82,6 +84,8 @@ def rows_of(span: Span, next_position: int) -> list[Row]:
     identity = embeds.digest if embeds else b""
     if full and identity is not None:  # Each row depends on the whole span.
         identity = content_hash(identity, repr((list(span.tokens), list(positions))).encode())
+    if span.second_set and identity is not None:
+        identity = content_hash(identity, repr(span.second_set).encode())
     sources = range(count) if embeds else span.tokens
     return [
         Row(
@@ -90,6 +94,7 @@ def rows_of(span: Span, next_position: int) -> list[Row]:
             position,
             (count - 1 - index) * full,
             None if identity is None else (identity, source, position),
+            index in span.second_set,
         )
         for index, (source, position) in enumerate(zip(sources, positions, strict=True))
     ]

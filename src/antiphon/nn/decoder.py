@@ -13,6 +13,7 @@ from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout, Run
 from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import Linear, Norm
 from antiphon.nn.layer import Layer
+from antiphon.nn.paired import PairedStack, WeightSet
 from antiphon.nn.rotary import Rotary
 from antiphon.nn.stack import Stack
 
@@ -26,6 +27,7 @@ class DecoderWeights:
     head: Linear | None
     additions: int = 0  # Input rows may be this many widths wider: the rest is added after the first layers.
     tap: int | None = None  # The states after this many layers are cached beside the keys and values.
+    second_set: WeightSet | None = None
 
 
 class Decoder:
@@ -39,6 +41,7 @@ class Decoder:
         positions, heads = weights.positions, weights.layers[0].heads
         self.max_positions = len(positions.table if isinstance(positions, Rotary) else positions)
         self.input_widths = [self.width, self.width * (1 + weights.additions)]
+        self.has_second_set = weights.second_set is not None
         self._shape = len(weights.layers), heads.keys, heads.size
         self._tap_bytes = 0 if weights.tap is None else PAGE * self.width * backend.dtype.itemsize
         self.page_bytes = self._tap_bytes + backend.page_bytes(*self._shape)
@@ -54,6 +57,9 @@ class Decoder:
             states = memory[:, : self._tap_bytes].view(backend.dtype).unflatten(1, (PAGE, self.width))
             self.store, pauses = replace(self.store, states=states), [*pauses, weights.tap]
         self._stack = Stack(weights.layers, weights.norm, self.store, backend, pauses)
+        if weights.second_set:
+            first_set = WeightSet(weights.layers, weights.norm)
+            self._paired = PairedStack(first_set, weights.second_set, self.store, backend)
         self._remember = backend.compile(partial(_remember, weights, self.store))
 
     def embed(self, tokens: Sequence[int] | Tensor) -> Tensor:
@@ -61,9 +67,18 @@ class Decoder:
         return self._weights.embeddings.index_select(0, index).to(self._backend.dtype)
 
     def forward(
-        self, x: Tensor, positions: Indices, runs: Sequence[Run], first: Indices, stop: Indices
+        self,
+        x: Tensor,
+        positions: Indices,
+        runs: Sequence[Run],
+        first: Indices,
+        stop: Indices,
+        is_second_set: Indices | None = None,
     ) -> Tensor:
         """Cache these rows' keys and values, and return their hidden states after the final norm."""
+        if is_second_set is not None and is_second_set.any():
+            rotation = self._rotary.look_up(upload(positions, self.device))
+            return self._paired(x, runs, first, stop, rotation, is_second_set)
         layout = Layout(runs, first, stop)
         places = upload(np.column_stack([layout.slots, positions]), self.device)
         is_decode = x.shape == (len(runs), self.width) and positions.ndim == 1
@@ -105,9 +120,12 @@ class Decoder:
 
     def turn(self, pages: Sequence[int], indices: range, distance: int) -> None:
         """Rotate cached keys as if their positions had been `distance` later."""
-        rotary = self._weights.positions
-        assert isinstance(rotary, Rotary), "Only rotary positions can be shifted."
-        self._backend.turn(self.store, _slots(pages, indices), rotary.rotation(torch.tensor(distance)))
+        self._backend.turn(self.store, _slots(pages, indices), self._rotary.rotation(torch.tensor(distance)))
+
+    @property
+    def _rotary(self) -> Rotary:
+        assert isinstance(self._weights.positions, Rotary), "This needs rotary positions."
+        return self._weights.positions
 
     def _places(self, slots: Indices) -> tuple[Tensor, Tensor]:
         return upload(slots // PAGE, self.device), upload(slots % PAGE, self.device)

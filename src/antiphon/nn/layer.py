@@ -73,14 +73,20 @@ class Layer:
         if (attention.qkv.outputs, attention.output.inputs) != expected or heads.queries % heads.keys:
             raise LoadError("The checkpoint's attention weights do not match the heads in its config.json.")
 
-    def forward(self, ops: Ops[Rows], x: Rows, store: KvStore, index: int) -> Rows:
-        heads, attention, cross, mlp = self.heads, self.attention, self.cross, self.mlp
+    def cache(self, ops: Ops[Rows], x: Rows, store: KvStore, index: int) -> Rows:
+        """Store the rows' keys and values. What is returned begins with their queries."""
+        heads, attention = self.heads, self.attention
         key_column = heads.queries * heads.size
         qkv = ops.linear(ops.norm(x, attention.norm), attention.qkv)
         if attention.rotary:
             qkv = ops.rotate(qkv, 0, heads.queries, heads.size, attention.query_norm)
             qkv = ops.rotate(qkv, key_column, heads.keys, heads.size, attention.key_norm)
         ops.store(qkv, key_column, store, index)
+        return qkv
+
+    def forward(self, ops: Ops[Rows], x: Rows, store: KvStore, index: int) -> Rows:
+        heads, attention, cross, mlp = self.heads, self.attention, self.cross, self.mlp
+        qkv = self.cache(ops, x, store, index)
         x = ops.linear(ops.attend(qkv, heads.queries, store, index, attention.window), attention.output, x)
         if cross:
             queries = ops.linear(ops.norm(x, cross.norm), cross.query)

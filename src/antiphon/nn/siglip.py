@@ -24,8 +24,9 @@ def _load_layer(layer: Checkpoint, config: Any) -> Layer:
 
 
 class Siglip:
-    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        backend = checkpoint.backend
+    def __init__(self, checkpoint: Checkpoint, config: Any, channels_last: bool = False) -> None:
+        """`channels_last` is the order of a patch's values in the weights. A convolution has them first."""
+        backend, self._channel_axis = checkpoint.backend, -1 if channels_last else 2
         self._patch = config.patch_size
         self._embed = checkpoint.projection("embeddings.patch_embedding")
         self._positions = checkpoint.tensor("embeddings.position_embedding.weight")
@@ -41,4 +42,5 @@ class Siglip:
         A picture that is not of the native size needs its patches' `places` in the table of positions.
         """
         patches = pixels.unfold(0, self._patch, self._patch).unfold(1, self._patch, self._patch)
-        return self._encoder(self._embed(patches.flatten(2).flatten(0, 1)) + self._positions[places])[-1]
+        rows = patches.movedim(2, self._channel_axis).flatten(2).flatten(0, 1)
+        return self._encoder(self._embed(rows) + self._positions[places])[-1]
