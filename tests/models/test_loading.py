@@ -53,7 +53,8 @@ def test_refusals_need_no_weights(tiny_llama, tmp_path, changes, flags, complain
     [
         ("model.safetensors", "damaged or incomplete"),
         ("config.json", "not valid JSON"),
-        ("tokenizer.json", "tokenizer"),
+        ("tokenizer.json", "tokenizer.json is not valid JSON"),
+        ("tokenizer_config.json", "tokenizer_config.json is not valid JSON"),
     ],
 )
 def test_a_half_copied_file_is_named(tiny_llama, tmp_path, name, complaint):

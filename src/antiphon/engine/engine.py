@@ -92,6 +92,7 @@ class Engine:
         self.schedulers: list[Scheduler] = []
         self._queues: list[Scheduler | Probes | Batcher[Any, Any]] = []
         self._work = asyncio.Event()
+        self.is_stepping = False  # Read from another thread, to tell slow work from a hang
 
     def add_decoder(self, decoder: Decoder) -> Scheduler:
         scheduler = Scheduler(decoder, self.schedulers, self._max_sequences, self.chunk_rows, self._work.set)
@@ -131,7 +132,10 @@ class Engine:
                 await asyncio.sleep(0)
             busy = [queue for queue in self._queues if queue.pending()]
             busy.sort(key=lambda queue: min(work.deadline for work in queue.pending()))
-            if not any(map(self._take_turn, busy)):
+            self.is_stepping = True
+            has_worked = any(map(self._take_turn, busy))
+            self.is_stepping = False
+            if not has_worked:
                 self._work.clear()
                 with contextlib.suppress(TimeoutError):  # Memory also comes free when its holder stalls.
                     async with asyncio.timeout(STALLED_SECONDS / 4 if busy else None):

@@ -1,18 +1,22 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its configuration first."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from transformers import CONFIG_MAPPING, AutoConfig
+from safetensors import SafetensorError, safe_open
 
+from antiphon.models.configs import full_config, plain_config
 from antiphon.types.errors import LoadError
 
 _WANTED = ["*.json", "*.txt", "*.jinja", "*.model"]
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -38,23 +42,48 @@ def read_json(path: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes(), object_hook=_unwrap_float) if path.exists() else {}
 
 
+def _is_whole(path: Path) -> bool:
+    """Quick, and enough to notice a file that was cut short."""
+    if path.suffix == ".safetensors":
+        with suppress(SafetensorError), safe_open(path, "numpy"):
+            return True
+        return False
+    return path.suffix != ".json" or path.read_bytes().rstrip().endswith((b"}", b"]"))
+
+
+def _mend(repository: str, file: str, path: Path) -> Path:
+    if _is_whole(path):
+        return path
+    logging.getLogger(__name__).warning("%s is damaged, and is being downloaded again", path)
+    with explaining(f"{path} is damaged, and could not be downloaded again"):
+        return Path(hf_hub_download(repository, file, force_download=True))
+
+
+def download_file(repository: str, file: str) -> Path:
+    return _mend(repository, file, Path(hf_hub_download(repository, file)))
+
+
 class Source:
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = Path(name).expanduser()
         self._is_local = self._folder.is_dir()
-        settings = self._configuration()
-        self.kind: str = settings.pop("model_type", "unknown")
+        self._given = settings = self._configuration()
+        self.kind: str = str(settings.get("family") or settings.get("model_type", "unknown"))
         if settings.get("quantization_config"):
             raise LoadError(
                 f"{name} is already quantised, which is not supported: use the original checkpoint."
             )
-        with explaining(f"The config.json of {name} is not valid"):
-            # None if only the checkpoint's own code, which is never run, knows this kind
-            self.config: Any = (
-                AutoConfig.for_model(self.kind, **settings) if self.kind in CONFIG_MAPPING else None
-            )
-        self.kind = settings.get("family", self.kind)
+
+    @cached_property
+    def config(self) -> Any:
+        with explaining(f"The config.json of {self.name} is not valid"):
+            return full_config(self._given)
+
+    @cached_property
+    def plain_config(self) -> Any:
+        with explaining(f"The config.json of {self.name} is not valid"):
+            return plain_config(self._given)
 
     def _settings(self, file: str) -> dict[str, Any]:
         path = self._folder / file
@@ -62,7 +91,7 @@ class Source:
             with explaining(
                 f"{self.name} is neither a folder nor a model that Hugging Face lets us download"
             ):
-                path = Path(hf_hub_download(self.name, file))
+                path = download_file(self.name, file)
         if not path.exists():
             raise LoadError(f"The folder {self.name} holds no {file}.")
         return read_json(path)
@@ -89,7 +118,10 @@ class Source:
         with explaining(f"{self.name} could not be downloaded"):
             if assets:
                 snapshot_download(self.name, allow_patterns=list(assets))
-            return Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+            folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        for path in {path for pattern in [*wanted, *assets] for path in folder.glob(pattern)}:
+            _mend(self.name, path.relative_to(folder).as_posix(), path)
+        return folder
 
 
 def weight_files(folder: Path, named: Sequence[str] = ()) -> list[Path]:
@@ -97,5 +129,9 @@ def weight_files(folder: Path, named: Sequence[str] = ()) -> list[Path]:
     paths = [folder / name for name in named or sorted(set(shards)) or ["model.safetensors"]]
     for path in paths:
         if not path.exists():
-            raise LoadError(f"{folder} has no {path.name}; only safetensors weights are supported.")
+            cause = "its download is incomplete" if shards else "only safetensors weights are supported"
+            raise LoadError(f"{folder} has no {path.name}; {cause}.")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise LoadError(f"{path} is only a pointer to the weights: run `git lfs pull` in its folder.")
     return paths

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Collection
+from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,16 +15,10 @@ from antiphon.engine.engine import Engine
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.models import hardware, sizing
-from antiphon.models.borrowed import model as borrowed
 from antiphon.models.cascade.pipeline import Cascade
 from antiphon.models.dummy import RandomTensors
-from antiphon.models.hub import Source, explaining, weight_files
-from antiphon.models.llm import model as llm
-from antiphon.models.minicpm_o import model as minicpm_o
-from antiphon.models.qwen3_omni import model as qwen3_omni
+from antiphon.models.hub import Source, explaining, read_json, weight_files
 from antiphon.models.roles import Materials
-from antiphon.models.smolvlm import model as smolvlm
-from antiphon.models.whisper import model as whisper
 from antiphon.nn import llama
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.runtime.host import Model
@@ -33,8 +29,16 @@ from antiphon.types.errors import LoadError
 logger = logging.getLogger(__name__)
 
 # Each part of a cascade is named after its flag. A whole model has senses and a voice of its own.
-PARTS: dict[str, ModuleType] = {"asr_model": whisper, "text_model": llm, "vision_model": smolvlm}
-FAMILIES = [*PARTS.items(), ("whole", qwen3_omni), ("whole", minicpm_o)]
+PARTS = ("asr_model", "text_model", "vision_model")
+_FAMILIES = {  # A checkpoint's kind, its role, and its family's package
+    "whisper": ("asr_model", "whisper"),
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), ("text_model", "llm")),
+    **dict.fromkeys(("idefics3", "smolvlm"), ("vision_model", "smolvlm")),
+    "qwen3_omni_moe": ("whole", "qwen3_omni"),
+    "minicpmo": ("whole", "minicpm_o"),
+    "bagel": ("whole", "bagel"),
+}
+_USE_CONFIG_CLASSES = ("borrowed", "minicpm_o")  # The others only read attributes.
 DEFAULT_NAME = "antiphon"
 DEFAULT_PARTS = {
     "asr_model": "openai/whisper-base",
@@ -51,41 +55,59 @@ def _choose_part(config: EngineConfig, role: str) -> str | None:
     return None if name == "none" else name
 
 
-def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tuple[str, ModuleType]:
-    """Which of these roles the checkpoint fills, and the code that runs it."""
-    kinds = {kind: (role, family) for role, family in FAMILIES if role in roles for kind in family.KINDS}
+def _import(family: str) -> ModuleType:
+    """Only on demand, since some families take seconds."""
+    return import_module(f"antiphon.models.{family}.model")
+
+
+def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tuple[str, str]:
+    """Which of these roles the checkpoint fills, and the family that runs it."""
+    kinds = {kind: (role, family) for kind, (role, family) in _FAMILIES.items() if role in roles}
     role, _ = kinds.get(source.kind, (None, None))
     if role not in (None, "text_model"):
         return kinds[source.kind]
-    lack = llama.unsupported_feature(source.config) if role else f"the {source.kind} architecture"
+    lack = llama.unsupported_feature(source.plain_config) if role else f"the {source.kind} architecture"
     if role and flags.model_impl != "transformers" and (not lack or flags.model_impl == "antiphon"):
-        return role, llm
-    if "text_model" in roles and flags.model_impl != "antiphon" and borrowed.can_run(source.config):
+        return kinds[source.kind]
+    others = "text_model" in roles and flags.model_impl != "antiphon"
+    if others and _import("borrowed").can_run(source.config):
         reason = f"our decoder lacks {lack}" if lack else "--model-impl asks for it"
         logger.info("%s runs on transformers, unquantised and unbatched: %s", source.name, reason)
-        return "text_model", borrowed
-    others = "text_model" in roles and flags.model_impl != "antiphon"
+        return "text_model", "borrowed"
     raise LoadError(
         f"{source.name} is a {source.kind} model, which is not supported here (only {', '.join(kinds)}"
         f"{', and the causal language models of transformers' if others else ''})."
     )
 
 
-def _find_parts(config: EngineConfig) -> dict[str, tuple[Source, ModuleType]]:
+def _find_parts(config: EngineConfig) -> dict[str, tuple[Source, ModuleType, Any]]:
     asked = [(name, [role]) for role in PARTS if (name := _choose_part(config, role))]
-    parts: dict[str, tuple[Source, ModuleType]] = {}
+    parts: dict[str, tuple[Source, ModuleType, Any]] = {}
     for name, roles in asked + ([(config.model, [*PARTS, "whole"])] if config.model else []):
         source = Source(name)
         role, family = _family(source, roles, config)
         if role in parts:
             raise LoadError(f"{name} already fills the place of --{role.replace('_', '-')}.")
-        parts[role] = source, family
+        code = _import(family)  # First, since it may register its configuration's class.
+        parts[role] = source, code, source.config if family in _USE_CONFIG_CLASSES else source.plain_config
     return parts
+
+
+def _load_tokenizer(source: Source, folder: Path) -> Tokenizer:
+    with explaining(f"The tokenizer in {folder} could not be loaded"):
+        try:
+            return Tokenizer(folder, lambda: source.config)
+        except Exception:
+            for pattern in ("*token*.json", "vocab.json", "chat_template.json"):
+                for path in folder.glob(pattern):
+                    read_json(path)  # Names the damaged file, which transformers does not.
+            raise
 
 
 def _load_part(
     source: Source,
     family: ModuleType,
+    settings: Any,
     size: sizing.Size,
     backend: Backend,
     engine: Engine,
@@ -95,8 +117,7 @@ def _load_part(
     named, shapes = getattr(family, "WEIGHTS", ()), getattr(family, "shapes", None)
     folder = source.download(not is_dummy, getattr(family, "ASSETS", ()), named)
     paths = [] if is_dummy else weight_files(folder, named)
-    with explaining(f"The tokenizer in {folder} could not be loaded"):
-        tokenizer = Tokenizer(folder, source.config)
+    tokenizer = _load_tokenizer(source, folder)
     total = sum(path.stat().st_size for path in paths)
     logger.info("Loading %s (context %d tokens, cache %d)", source.name, size.context, size.cache_tokens)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
@@ -107,7 +128,7 @@ def _load_part(
             Materials(
                 source.name,
                 folder,
-                source.config,
+                settings,
                 tokenizer,
                 checkpoint,
                 engine,
@@ -121,7 +142,7 @@ def _load_part(
 def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     transformers.logging.set_verbosity_error()
     name, sources, threads = config.model or DEFAULT_NAME, _find_parts(config), hardware.compute_threads()
-    footprints = [family.footprint(source.config) for source, family in sources.values()]
+    footprints = [family.footprint(settings) for _, family, settings in sources.values()]
     voice, catalogue = _choose_part(config, "tts_voice"), None
     if "whole" in sources and (voice or len(sources) > 1):
         raise LoadError(f"{name} has its own senses and voice, and takes no other parts.")
@@ -140,8 +161,8 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
         config.max_num_seqs, _CHUNK_ROWS[backend.device.type], sizing.CPU_CACHE_BYTES if is_frugal else None
     )
     parts = {
-        role: _load_part(source, family, size, backend, engine, config)
-        for (role, (source, family)), size in zip(sources.items(), sizes, strict=True)
+        role: _load_part(*found, size, backend, engine, config)
+        for (role, found), size in zip(sources.items(), sizes, strict=True)
     }
     engine.allocate()
     if not config.model and not config.vision_model:

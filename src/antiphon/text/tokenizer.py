@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import json
 import re
 import secrets
 from collections.abc import Callable, Mapping
@@ -11,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from antiphon.text.tokenizer_files import read_tokenizer
 from antiphon.types.errors import InvalidRequest
 
 # Byte-level BPE shows printable bytes as themselves, and the others as the characters from 256 up.
@@ -24,14 +23,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: Any = None) -> None:
-        self._wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        if not self._wrapper.chat_template and (path := folder / "chat_template.json").exists():
-            self._wrapper.chat_template = json.loads(path.read_bytes())["chat_template"]  # A processor's
-        self._core = self._wrapper.backend_tokenizer
-        self._core.no_truncation()
-        self._core.no_padding()
-        self.eos_id: int | None = self._wrapper.eos_token_id
+    def __init__(self, folder: Path, config: Callable[[], Any] = lambda: None) -> None:
+        self._core, self.eos_id, self._wrapper, self._named_tokens = read_tokenizer(folder, config)
         self._added = self._core.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         specials = sorted(
@@ -133,7 +126,7 @@ class Tokenizer:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                **arguments,
+                **self._named_tokens | arguments,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             cause = re.sub(f"(?i){mark}|{self._trust}", "", str(error))[:300]  # Both must stay secret.

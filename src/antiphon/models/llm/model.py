@@ -4,8 +4,6 @@ from antiphon.models.language import LanguageModel, decoder_footprint
 from antiphon.models.roles import Materials
 from antiphon.nn.llama import load_decoder
 
-KINDS = ("llama", "qwen2", "qwen3", "qwen3_moe")
-
 footprint = decoder_footprint
 
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from huggingface_hub import hf_hub_download
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from antiphon.engine.engine import Batcher, Engine
-from antiphon.models.hub import explaining, read_json
+from antiphon.models.hub import download_file, explaining, read_json
 from antiphon.models.roles import Speaker
 from antiphon.runtime.scope import Scope
 from antiphon.types.errors import InvalidRequest, LoadError
@@ -42,7 +41,7 @@ class Catalogue:
                 raise LoadError(f"A local voice needs both {self._local} and {self._local}.json.")
         else:
             with explaining("The list of Piper voices could not be downloaded"):
-                listing = read_json(Path(hf_hub_download(_REPOSITORY, "voices.json")))
+                listing = read_json(download_file(_REPOSITORY, "voices.json"))
             self._remote = {
                 name: file
                 for name, voice in listing.items()
@@ -56,8 +55,8 @@ class Catalogue:
     def files(self, name: str) -> tuple[Path, Path]:
         if self._local:
             return self._local, Path(f"{self._local}.json")
-        settings = Path(hf_hub_download(_REPOSITORY, f"{self._remote[name]}.json"))
-        return Path(hf_hub_download(_REPOSITORY, self._remote[name])), settings
+        settings = download_file(_REPOSITORY, f"{self._remote[name]}.json")
+        return download_file(_REPOSITORY, self._remote[name]), settings
 
 
 def _in_breaths(phonemes: list[str]) -> Iterator[list[str]]:

@@ -23,7 +23,6 @@ from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import Media, Part, Picture, Pixels, Video
 
-KINDS = ("idefics3", "smolvlm")
 _FENCE = "<fake_token_around_image>"
 _VIDEO_FPS, _VIDEO_FRAMES = 1.0, 8  # Each frame costs as much as a picture.
 

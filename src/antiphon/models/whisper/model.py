@@ -24,7 +24,6 @@ from antiphon.types.parts import INPUT_RATE, Samples
 from antiphon.types.requests import TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 
-KINDS = ("whisper",)
 _WINDOWS_CACHED = 4
 _LONGEST_UNTIMED = 10 * INPUT_RATE
 

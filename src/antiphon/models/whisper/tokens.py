@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from antiphon.engine.sampler import Logits
 from antiphon.models.hub import read_json
-from antiphon.types.errors import InvalidRequest, LoadError
+from antiphon.text.languages import LANGUAGES, language_code
+from antiphon.types.errors import LoadError
 
 SECONDS_A_TIMESTAMP = 0.02
 
@@ -33,14 +33,7 @@ class Controls:
         self._latest_first_timestamp = self.first_timestamp + settings.get("max_initial_timestamp_index", 50)
 
     def language_code(self, language: str) -> str:
-        """From a code such as `en` or `en-GB`, or a name such as `English`."""
-        spelled = language.strip().lower()
-        code = TO_LANGUAGE_CODE.get(spelled) or spelled.replace("_", "-").partition("-")[0]
-        if code not in (self._languages or ["en"]):
-            raise InvalidRequest(
-                f"`language` {language[:40]!r} is not one that this model knows.", "language"
-            )
-        return code
+        return language_code(language, self._languages or ["en"])
 
     def detect_language(self, logits: Logits) -> str:
         return max(self._languages, key=lambda code: logits[self._languages[code]], default="en")

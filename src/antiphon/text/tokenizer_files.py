@@ -1,0 +1,43 @@
+"""Reads a checkpoint's tokenizer as transformers does, and remembers it, since that takes seconds."""
+
+import json
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+
+from antiphon.cache import remembered
+from antiphon.types.errors import LoadError
+
+_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "additional_chat_templates/*.jinja")
+_FEWEST_TOKENS = 16  # With no vocabulary file, transformers makes up a tokenizer of special tokens alone.
+
+
+def _convert(folder: Path, config: Any) -> bytes:
+    from transformers import AutoTokenizer
+
+    wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    if wrapper.vocab_size < _FEWEST_TOKENS and not (folder / "tokenizer.json").exists():
+        raise LoadError(f"{folder} has no tokenizer.json.")
+    template = wrapper.chat_template
+    if not template and (path := folder / "chat_template.json").exists():
+        template = json.loads(path.read_bytes())["chat_template"]  # A processor's
+    core = wrapper.backend_tokenizer
+    core.no_truncation()
+    core.no_padding()
+    facts = [wrapper.eos_token_id, template, wrapper.special_tokens_map]
+    return f"{json.dumps(facts)}\n{core.to_str()}".encode()
+
+
+def read_tokenizer(folder: Path, config: Callable[[], Any]) -> tuple[Any, int | None, Any, dict[str, str]]:
+    """The `tokenizers` object, the end token, what applies its templates, and the tokens that they name."""
+    files = sorted(path for pattern in _FILES for path in folder.glob(pattern) if path.is_file())
+    inputs: list[str | Path] = [version("transformers"), tokenizers.__version__, Path(__file__), *files]
+    stored = remembered("tokenizers", inputs, lambda: _convert(folder, config()))
+    facts, _, core = stored.partition(b"\n")
+    eos_id, template, named_tokens = json.loads(facts)
+    templates = PreTrainedTokenizerBase(chat_template=template)
+    return tokenizers.Tokenizer.from_buffer(core), eos_id, templates, named_tokens
