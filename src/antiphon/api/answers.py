@@ -1,4 +1,4 @@
-"""What chat and plain completions share in their replies."""
+"""What the routes share in their replies."""
 
 import time
 import uuid
@@ -57,6 +57,23 @@ class Choice:
                 self._calls[call.index][2].append(call.arguments)
         elif isinstance(event, Finished):
             self.reason = event.reason
+
+
+class Plan:
+    """All that a model writes before a picture: its reasoning, and then any other words."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self._gap = ""
+
+    def add(self, event: TextDelta) -> str:
+        """Returns what the text grew by."""
+        more = event.reasoning
+        self._gap = "\n\n" if more else self._gap
+        if event.text:
+            more, self._gap = more + self._gap + event.text, ""
+        self.text += more
+        return more
 
 
 class Envelope:

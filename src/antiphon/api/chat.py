@@ -1,167 +1,82 @@
 """POST /v1/chat/completions: events become a reply, whole or streamed."""
 
 import asyncio
-import time
-import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
-from antiphon.api.answers import Choice, Envelope, logprob_number, token_name
+from antiphon.api.answers import Envelope
+from antiphon.api.chat_choices import Answer, DrawnAnswer, Part
 from antiphon.api.chat_request import ChatBody
-from antiphon.api.exchange import Current
+from antiphon.api.exchange import Current, Exchange
 from antiphon.api.fields import Json, read_json_body
-from antiphon.api.speech_output import Broadcast, Recording, to_base64
-from antiphon.api.transcripts import LIFETIME_SECONDS, Transcripts
-from antiphon.types.events import AudioDelta, CallDelta, Event, Finished, Logprob, TextDelta
+from antiphon.types.events import AudioDelta, Drawn, Event, Finished, Progress, Started, TextDelta
+from antiphon.types.requests import ChatRequest
 
 router = APIRouter()
-_Part = tuple[Json, Json]
 
 
-class _Answer:
-    """One choice. `message` gives it whole; `opening` and `parts` give it as a stream."""
+class Reply:
+    """The reply to a request that the model has accepted."""
 
-    def __init__(self, index: int, body: ChatBody, speaks: bool, transcripts: Transcripts) -> None:
-        self._index = index
-        self._body = body
-        self._speaks = speaks
-        self._transcripts = transcripts
-        self._choice = Choice()
-        self._audio_id = f"audio_{uuid.uuid4().hex}"
-        self._recording = Recording(body.audio.format)
-        self._broadcast = (
-            Broadcast(body.audio.format) if speaks and body.stream and body.in_openai_shape else None
-        )
-
-    def add(self, event: Event) -> None:
-        self._choice.add(event)
-        if isinstance(event, AudioDelta) and not self._broadcast:
-            self._recording.add(event)
-        elif isinstance(event, Finished) and self._speaks:
-            self._transcripts.add(self._audio_id, self._choice.text)
-
-    def _entry(self, logprob: Logprob) -> Json:
-        name = token_name(logprob, self._body.return_tokens_as_token_ids)
-        return {"token": name, "logprob": logprob_number(logprob), "bytes": list(logprob.piece)}
-
-    def _fields(self, logprobs: Sequence[Logprob], token_ids: list[int], reason: str | None = None) -> Json:
-        entries = [
-            self._entry(each) | {"top_logprobs": list(map(self._entry, each.alternatives))}
-            for each in logprobs
+    def __init__(
+        self,
+        exchange: Exchange,
+        body: ChatBody,
+        request: ChatRequest,
+        started: Started,
+        events: AsyncIterator[Event],
+    ) -> None:
+        service, indices = exchange.service, range(request.sampling.n)
+        self._body, self._events = body, events
+        self._envelope = Envelope("chatcmpl", service.names[0], body, [started.prompt_token_ids])
+        self._drawn = [DrawnAnswer(index, body, service) for index in indices if request.drawing]
+        self._answers: Sequence[Answer] = self._drawn or [
+            Answer(index, body, bool(request.voice), service.transcripts) for index in indices
         ]
-        has_logprobs = entries or (self._body.logprobs and not self._body.stream)
-        fields = {
-            "index": self._index,
-            "logprobs": {"content": entries} if has_logprobs else None,
-            "finish_reason": reason,
-        }
-        return fields | ({"token_ids": token_ids} if self._body.return_token_ids and token_ids else {})
 
-    def _reasoning(self, text: str | None) -> Json:
-        """vLLM's clients read the first name, and many others the second."""
-        return {"reasoning": text, "reasoning_content": text} if text and self._body.include_reasoning else {}
+    @classmethod
+    async def start(cls, exchange: Exchange, body: ChatBody) -> "Reply":
+        exchange.service.check_model(body.model)
+        request = await body.typed(exchange.service)
+        with body.naming_size():
+            return cls(exchange, body, request, *await exchange.start(request))
 
-    def _call(self, call: CallDelta) -> Json:
-        more = {"function": {"arguments": call.arguments}}
-        return {"index": call.index} | (self._choice.call(call.index, call.arguments) if call.name else more)
+    async def _addressed(self) -> AsyncIterator[tuple[Answer, Event]]:
+        async for event in self._events:
+            assert isinstance(event, TextDelta | AudioDelta | Progress | Drawn | Finished)
+            self._envelope.count(event)
+            yield self._answers[event.choice], event
 
-    def message(self) -> Json:
-        choice, calls = self._choice, self._choice.tool_calls
-        has_content = self._body.wants_text and (choice.text or not (calls or choice.reasoning))
-        message: Json = {
-            "role": "assistant",
-            "content": choice.text if has_content else None,
-            "refusal": None,
-        }
-        message |= self._reasoning(choice.reasoning) | ({"tool_calls": calls} if calls else {})
-        fields = self._fields(choice.logprobs, choice.token_ids, choice.reason) | {"message": message}
-        if self._speaks:
-            file, fields["audio_metadata"] = self._recording.take()
-            message["audio"] = {
-                "id": self._audio_id,
-                "data": to_base64(file),
-                "transcript": choice.text,
-            } | _expiry()
-        return fields
+    async def _parts(self) -> AsyncIterator[Part]:
+        for answer in self._answers:
+            yield answer.opening()
+        async for answer, event in self._addressed():
+            made = answer.parts(event)
+            # Compressing a clause or a picture takes long enough to make other streams stutter.
+            for part in (
+                await asyncio.to_thread(list, made) if isinstance(event, AudioDelta | Drawn) else made
+            ):
+                yield part
 
-    def _part(self, delta: Json, modality: str = "text", reason: str | None = None) -> _Part:
-        return self._fields((), [], reason) | {"delta": delta}, {"modality": modality}
+    def chunks(self) -> AsyncIterator[Json]:
+        return self._envelope.chunks("chat.completion.chunk", self._parts(), {"modality": "text"})
 
-    def opening(self) -> _Part:
-        # The stock client joins repeated strings, so the role and the id are sent only here.
-        if self._broadcast:
-            return self._part({"role": "assistant", "audio": {"id": self._audio_id, "transcript": ""}})
-        return self._part({"role": "assistant", "content": ""})
+    def _choices(self) -> list[Json]:
+        written = self._answers if self._body.wants_text or not self._drawn else []
+        return [answer.message() for answer in written] + [answer.picture() for answer in self._drawn]
 
-    def parts(self, event: Event) -> Iterator[_Part]:
-        self.add(event)
-        if isinstance(event, TextDelta):
-            delta: Json = (
-                {"audio": {"transcript": event.text}} if self._broadcast else {"content": event.text}
-            )
-            if not (event.text and (self._broadcast or self._body.wants_text)):
-                delta = {}
-            delta |= self._reasoning(event.reasoning)
-            if event.calls:
-                delta["tool_calls"] = list(map(self._call, event.calls))
-            if delta or event.logprobs or self._body.return_token_ids:
-                yield self._fields(event.logprobs, [event.token_id]) | {"delta": delta}, {"modality": "text"}
-        elif isinstance(event, AudioDelta):
-            yield from self._audio_parts(event)
-        elif isinstance(event, Finished):
-            if self._speaks:
-                yield from self._audio_parts(None)
-            yield self._part({}, "audio" if self._speaks else "text", event.reason)
-
-    def _audio_parts(self, delta: AudioDelta | None) -> Iterator[_Part]:
-        """None stands for the end."""
-        if self._broadcast:
-            for piece in self._broadcast.add(delta) if delta else self._broadcast.close() or [b""]:
-                yield self._part({"audio": {"data": to_base64(piece)}}, "audio")
-            if not delta:
-                yield self._part({"audio": _expiry()}, "audio")
-            return
-        file, facts = self._recording.take(is_last=not delta)
-        if facts["frame_count"]:
-            choice, extras = self._part({"content": to_base64(file)}, "audio")
-            yield choice | {"audio_metadata": facts}, extras
-
-
-def _expiry() -> Json:
-    return {"expires_at": int(time.time()) + LIFETIME_SECONDS}
+    async def whole(self) -> Json:
+        async for answer, event in self._addressed():
+            answer.add(event)
+        whole = self._envelope.whole("chat.completion", await asyncio.to_thread(self._choices))
+        plan = self._drawn[0].plan.text if self._drawn else ""
+        return whole | ({"metrics": {"think_text": plan}} if plan else {})
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(exchange: Current) -> Response:
-    service, body = exchange.service, ChatBody.read(read_json_body(await exchange.http.body()))
-    service.check_model(body.model)
-    request = await body.typed(service)
-    started, events = await exchange.start(request)
-    envelope = Envelope("chatcmpl", service.names[0], body, [started.prompt_token_ids])
-    answers = [
-        _Answer(index, body, bool(request.voice), service.transcripts) for index in range(request.sampling.n)
-    ]
-
-    async def addressed() -> AsyncIterator[tuple[_Answer, Event]]:
-        async for event in events:
-            assert isinstance(event, TextDelta | AudioDelta | Finished)
-            envelope.count(event)
-            yield answers[event.choice], event
-
-    async def parts() -> AsyncIterator[_Part]:
-        for answer in answers:
-            yield answer.opening()
-        async for answer, event in addressed():
-            made = answer.parts(event)
-            # Compressing a clause takes long enough to make other streams stutter.
-            for part in await asyncio.to_thread(list, made) if isinstance(event, AudioDelta) else made:
-                yield part
-
-    if body.stream:
-        return exchange.event_stream(envelope.chunks("chat.completion.chunk", parts(), {"modality": "text"}))
-    async for answer, event in addressed():
-        answer.add(event)
-    choices = await asyncio.to_thread(lambda: [answer.message() for answer in answers])
-    return JSONResponse(envelope.whole("chat.completion", choices))
+    body = ChatBody.read(read_json_body(await exchange.http.body()))
+    reply = await Reply.start(exchange, body)
+    return exchange.event_stream(reply.chunks()) if body.stream else JSONResponse(await reply.whole())

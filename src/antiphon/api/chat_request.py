@@ -1,15 +1,19 @@
 """The body of POST /v1/chat/completions."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
 
 from antiphon.api.attachments import Attachments
+from antiphon.api.drawing_fields import UNSUPPORTED_DRAWING, DrawingFields, SamplingSwitch, check_draws
 from antiphon.api.fields import Fields, GenerationFields, Items, Language
 from antiphon.api.formats import FormatFields
 from antiphon.api.functions import read_tools
 from antiphon.api.messages import ProcessorOptions, read_messages
 from antiphon.api.service import Service
+from antiphon.api.thinking import ThinkFields
+from antiphon.types.drawing import Drawing
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.requests import ChatRequest
 
@@ -29,34 +33,26 @@ class _AudioOptions(Fields):
     format: AudioFormat = "wav"
 
 
-class ChatFields(FormatFields):
+class ChatFields(FormatFields, ThinkFields):
     """What shapes a chat's answer, over HTTP and in Python alike."""
 
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    thinking_token_budget: int | None = Field(None, ge=-1)  # vLLM takes -1 for no limit.
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def shaping(self, service: Service) -> dict[str, Any]:
         """Fields for `ChatRequest`."""
-        service.check_prompt_size("chat_template_kwargs", chars=len(str(self.chat_template_kwargs)))
-        if self.reasoning_effort not in (None, "none") and not service.info.reasons:
-            message = "This model does not reason, so `reasoning_effort` can only be none."
-            raise InvalidRequest(message, "reasoning_effort", "unsupported_parameter")
-        return {
+        return self.thinking(service) | {
             "tools": read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
             "grammar": self.grammar(),
-            "reasoning_effort": self.reasoning_effort,
-            "thinking_budget": None if self.thinking_token_budget == -1 else self.thinking_token_budget,
-            "template_arguments": self.chat_template_kwargs,
         }
 
 
-class ChatBody(GenerationFields, ChatFields):
+class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
+    nests = DrawingFields.nests
     unsupported = {  # noqa: RUF012
         **GenerationFields.unsupported,
+        **UNSUPPORTED_DRAWING,
         "function_call": ("none", "auto"),
         "verbosity": ("medium",),
         "service_tier": ("auto", "default"),
@@ -64,9 +60,7 @@ class ChatBody(GenerationFields, ChatFields):
         "web_search_options": (),  # Even an empty object asks for a search.
         **dict.fromkeys(
             """functions prediction prompt_cache_options moderation store echo documents chat_template
-            add_special_tokens ref_text instructions height width size num_inference_steps
-            negative_prompt guidance_scale think max_think_tokens cfg_text_scale cfg_img_scale cfg_interval
-            timestep_shift""".split(),  # noqa: SIM905
+            add_special_tokens ref_text instructions partial_images""".split(),  # noqa: SIM905
             (False, {}),
         ),
     }
@@ -76,7 +70,7 @@ class ChatBody(GenerationFields, ChatFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    modalities: Items[Literal["text", "audio"]] | None = Field(None, min_length=1)
+    modalities: Items[Literal["text", "audio", "image"]] | None = Field(None, min_length=1)
     audio: _AudioOptions = _AudioOptions()
     voice: str | None = None
     speaker: str | None = None
@@ -111,23 +105,48 @@ class ChatBody(GenerationFields, ChatFields):
         voice = service.voice(*(named or (None, "modalities"))) if speaks or named else None
         return voice if speaks else None
 
+    def _drawing(self, service: Service, speaks: bool) -> Drawing | None:
+        """A model that draws takes its fields with a request for text too, as it takes a voice."""
+        named = self.drawing_field
+        if self.modalities is None:
+            draws = bool(named or (service.omni and service.info.drawing_side and not speaks))
+        else:
+            draws = "image" in self.modalities
+        if draws or named:
+            check_draws(service, named or "modalities")
+        if not draws:
+            return None
+        if speaks:
+            raise InvalidRequest("An answer cannot have both speech and a picture.", "modalities")
+        service.check_prompt_size("negative_prompt", chars=len(self.negative_prompt or ""))
+        values = self.given_drawing()
+        for stage in self.sampling_params_list[1:2]:
+            values |= DrawingFields.read(stage, "sampling_params_list.1").given_drawing()
+        return Drawing(**values)
+
     async def typed(self, service: Service) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` exclude each other."
             raise InvalidRequest(message, "continue_final_message")
+        voice, shaping = self._voice(service), self.shaping(service)
+        drawing = self._drawing(service, bool(voice))
         sampling, *later_stages = self.stages(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            **self.switched_sampling(service),
+            **({"n": self.picture_count()} if drawing else {}),
         )
-        voice, shaping = self._voice(service), self.shaping(service)
+        if drawing and later_stages and (seed := later_stages.pop(0).seed) is not None:
+            sampling = replace(sampling, seed=seed)  # The second stage is the one that draws.
         attachments = Attachments(service, self.mm_processor_kwargs.use_audio_in_video)
         sample = await attachments.voice(self.ref_audio) if self.ref_audio else service.voice_sample(voice)
         return ChatRequest(
             messages=await read_messages(service, self.messages, attachments),
             sampling=sampling,
             later_stages=tuple(later_stages),
+            drawing=drawing,
             voice=voice,
             voice_sample=sample,
             is_streamed=self.stream,

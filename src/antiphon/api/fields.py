@@ -34,7 +34,7 @@ _UNSUPPORTED_SAMPLING: Unsupported = {
     ),
     "prompt_logprobs": (),
 }
-_UNION_MEMBER = re.compile(r"\[|^_?[A-Z]|^(str|int)$")  # pydantic puts these among the names of fields.
+_UNION_MEMBER = re.compile(r"\[|^_?[A-Z]|^(str|int|bytes)$")  # pydantic puts these among the names of fields.
 
 
 @contextmanager
@@ -59,6 +59,8 @@ def read_json_body(body: bytes) -> Any:
 class Fields(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[Unsupported] = {}
+    # Objects whose fields count as the top level's. Some clients send the SDK's argument as a field.
+    nests: ClassVar[tuple[str, ...]] = ("extra_body",)
 
     @model_validator(mode="before")
     @classmethod
@@ -73,8 +75,11 @@ class Fields(BaseModel):
         if not isinstance(given, Mapping):
             raise InvalidRequest(f"`{where or 'The body'}` must be a JSON object.", where or None)
         prefix = f"{where}." if where else ""
-        nested = given.get("extra_body")  # Some clients send the SDK's argument as a field.
-        given = {**(nested if isinstance(nested, Mapping) else {}), **given}
+        for name in cls.nests:
+            if not isinstance(nested := given.get(name) or {}, Mapping):
+                raise InvalidRequest(f"`{prefix}{name}` must be a JSON object.", prefix + name)
+            if nested:
+                given = {**nested, **{key: value for key, value in given.items() if value is not None}}
         for name in sorted(given.keys() & cls.unsupported.keys()):
             if given[name] not in (None, "", [], *cls.unsupported[name]):
                 raise InvalidRequest(
@@ -89,6 +94,10 @@ class Fields(BaseModel):
             steps = [str(step)[:100] for step in problem["loc"] if not _UNION_MEMBER.search(str(step))]
             param = prefix + ".".join(steps)
             raise InvalidRequest(f"`{param}`: {problem['msg']}.", param) from error
+
+    def either(self, *names: str) -> Any:
+        """Of fields that mean the same, the value of the first that is given."""
+        return next((value for name in names if (value := getattr(self, name)) is not None), None)
 
 
 class StreamOptions(Fields):

@@ -3,15 +3,29 @@
 import asyncio
 import sys
 from argparse import Namespace
+from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 
 import antiphon
+from antiphon.cli.draw import draw
 from antiphon.cli.flags import values_for
 from antiphon.media.encode import FORMATS, encode_audio
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.sampling import SamplingParams
+
+_DRAWING_FLAGS = ("size", "num_inference_steps", "negative_prompt", "cfg_text_scale", "cfg_img_scale")
+
+
+def _check_output(path: Path, flag: str, suffixes: Collection[str]) -> None:
+    if path.suffix[1:].lower() not in suffixes:
+        raise InvalidRequest(f"The name given to {flag} must end in one of .{', .'.join(suffixes)}.")
+    if path.is_dir():
+        raise InvalidRequest(f"{path} is a folder.")
+    if not path.parent.is_dir():
+        raise InvalidRequest(f"There is no folder {path.parent}.")
 
 
 def _check(flags: Namespace) -> None:
@@ -22,12 +36,14 @@ def _check(flags: Namespace) -> None:
     for path in files:
         if not path.exists():
             raise InvalidRequest(f"There is no file {path}.")
-    if flags.speak and flags.speak.suffix[1:].lower() not in FORMATS:
-        raise InvalidRequest(f"The name given to --speak must end in one of .{', .'.join(FORMATS)}.")
-    if flags.speak and flags.speak.is_dir():
-        raise InvalidRequest(f"{flags.speak} is a folder.")
-    if flags.speak and not flags.speak.parent.is_dir():
-        raise InvalidRequest(f"There is no folder {flags.speak.parent}.")
+    if flags.speak:
+        _check_output(flags.speak, "--speak", FORMATS)
+    if flags.draw:
+        _check_output(flags.draw, "--draw", ("png", "jpg", "jpeg", "webp"))
+    for name in ("speak", "audio", "video") if flags.draw else _DRAWING_FLAGS:
+        if getattr(flags, name) not in (None, []):
+            fault = "does not go with" if flags.draw else "needs"
+            raise InvalidRequest(f"--{name.replace('_', '-')} {fault} --draw.")
 
 
 async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: SamplingParams) -> None:
@@ -37,6 +53,8 @@ async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: Samp
         "multi_modal_data": {"image": flags.image, "audio": flags.audio, "video": flags.video},
         "mm_processor_kwargs": {"use_audio_in_video": hears},
         "modalities": ["text", "audio"] if flags.speak else ["text"],
+        "think": flags.think,
+        "max_think_tokens": flags.max_think_tokens,
     }
     printed = reasoned = 0
     async for output in omni.generate(prompt, sampling):
@@ -59,6 +77,8 @@ async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: Samp
 
 def ask(flags: Namespace) -> None:
     _check(flags)
+    if flags.draw:
+        return draw(flags)
     sampling = SamplingParams(**values_for(SamplingParams, flags))
     with antiphon.AsyncOmni(**values_for(EngineConfig, flags)) as omni:
         asyncio.run(_converse(omni, flags, sampling))

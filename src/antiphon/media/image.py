@@ -1,10 +1,11 @@
-"""Turns any ordinary picture into upright RGB pixels."""
+"""Turns any ordinary picture into upright RGB pixels, and pixels into a file."""
 
 import io
 import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,8 @@ from PIL import ExifTags, Image
 from antiphon.media.sniff import unreadable
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.parts import Pixels
+
+ImageFormat = Literal["png", "jpeg", "webp"]
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "TIFF", "BMP", "PPM")
 _DECODER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, LookupError, EOFError, RuntimeError)
@@ -37,6 +40,13 @@ def decode_image(data: bytes, max_pixels: int, max_side: int) -> Pixels:
             return _to_pixels(image, size)
     except (*_DECODER_ERRORS, ArithmeticError, struct.error) as error:
         raise unreadable(data, "picture", "JPEG, PNG, WebP, GIF, AVIF, TIFF or BMP") from error
+
+
+def encode_image(pixels: Pixels, format: ImageFormat, quality: int = 100) -> bytes:
+    """A PNG loses nothing at any quality. Packing it harder takes far longer, and saves little."""
+    options = {"compress_level": 1} if format == "png" else {"quality": quality}
+    Image.fromarray(pixels).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
 
 
 def as_pil(picture: ArrayLike | Image.Image, allow_grey: bool = True) -> Image.Image:

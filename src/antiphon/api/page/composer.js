@@ -49,6 +49,14 @@ export class Composer {
     byId("files").accept = [model.sight && "image/*", model.hears && "audio/*", "video/*"].filter(Boolean).join();
   }
 
+  /** Puts a picture, as it is, in the place of those that are waiting. */
+  attachPicture(image_url, label) {
+    for (const [chip, { parts }] of this.#attachments) if (parts[0].image_url) this.#remove(chip);
+    const chip = byId("attachments").appendChild(element("li"));
+    this.#show(chip, { parts: [{ type: "input_image", image_url }], label }, label);
+    byId("message").focus();
+  }
+
   /** Hands over the files that are waiting, for a turn that is spoken rather than sent from here. */
   takeAttachments() {
     const taken = [...this.#attachments.values()];
@@ -91,9 +99,13 @@ export class Composer {
     if (JSON.stringify([...this.#attachments.values(), attachment]).length > MOST_CHARACTERS) {
       throw new Error("this message is full. Send it, and add the file to the next.");
     }
+    this.#show(chip, attachment, file.name);
+  }
+
+  #show(chip, attachment, name) {
     const [label, thumbnail] = [attachment.label, attachment.parts[0].image_url];
     chip.ariaBusy = "false";
-    chip.replaceChildren(element("span", {}, label), closeButton(`Remove ${file.name}`, () => this.#remove(chip)));
+    chip.replaceChildren(element("span", {}, label), closeButton(`Remove ${name}`, () => this.#remove(chip)));
     if (thumbnail) chip.prepend(element("img", { src: thumbnail, alt: "" }));
     this.#attachments.set(chip, attachment);
     announce(`Added ${label}`);

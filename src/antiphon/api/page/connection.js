@@ -1,5 +1,7 @@
 // The socket to the server, kept open: it waits for the model to load, and comes back after a loss.
 
+import { request, socketProtocols } from "./key.js";
+
 const LONGEST_WAIT_MS = 5000;
 const CLOSED_AS_IDLE = 1000;
 const LOST = "The connection to the server was lost. Trying again; the conversation will carry on.";
@@ -26,7 +28,7 @@ export class Connection {
   async open() {
     let reply, body;
     try {
-      reply = await fetch("page/model");
+      reply = await request("page/model");
       body = await reply.json();
     } catch {
       return this.#retry("lost", LOST);
@@ -55,11 +57,17 @@ export class Connection {
     this.open();
   }
 
-  #connect() {
+  async #connect() {
+    let protocols;
+    try {
+      protocols = await socketProtocols();
+    } catch (error) {
+      return this.#retry("lost", error instanceof TypeError ? LOST : `${error.message} Trying again.`);
+    }
     const url = new URL("v1/realtime", document.baseURI);
     url.protocol = url.protocol.replace("http", "ws");
     let refusal = REFUSED;
-    this.#socket = new WebSocket(url);
+    this.#socket = new WebSocket(url, protocols);
     this.#socket.onmessage = ({ data }) => {
       const event = JSON.parse(data);
       if (event.type === "session.created") {

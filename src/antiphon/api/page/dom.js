@@ -20,3 +20,12 @@ export function closeButton(label, onclick) {
 export function releaseFocus(part) {
   if (part.contains(document.activeElement)) byId(byId("message").hidden ? "talk" : "message").focus();
 }
+
+/** Browsers that block cookies throw on any use of storage. What it held then lasts as long as the page. */
+export function ifAllowed(useStorage) {
+  try {
+    return useStorage();
+  } catch {
+    return null;
+  }
+}

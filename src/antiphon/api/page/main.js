@@ -5,6 +5,7 @@ import { Camera } from "./camera.js";
 import { Composer } from "./composer.js";
 import { Connection } from "./connection.js";
 import { byId, releaseFocus } from "./dom.js";
+import { Drawings } from "./drawings.js";
 import { History } from "./history.js";
 import { Microphone } from "./microphone.js";
 import { dismiss, notify } from "./notices.js";
@@ -28,6 +29,7 @@ const microphone = new Microphone(byId("talk"));
 const camera = new Camera(byId("look"), byId("preview"));
 const composer = new Composer();
 const settings = new Settings();
+const drawings = new Drawings();
 let model = null;
 let [isDuplex, frameDue] = [false, 0]; // A duplex model watches the camera, a frame a second.
 
@@ -41,6 +43,7 @@ function showAbilities() {
     sees: Boolean(model.sight),
     speaks: model.voices.length > 0,
     reasons: model.reasons,
+    draws: model.drawing_side > 0,
   };
   for (const part of document.querySelectorAll("[data-needs]")) {
     part.hidden = !part.dataset.needs.split(" ").some((ability) => can[ability]);
@@ -50,21 +53,44 @@ function showAbilities() {
   // The server may have come back with another model.
   if (!can.hears) microphone.stop();
   if (!can.sees) camera.stop();
+  if (!can.draws) drawings.on = false;
 }
 
 function activity() {
   if (connection.state !== "open") return STATES[connection.state];
   if (questions.speaking) return "Hearing you";
   if (player.playing) return "Speaking";
+  if (drawings.underWay) return "Drawing";
   if (answers.underWay) return "Answering";
   return microphone.on ? "Listening" : "Ready";
 }
 
 function showState() {
   byId("state").textContent = activity();
-  const quiet = !answers.underWay && !player.playing;
+  const quiet = !answers.underWay && !drawings.underWay && !player.playing;
   if (quiet) releaseFocus(byId("stop"));
   byId("stop").hidden = quiet;
+}
+
+function stop() {
+  answers.stop();
+  drawings.stop();
+}
+
+/** Returns whether the request went. */
+function draw(text, attachments) {
+  const frame = questions.cameraFrame();
+  const shown = [...attachments, ...(frame ? [{ parts: [frame], label: "From the camera" }] : [])];
+  const pictures = shown.flatMap(({ parts, label }) => parts.map(({ image_url: url }) => ({ url, label })));
+  const fault = !text ? "Say what to draw, or what to change." : pictures.some(({ url }) => !url) && "Sound cannot go into a picture.";
+  if (fault) {
+    notify("unsent", fault);
+    return false;
+  }
+  dismiss("unsent");
+  stop();
+  drawings.draw(text, pictures, settings.drawing());
+  return true;
 }
 
 const configure = () => connection.send("session.update", { session: settings.session() });
@@ -94,7 +120,11 @@ connection.on("error", ({ error }) => {
 });
 
 settings.onchange = configure;
-player.onchange = answers.onchange = questions.onchange = microphone.onchange = showState;
+drawings.onedit = (url, name) => {
+  drawings.on = true;
+  composer.attachPicture(url, name);
+};
+player.onchange = answers.onchange = drawings.onchange = questions.onchange = microphone.onchange = showState;
 microphone.onsound = (samples) => {
   const frame = isDuplex && performance.now() >= frameDue && camera.frame(model.sight.video_side);
   if (frame) frameDue = performance.now() + 1000;
@@ -104,6 +134,7 @@ microphone.onsound = (samples) => {
 questions.cameraFrame = () => camera.frame(model.sight?.video_side);
 questions.waitingAttachments = () => composer.takeAttachments();
 composer.onsend = (text, attachments) => {
+  if (drawings.on) return draw(text, attachments);
   if (connection.state !== "open") {
     notify("unsent", "Your message has not been sent, since there is no connection yet.");
     return false;
@@ -115,14 +146,15 @@ composer.onsend = (text, attachments) => {
   return true;
 };
 
-byId("stop").onclick = () => answers.stop();
+byId("stop").onclick = stop;
 byId("restart").onclick = () => {
+  drawings.stop();
   connection.restart();
   history.clear();
   clearTranscript();
 };
 addEventListener("keydown", ({ key }) => {
-  if (key === "Escape" && !byId("settings").matches(":popover-open")) answers.stop();
+  if (key === "Escape" && !byId("settings").matches(":popover-open")) stop();
 });
 for (const type of ["click", "submit"]) {
   byId("composer").addEventListener(type, () => model.voices.length && player.unlock());

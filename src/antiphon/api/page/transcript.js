@@ -50,10 +50,10 @@ export class Turn {
     if (visible) this.#words.append(visible);
   }
 
-  think(text) {
+  think(text, title = "Reasoning") {
     if (!this.#reasoning) {
       this.#reasoning = element("p", { dir: "auto" });
-      const summary = element("summary", {}, "Reasoning");
+      const summary = element("summary", {}, title);
       this.#words.before(element("details", { className: "reasoning" }, summary, this.#reasoning));
       text = text.trimStart();
     }
@@ -62,6 +62,10 @@ export class Turn {
 
   show(url, description) {
     this.#pictures.append(element("img", { src: url, alt: description, title: description }));
+  }
+
+  append(part) {
+    this.#body.append(part);
   }
 
   note(text, { failure = false } = {}) {

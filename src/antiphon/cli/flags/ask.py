@@ -1,6 +1,6 @@
 """The flags of `antiphon ask`."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 
 from antiphon.cli.flags.model import MODEL_HELP, add_model_flags, positive
@@ -15,8 +15,19 @@ def add_flags(ask: ArgumentParser) -> None:
     ask.add_argument(
         "--speak", type=Path, metavar="FILE", help="save the spoken answer, in the format of its suffix"
     )
+    ask.add_argument("--think", action=BooleanOptionalAction, help="reason, or plan the picture, first")
+    ask.add_argument("--max-think-tokens", type=positive, metavar="N")
     ask.add_argument("--model", help=MODEL_HELP)
     ask.add_argument("--max-tokens", type=positive, metavar="N")
     ask.add_argument("--temperature", type=float)
     ask.add_argument("--seed", type=int)
+    drawing = ask.add_argument_group("drawing", "With --image, the picture is an edit of that one.")
+    drawing.add_argument(
+        "--draw", type=Path, metavar="FILE", help="answer with a .png, .jpg or .webp picture"
+    )
+    drawing.add_argument("--size", metavar="WIDTHxHEIGHT")
+    drawing.add_argument("--num-inference-steps", "--steps", type=int, metavar="N")
+    drawing.add_argument("--negative-prompt", metavar="TEXT", help="what to keep out of the picture")
+    drawing.add_argument("--cfg-text-scale", type=float, metavar="X", help="how closely to follow the words")
+    drawing.add_argument("--cfg-img-scale", type=float, metavar="X", help="how closely to follow --image")
     add_model_flags(ask)
