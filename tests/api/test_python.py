@@ -151,8 +151,8 @@ def test_async_errors_are_raised(async_omni):
         collect(async_omni.generate("Hi", sampling_params_list=[FIVE_AS, FIVE_AS]))
     with pytest.raises(AntiphonError, match="SamplingParams"):
         collect(async_omni.generate("Hi", [{"max_tokens": 1}]))
-    with pytest.raises(AntiphonError, match="`deploy_config` is not a supported flag"):
-        AsyncOmni(deploy_config="a.yaml")
+    with pytest.raises(AntiphonError, match="the nearest is `deploy_config`"):
+        AsyncOmni(deploy_configs="a.yaml")
 
 
 @pytest.mark.slow

@@ -5,12 +5,13 @@ import sys
 from importlib import import_module
 
 from antiphon.cli.flags import build_parser
+from antiphon.cli.flags.vllm import read_flags
 from antiphon.types.errors import AntiphonError
 
 
 def main() -> None:
-    flags = build_parser().parse_args()
     try:
+        flags = read_flags(build_parser())
         # Each command imports only what it needs, so that --help is instant.
         getattr(import_module(f"antiphon.cli.{flags.command}"), flags.command)(flags)
     except AntiphonError as error:

@@ -14,11 +14,12 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from antiphon.api.service import Service
+from antiphon.deploy.settings import resolve
 from antiphon.omni.outputs import Gatherer, OmniOutput
 from antiphon.omni.prompts import Prompt, read_prompt
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
-from antiphon.types.errors import AntiphonError, InvalidRequest, LoadError
+from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.limits import Limits, MediaAccess
 from antiphon.types.sampling import SamplingParams
 
@@ -40,13 +41,12 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
 class _Base:
     def __init__(self, model: str | None = None, **flags: Any) -> None:
         """Loads the model. `flags` are those of `antiphon serve`, with underscores."""
-        limits, access = (
-            kind(**{field.name: flags.pop(field.name) for field in fields(kind) if field.name in flags})
-            for kind in (Limits, MediaAccess)
+        flags = resolve({"model": model, "omni": True} | flags)
+        config, limits, access = (
+            kind(**{field.name: flags[field.name] for field in fields(kind) if field.name in flags})
+            for kind in (EngineConfig, Limits, MediaAccess)
         )
-        if unknown := sorted(flags.keys() - {field.name for field in fields(EngineConfig)}):
-            raise LoadError(f"`{unknown[0]}` is not a supported flag.")
-        worker = WorkerClient(EngineConfig(model and str(model), **flags))
+        worker = WorkerClient(config)  # type: ignore[arg-type]
         self._service = Service(worker, limits, access)  # type: ignore[arg-type]
         try:
             worker.ready.result()

@@ -1,6 +1,6 @@
 """The flags that choose and set up a model, which several commands take."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import get_args
 
 from antiphon.types.config import (
@@ -24,7 +24,40 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _amount(text: str) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    if text[-1:] in tuple("kKmMgG"):
+        return positive(text[:-1]) * (1000 if text.islower() else 1024) ** ("kmg".index(text[-1].lower()) + 1)
+    return positive(text)
+
+
+def _add_deploy_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "as in vLLM-Omni", "Stage overrides outrank flags, and flags outrank the file. See docs/migration.md."
+    )
+    group.add_argument("--deploy-config", metavar="FILE", help="a YAML file of settings for each stage")
+    group.add_argument("--stage-configs-path", metavar="FILE", help="its older form")
+    for name, example in {
+        "stage-overrides": '{"1": {"max_num_seqs": 8}}',
+        "default-sampling-params": '{"0": {"temperature": 0.4}}',
+        "override-generation-config": '{"temperature": 0.4}',
+        "default-chat-template-kwargs": '{"enable_thinking": false}',
+        "limit-mm-per-prompt": '{"image": 4, "video": 0}',
+        "media-io-kwargs": '{"video": {"fps": 1, "num_frames": 32}}',
+        "mm-processor-kwargs": '{"use_audio_in_video": true}',
+    }.items():
+        group.add_argument(f"--{name}", metavar="JSON", help=f"such as {example}")
+    group.add_argument("--async-chunk", action=BooleanOptionalAction, help="speak while still writing (on)")
+    group.add_argument("--enable-prefix-caching", action=BooleanOptionalAction, help="(on)")
+    group.add_argument("--gpu-memory-utilization", metavar="SHARE", help="of the GPU, for all the stages")
+    group.add_argument("--max-num-batched-tokens", type=_amount, metavar="N", help="most prompt rows a step")
+    group.add_argument("--max-generated-image-size", type=positive, metavar="PIXELS")
+    group.add_argument("--tts-batch-max-items", type=positive, metavar="N", help="in a batch of speech (32)")
+    group.add_argument("--cache-backend", help=SUPPRESS)
+
+
 def add_model_flags(parser: ArgumentParser) -> None:
+    parser.set_defaults(omni=False)  # `Omni` has it on.
     parts = parser.add_argument_group(
         "parts",
         "Without MODEL, each replaces a part of the default cascade, and `none` removes it. "
@@ -39,14 +72,17 @@ def add_model_flags(parser: ArgumentParser) -> None:
     engine = parser.add_argument_group("engine")
     engine.add_argument("--dtype", choices=get_args(Dtype), help="auto: float32 on a CPU, bfloat16 on a GPU")
     engine.add_argument(
-        "--quantization", choices=get_args(Quantization), help="auto: int8 on a CPU, unless --dtype is given"
+        "--quantization",
+        "-q",
+        choices=get_args(Quantization),
+        help="auto: int8 on a CPU, unless --dtype is given",
     )
     engine.add_argument(
         "--kernels", choices=get_args(Kernels), help="torch: plain operations, with no native kernels"
     )
     engine.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     engine.add_argument(
-        "--max-model-len", type=positive, metavar="N", help="tokens of context; the model's own if it fits"
+        "--max-model-len", type=_amount, metavar="N", help="tokens of context; the model's own if it fits"
     )
     engine.add_argument(
         "--max-num-seqs",
@@ -55,9 +91,11 @@ def add_model_flags(parser: ArgumentParser) -> None:
         help=f"sequences in a batch ({EngineConfig.max_num_seqs})",
     )
     engine.add_argument(
-        "--kv-cache-memory-bytes", type=positive, metavar="N", help="overrides the cache's own sizing"
+        "--kv-cache-memory-bytes", type=_amount, metavar="N", help="overrides the cache's own sizing"
     )
-    engine.add_argument("--enforce-eager", action="store_true", help="on a GPU, record no CUDA graphs")
+    engine.add_argument(
+        "--enforce-eager", action=BooleanOptionalAction, help="on a GPU, record no CUDA graphs"
+    )
     engine.add_argument(
         "--load-format", choices=get_args(LoadFormat), help="dummy: random weights, for timing"
     )
@@ -82,3 +120,4 @@ def add_model_flags(parser: ArgumentParser) -> None:
         action="store_true",
         help="accepted for vLLM's sake; functions are always on",
     )
+    _add_deploy_flags(parser)

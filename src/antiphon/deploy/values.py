@@ -1,0 +1,76 @@
+"""Checks a setting's value, and blames the line of the key at fault."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+
+from antiphon.deploy.files import Key
+from antiphon.deploy.keys import OURS
+from antiphon.types.drawing import Drawing
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.sampling import SamplingParams
+
+_SAMPLING = {field.name: (kind, field.type) for kind in (SamplingParams, Drawing) for field in fields(kind)}
+_ONLY_IN_REQUESTS = ("n", "logprobs", "partial_images")
+_ONLY_FOR_TEXT = ("logit_bias", "ignore_eos", "stop")
+# A dict stands for a section with just those keys.
+_TYPES: dict[str, Any] = {
+    **{name: PositiveInt if kind in (int, int | None) else kind for name, kind in OURS.items()},
+    "gpu_memory_utilization": Annotated[float, Field(gt=0, le=1)],
+    "limit_mm_per_prompt": dict.fromkeys(("audio", "image", "video", "img2img"), NonNegativeInt),
+    "media_io_kwargs": {"video": {"fps": Annotated[float, Field(le=60)], "num_frames": int}},
+    "mm_processor_kwargs": {
+        "use_audio_in_video": bool,
+        "max_slice_nums": Annotated[int, Field(ge=1, le=36)],
+        "use_image_id": bool,
+    },
+    "cache_backend": Literal["none", "tea_cache", "cache_dit"],
+    "max_sessions": PositiveInt,
+    "idle_ttl_s": PositiveFloat,
+}
+
+
+def checked(key: Key, value: Any, kind: Any = None) -> Any:
+    kind = kind or _TYPES[key]
+    if isinstance(kind, dict):
+        entries = key.entries(value)
+        for name in entries:
+            name.check(kind)
+        return {str(name): checked(name, each, kind[name]) for name, each in entries.items()}
+    if isinstance(value, Mapping) and value.keys() >= {"count"} and kind is NonNegativeInt:
+        value = value["count"]  # vLLM's longer form of a limit, whose other keys only size its profiling
+    try:
+        return _plain(TypeAdapter(kind).validate_python(_plain(value)))
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].replace("Input should", "must")
+        raise key.fault(f"{problem}, not {value!r:.80}") from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_plain(name): _plain(each) for name, each in value.items()}
+    return str(value) if isinstance(value, Key | os.PathLike) else value
+
+
+def sampling(stage: int, section: Key, given: Any) -> dict[str, Any]:
+    """A stage's `default_sampling_params`."""
+    values: dict[str, Any] = {}
+    for key, value in section.entries(given).items():
+        key = Key.of("max_tokens", key.where) if key == "max_new_tokens" else key
+        if key == "extra_args":
+            values |= sampling(stage, key, value)
+            continue
+        key.check(_SAMPLING)
+        kind, value_type = _SAMPLING[key]
+        name, plain = str(key), getattr(kind(), key)
+        values[name] = plain if value is None else checked(key, value, value_type)
+        try:
+            is_plain = kind(**{name: values[name]}) == kind()
+        except InvalidRequest as error:
+            raise key.fault(error.message.removeprefix(f"`{name}` ")) from error
+        if not is_plain and name in (*_ONLY_IN_REQUESTS, *(_ONLY_FOR_TEXT if stage else ())):
+            raise key.fault(f"cannot be a default of stage {stage}: give it at the top level of a request")
+    return values

@@ -1,0 +1,61 @@
+"""What a configuration fills into a request."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+import pytest
+
+from antiphon.cli.flags import values_for
+from antiphon.deploy.settings import resolve
+from antiphon.runtime.defaults import with_configured
+from antiphon.types.config import EngineConfig, ModelInfo, Sight
+from antiphon.types.drawing import Drawing
+from antiphon.types.errors import LimitExceeded
+from antiphon.types.requests import ChatRequest
+from antiphon.types.sampling import SamplingParams
+from tests.deploy.test_flags import FILES
+
+INFO = ModelInfo("m", 100, False, None, ("voice",))
+
+
+def configured(flags):
+    return EngineConfig(**values_for(EngineConfig, Namespace(**resolve(flags))))
+
+
+def filled(flags, **fields):
+    return with_configured(ChatRequest(messages=(), **fields), configured(flags), INFO)
+
+
+def test_nothing_configured_changes_nothing():
+    assert filled({}, is_streamed=True) == ChatRequest(messages=(), is_streamed=True)
+
+
+def test_a_request_outranks_each_stages_defaults():
+    flags = {"deploy_config": FILES / "speaking.yaml", "override_generation_config": {"presence_penalty": 1}}
+    request = filled(flags, voice="voice", sampling=SamplingParams(top_k=1))
+    assert request.sampling == SamplingParams(temperature=0.3, top_k=1, presence_penalty=1)
+    assert request.later_stages == (SamplingParams(temperature=0.3, top_k=7, min_tokens=20, max_tokens=700),)
+    asked = {"sampling": SamplingParams(presence_penalty=0), "later_stages": (SamplingParams(max_tokens=5),)}
+    request = filled(flags, voice="voice", **asked)
+    assert (request.sampling.presence_penalty, request.later_stages[0].min_tokens) == (0, 5)
+
+
+def test_defaults_for_pictures():
+    flags = {"deploy_config": FILES / "drawing.yaml", "max_generated_image_size": 4096}
+    request = filled(flags, drawing=Drawing(num_inference_steps=9))
+    assert request.drawing == Drawing(num_inference_steps=9, cfg_text_scale=2.5)
+    assert (request.sampling.seed, request.reasoning_effort) == (11, "medium")
+    assert (filled(flags).sampling.seed, filled(flags).reasoning_effort) == (3, None)
+    with pytest.raises(LimitExceeded, match="4,096 pixels"):
+        filled(flags, drawing=Drawing(width=64, height=80))
+
+
+def test_switches():
+    flags = {"enable_prefix_caching": False, "async_chunk": False}
+    first, second = (filled(flags, is_streamed=True) for _ in range(2))
+    assert first.cache_salt != second.cache_salt and not first.is_streamed
+    flags = {"default_chat_template_kwargs": {"enable_thinking": False, "a": 1}}
+    assert filled(flags, template_arguments={"a": 2}).template_arguments == {"enable_thinking": False, "a": 2}
+    assert filled(flags, reasoning_effort="high").template_arguments == {"a": 1}
+    sight, config = Sight(9, 9, 2.0, 64), configured({"deploy_config": FILES / "speaking.yaml"})
+    assert config.narrow(sight) == replace(sight, video_fps=0.5, video_frames=12)

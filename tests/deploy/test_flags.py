@@ -1,0 +1,180 @@
+"""Launch lines and deploy files, up to the configuration that they make."""
+
+import pickle
+import shlex
+from pathlib import Path
+
+import pytest
+
+from antiphon.cli.flags import build_parser, values_for
+from antiphon.cli.flags.vllm import read_flags
+from antiphon.deploy.keys import HONOURED, NEEDLESS, REFUSED
+from antiphon.deploy.settings import resolve
+from antiphon.types.config import EngineConfig
+from antiphon.types.errors import LoadError
+
+FILES = Path(__file__).parent / "files"
+
+
+def launch(line):
+    return read_flags(build_parser(), ["serve", *shlex.split(line)])
+
+
+def configured(line):
+    return EngineConfig(**values_for(EngineConfig, launch(line)))
+
+
+def test_a_deploy_file_takes_effect(caplog):
+    flags = launch(f"m --omni --deploy-config {FILES}/speaking.yaml --device cuda")
+    config = EngineConfig(**values_for(EngineConfig, flags))
+    assert config == EngineConfig(
+        "m",
+        omni=True,
+        device="cuda",
+        dtype="bfloat16",
+        pipeline="minicpmo_4_5",
+        session_mode="duplex",
+        max_num_seqs=6,
+        talker_max_num_seqs=3,
+        max_model_len=6000,
+        gpu_memory_utilization=0.75,
+        kv_cache_memory_bytes=3500,
+        limit_mm_per_prompt={"image": 40, "video": 0},
+        media_io_kwargs={"video": {"fps": 0.5, "num_frames": 12}},
+        default_sampling_params={
+            0: {"temperature": 0.3, "top_k": 7, "max_tokens": 300},
+            1: {"temperature": 0.3, "top_k": 7, "max_tokens": 700, "min_tokens": 20},
+        },
+    )
+    assert (flags.max_conversations, flags.max_idle_seconds, flags.max_media_parts) == (6, 91, 40)
+    assert b"antiphon.deploy" not in pickle.dumps(config)  # The worker needs no YAML.
+    for noted in "share one device", "num_replicas", "input_connectors", "trust_remote_code", "enforce_eager":
+        assert caplog.text.count(noted) == 1
+    caplog.clear()
+    again = resolve(values_for(EngineConfig, flags))  # As `antiphon ask` does
+    assert EngineConfig(**again) == config and not caplog.text
+
+
+def test_overrides_outrank_flags_which_outrank_files():
+    line = f"--deploy-config {FILES}/overlay.yaml --device cpu"
+    config = configured(line)
+    assert (config.max_num_seqs, config.max_model_len, config.kv_cache_memory_bytes) == (6, None, None)
+    assert config.default_sampling_params[0] == {"temperature": 0.3, "top_k": 2, "max_tokens": 300}
+    assert launch(line).max_conversations is None
+    line += " --max-num-seqs 2 --gpu-memory-utilization 0.4 --override-generation-config '{\"top_k\": 4}'"
+    config = configured(line)
+    assert (config.max_num_seqs, config.talker_max_num_seqs, config.gpu_memory_utilization) == (2, None, 0.4)
+    assert config.default_sampling_params[0]["top_k"] == 4
+    overrides = '{"0": {"max_num_seqs": 7}, "1": {"default_sampling_params": {"top_k": 9}}}'
+    config = configured(f"{line} --stage-overrides '{overrides}'")
+    assert (config.max_num_seqs, config.default_sampling_params[1]["top_k"]) == (7, 9)
+    assert resolve({"stage_1_max_num_seqs": 4}) == {"talker_max_num_seqs": 4}
+
+
+def test_the_older_form():
+    config = configured(f"--stage-configs-path {FILES}/older.yaml")
+    assert (config.max_num_seqs, config.enforce_eager, config.enable_prefix_caching) == (5, True, False)
+    assert config.pipeline == "qwen3_omni_moe_thinker_only"
+    assert config.default_sampling_params == {0: {"seed": 8, "detokenize": True}}
+    config = configured(f"--stage-configs-path {FILES}/older.yaml --no-enforce-eager --enable-prefix-caching")
+    assert (config.enforce_eager, config.enable_prefix_caching) == (False, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(encoding, tmp_path):
+    for name in "speaking.yaml", "overlay.yaml":
+        (tmp_path / name).write_text((FILES / name).read_text(), encoding, newline="\r\n")
+    assert configured(f"--deploy-config {tmp_path}/overlay.yaml") == configured(
+        f"--deploy-config {FILES}/overlay.yaml"
+    )
+
+
+def test_a_whole_launch_line(caplog):
+    config = configured(
+        """--trust-remote-code -tp 2 some/model --omni --port 8091 --log-stats --no-async-chunk --seed=1
+        --stage-init-timeout 900 --init-timeout 900 --max_model_len 8K --no-enable-prefix-caching
+        --limit-mm-per-prompt '{"image": {"count": 2, "width": 512}}' --cache-backend tea_cache
+        --mm-processor-kwargs '{"use_audio_in_video": true}' --cpu-offload-gb 0 --kv-cache-dtype auto"""
+    )
+    assert config == EngineConfig(
+        "some/model",
+        omni=True,
+        async_chunk=False,
+        max_model_len=8192,
+        enable_prefix_caching=False,
+        limit_mm_per_prompt={"image": 2},
+        mm_processor_kwargs={"use_audio_in_video": True},
+        step_cache=0.1,
+    )
+    assert len(caplog.records) == 6
+    assert configured("--model m").model == "m"
+
+
+def test_each_name_has_one_fate():
+    names = [*{*HONOURED, *vars(build_parser().parse_args(["serve"]))}, *NEEDLESS, *REFUSED]
+    assert len(names) == len(set(names))
+
+
+def test_a_script_may_pass_on_its_own_arguments(caplog):
+    given = {"model": Path("m"), "prompts": ["a"], "steps": 5, "quantization": None, "log_stats": False}
+    bundled = "vllm_omni/deploy/bagel_think.yaml"
+    assert resolve(given | {"deploy_config": bundled}) == {"model": "m", "pipeline": "bagel_think"}
+    assert "prompts, steps" in caplog.text and f"There is no {bundled}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("--stage-id 0", "--stage-id is not supported: run one `antiphon serve`"),
+        ("--headless", "--headless is not supported"),
+        ("--enable-lora", "merge the adapter"),
+        ("--max-modle-len 5", "the nearest is --max-model-len"),
+        ("--limit-mm-per-prompt.image 5", "as JSON"),
+        ("--gpu-memory-utilization 90", "--gpu-memory-utilization must be less than or equal to 1"),
+        ("--cache-backend other", "'tea_cache'"),
+        ("--stage-overrides {0", "--stage-overrides is not valid JSON"),
+        ("--stage-overrides [1]", "--stage-overrides must hold keys"),
+        ("""--stage-overrides '{"talker": {}}'""", "--stage-overrides: `talker` must be a stage's id"),
+        ("""--stage-overrides '{"1": {"device_s": 1}}'""", "the nearest is `devices`"),
+        ("""--limit-mm-per-prompt '{"images": 1}'""", "the nearest is `image`"),
+        ("--deploy-config gone.yaml", "gone.yaml, which cannot be read"),
+        ("--deploy-config a --stage-configs-path b", "either"),
+    ],
+)
+def test_a_bad_flag(line, complaint):
+    with pytest.raises(LoadError) as refusal:
+        launch(line)
+    assert complaint in refusal.value.message
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "complaint"),
+    [
+        ("dtype:", "dtpye:", "line 9: `dtpye` is not a known key; the nearest is `dtype`."),
+        (
+            "max_num_seqs: 3",
+            "max_num_seq: 3",
+            "line 30: `max_num_seq` is not a known key; the nearest is `max_",
+        ),
+        ("top_k: 7", "topk: 7", "line 25: `topk` is not a known key; the nearest is `top_k`."),
+        ("- stage_id: 2", "- stageid: 2", "line 38: `stageid` is not a known key; the nearest is `stage_id`"),
+        ("- stage_id: 2", "- devices: 2", "line 38: `devices` is in a stage that has no `stage_id`."),
+        ("fps:", "fsp:", "line 22: `fsp`"),
+        ("top_k: 7", "top_p: 7", "line 25: `top_p` must be between 0 and 1, not 7"),
+        ("max_num_seqs: 3", "max_num_seqs: few", "line 30: `max_num_seqs` must be a valid integer"),
+        ("min_tokens: 20", "ignore_eos: true", "line 36: `ignore_eos` cannot be a default of stage 1"),
+        ("max_model_len: 900", "max_num_seqs: 900", "line 31: `max_num_seqs` is given twice."),
+        ("bfloat16", "half", "line 9: `dtype` must be 'auto', 'float32' or 'bfloat16', not 'half'."),
+        ("dtype: bfloat16", "lora_path: x", "line 9: `lora_path` is not supported: merge"),
+        ("dtype: bfloat16", "base_config: bad.yaml", "line 9: `base_config` leads back to"),
+        ("dtype: bfloat16", "base_config: gone.yaml", "line 9: `base_config` names"),
+        ("  max_sessions", "\tmax_sessions", "line 5: this is not valid YAML"),
+        ("Three", "Thr\xe9e", "not text in UTF-8"),
+    ],
+)
+def test_a_bad_file_is_blamed_by_its_line(good, bad, complaint, tmp_path):
+    path = tmp_path / "bad.yaml"
+    path.write_text((FILES / "speaking.yaml").read_text().replace(good, bad), "latin-1", newline="\r\n")
+    with pytest.raises(LoadError) as refusal:
+        resolve({"deploy_config": path})
+    assert refusal.value.message.startswith(str(path)) and complaint in refusal.value.message
