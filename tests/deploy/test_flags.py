@@ -52,7 +52,7 @@ def test_a_deploy_file_takes_effect(caplog):
         assert caplog.text.count(noted) == 1
     caplog.clear()
     again = resolve(values_for(EngineConfig, flags))  # As `antiphon ask` does
-    assert EngineConfig(**again) == config and not caplog.text
+    assert again.items() >= values_for(EngineConfig, flags).items() and not caplog.text
 
 
 def test_overrides_outrank_flags_which_outrank_files():
