@@ -14,6 +14,7 @@ class Owner:
     def __init__(self, cache_salt: str = "") -> None:
         self.cache_salt = cache_salt
         self.arrival = time.monotonic()
+        self.queued_seconds = 0.0  # Until a decoder first took up its work
         self.caches: set[Closable] = set()
         self._audio_ends: float | None = None
 

@@ -40,6 +40,7 @@ class Feed:
     write_from: int  # Pages from this row on must end up private
     done: asyncio.Future[Output | None]
     is_probe: bool = False  # Its outputs will be dropped from the cache, and need no logits.
+    submitted: float = field(default_factory=time.monotonic)
     cached: int = 0
     hidden: list[Tensor] = field(default_factory=list)
 
@@ -174,7 +175,8 @@ class Scheduler:
             return False
         sequence.reserve(write_from)
         if is_new:
-            feed.cached = sequence.computed
+            feed.cached, owner = sequence.computed, sequence.owner
+            owner.queued_seconds = owner.queued_seconds or time.monotonic() - feed.submitted
             self.prefix_queries += len(sequence.rows) - feed.is_probe * feed.outputs
             self.prefix_hits += sequence.computed
         if missing_embeds(sequence):

@@ -18,6 +18,7 @@ class CachedSequence:
     def __init__(self, pool: PagePool, store: KvStore, owner: Owner, siblings: int) -> None:
         self._pool = pool
         self._store = store
+        self.owner = owner
         self.seniority = (owner.arrival + _SIBLING_SECONDS * siblings, next(_serials))
         self.rows: list[Row] = []
         self.memory_rows = 0

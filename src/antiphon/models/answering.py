@@ -67,8 +67,9 @@ async def answer(
     async def choose(choice: int, kv: Context) -> None:
         writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice, new_guide())
         was_stopped = await narrate(choice, sending(writer))
+        thought = writer.reading.reasoning_tokens
         await out.send(
-            Finished(choice, writer.reason, kv.cached_rows, was_stopped, writer.reading.reasoning_tokens)
+            Finished(choice, writer.reason, kv.cached_rows, was_stopped, thought, scope.queued_seconds)
         )
 
     async with asyncio.TaskGroup() as choices:

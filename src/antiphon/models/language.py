@@ -63,6 +63,7 @@ class LanguageModel:
         listed = generation.get("eos_token_id", getattr(materials.config, "eos_token_id", None))
         candidates = [self.tokenizer.eos_id, *(listed if isinstance(listed, list) else [listed])]
         self.eos = {token for token in candidates if token is not None and token < self.vocabulary}
+        self.default_max_tokens = materials.flags.default_max_tokens or self.default_max_tokens
 
     @cached_property
     def guidance(self) -> Guidance:

@@ -35,7 +35,7 @@ class Drawing:
     cfg_renorm_min: float | None = None
     timestep_shift: float | None = None
     partial_images: int = 0  # Previews, evenly spread over the steps
-    step_cache: float | None = None  # How far the latent may drift before its velocity is computed again
+    step_cache: float | None = None  # How far the velocity may drift before it is computed again
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():

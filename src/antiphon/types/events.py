@@ -1,6 +1,6 @@
 """What a request produces. `Started` comes first, once nothing is left that could refuse it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from antiphon.types.duplex import Reaction
@@ -20,6 +20,7 @@ class Logprob:
 @dataclass(frozen=True)
 class Started:
     prompt_token_ids: tuple[int, ...] = ()
+    picture_tokens: int = 0  # Of a request for a picture: how many of those stand for pictures given
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Finished:
     cached_tokens: int = 0
     speech_was_stopped: bool = False
     reasoning_tokens: int = 0
+    queued_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""BAGEL: one decoder with two sets of weights, which describes, draws and edits."""

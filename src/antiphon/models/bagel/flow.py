@@ -1,0 +1,84 @@
+"""The arithmetic of denoising: its schedule, guidance, and the steps that may be skipped."""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from antiphon.types.drawing import Drawing, Renorm
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The fields of a `Drawing` that steer it, with the authors' defaults for a new picture."""
+
+    num_inference_steps: int = 50
+    timestep_shift: float = 3.0
+    cfg_text_scale: float = 4.0
+    cfg_img_scale: float = 1.0
+    cfg_interval: tuple[float, float] = (0.4, 1.0)
+    cfg_renorm_type: Renorm = "global"
+    cfg_renorm_min: float = 0.0
+    step_cache: float = 0.0
+
+    def overridden(self, drawing: Drawing) -> "Flow":
+        settled = drawing.with_defaults(vars(self))
+        return Flow(**{field.name: getattr(settled, field.name) for field in fields(self)})
+
+    def times(self) -> list[float]:
+        """From 1, which is noise, to 0. There is one update fewer than there are times."""
+        even = torch.linspace(1, 0, self.num_inference_steps)
+        return (self.timestep_shift * even / (1 + (self.timestep_shift - 1) * even)).tolist()
+
+    def is_guided(self, time: float) -> bool:
+        low, high = torch.tensor(self.cfg_interval, dtype=torch.float32).tolist()  # As the times are
+        return self.cfg_text_scale > 1 and low < time <= high
+
+    def guide(self, velocity: Tensor, without_text: Tensor, without_picture: Tensor) -> Tensor:
+        def renormalised(guided: Tensor) -> Tensor:
+            axis = None if self.cfg_renorm_type == "global" else -1
+            ratio = velocity.norm(dim=axis, keepdim=True) / (guided.norm(dim=axis, keepdim=True) + 1e-8)
+            return guided * ratio.clamp(self.cfg_renorm_min, 1)
+
+        def mixed(guided: Tensor) -> Tensor:
+            return (
+                torch.lerp(without_picture, guided, self.cfg_img_scale) if self.cfg_img_scale > 1 else guided
+            )
+
+        guided = torch.lerp(without_text, velocity, self.cfg_text_scale)
+        return (
+            mixed(renormalised(guided))
+            if self.cfg_renorm_type == "text_channel"
+            else renormalised(mixed(guided))
+        )
+
+
+NEW_PICTURE = Flow()
+EDIT = Flow(cfg_img_scale=2.0, cfg_interval=(0.0, 1.0), cfg_renorm_type="text_channel")
+UNDER_OMNI = Flow(cfg_img_scale=1.5)
+
+
+class StepCache:
+    """Extends the line through the last two computed velocities, for as long as it moves little."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._last: tuple[float, Tensor] | None = None
+        self._slope: tuple[Tensor, float] | None = None  # And its size, relative to the velocity's
+
+    def guess(self, time: float) -> Tensor | None:
+        if not self._last or not self._slope or not self._is_comparable(time):
+            return None
+        (then, velocity), (slope, rate) = self._last, self._slope
+        return velocity + slope * (time - then) if rate * (then - time) < self._flow.step_cache else None
+
+    def note(self, time: float, velocity: Tensor) -> None:
+        self._slope = None
+        if self._flow.step_cache and self._last and self._is_comparable(time):
+            slope = (velocity - self._last[1]) / (time - self._last[0])
+            self._slope = slope, float(slope.abs().sum() / velocity.abs().sum())
+        self._last = time, velocity
+
+    def _is_comparable(self, time: float) -> bool:
+        """The velocity jumps where guidance begins or ends."""
+        return bool(self._last and self._flow.is_guided(self._last[0]) == self._flow.is_guided(time))

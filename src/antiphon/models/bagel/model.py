@@ -1,0 +1,78 @@
+"""Sizes and loads BAGEL, and hands each request to the writer or the painter."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from antiphon.models.answering import answer
+from antiphon.models.bagel.painter import Painter
+from antiphon.models.bagel.thinker import Thinker
+from antiphon.models.bagel.vae import STRIDE
+from antiphon.models.bagel.weights import LATENT_SIDE, VAE_WIDTHS, shapes
+from antiphon.models.language import decoder_footprint
+from antiphon.models.roles import Footprint, Materials
+from antiphon.models.whole import Discard, answerable, rehearse
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink
+from antiphon.types.config import ModelInfo
+from antiphon.types.drawing import Drawing
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.events import Event
+from antiphon.types.parts import Message, Picture
+from antiphon.types.requests import ChatRequest, GenerationRequest, Request
+
+WEIGHTS = ("ema.safetensors", "ae.safetensors")
+
+
+def footprint(config: Any) -> Footprint:
+    counts = {name: math.prod(shape) for name, shape in shapes(config).items()}
+    others = sum(
+        count for name, count in counts.items() if "_moe_gen" in name or name.startswith(("vit_m", "conn"))
+    )
+    decoder = decoder_footprint(config, others)
+    return replace(
+        decoder,
+        unquantised_parameters=sum(counts.values())
+        - decoder.multiplied_parameters
+        - decoder.embedding_parameters,
+        media_values=5 * VAE_WIDTHS[1] * (STRIDE * LATENT_SIDE) ** 2,  # The VAE's last level
+    )
+
+
+class Bagel:
+    def __init__(self, materials: Materials) -> None:
+        self.thinker = Thinker(materials)
+        self.painter = Painter(self.thinker, materials.flags)
+        self.info = ModelInfo(
+            materials.name,
+            materials.context,
+            False,
+            self.thinker.sight,
+            (),
+            drawing_side=self.painter.side,
+            drawing_stride=STRIDE,
+            **self.thinker.abilities(),
+        )
+
+    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
+        if not isinstance(request, GenerationRequest) or request.voice:
+            raise InvalidRequest("This model neither hears nor speaks.", "model")
+        request = answerable(request)
+        if request.drawing:
+            return await self.painter.draw(scope, request, request.drawing, out)
+        await answer(scope, self.thinker, request, out, None)
+
+    async def warm_up(self, scope: Scope) -> None:
+        await rehearse(self, scope, self.thinker.tokenizer, ("Hello",))
+        if (
+            self.thinker.blocks.device.type == "cuda" and self.info.max_model_len >= 4096
+        ):  # To compile kernels
+            message = Message("user", (Picture(np.zeros((STRIDE, STRIDE, 3), np.uint8)), "Hello"))
+            await self.run(
+                scope, ChatRequest(messages=(message,), drawing=Drawing(num_inference_steps=2)), Discard()
+            )
+
+
+load = Bagel

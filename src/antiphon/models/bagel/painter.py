@@ -1,0 +1,194 @@
+"""Draws and edits: reads the commission, plans if asked to, and denoises under guidance."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from antiphon.engine.kv import Kv
+from antiphon.engine.span import Span
+from antiphon.kernels.transfer import upload
+from antiphon.models.bagel.flow import EDIT, NEW_PICTURE, UNDER_OMNI, Flow, StepCache
+from antiphon.models.bagel.prompts import CLOSER, OPENER, Commission, token_of, unwrapped
+from antiphon.models.bagel.thinker import Thinker
+from antiphon.models.bagel.vae import STRIDE
+from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink
+from antiphon.runtime.writing import Prompt, Writer, fit, next_logits
+from antiphon.text.markup import Turn
+from antiphon.types.config import EngineConfig
+from antiphon.types.drawing import MAX_PICTURES, Drawing
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.events import Drawn, Event, Finished, Progress, Started
+from antiphon.types.requests import ChatRequest, CompletionRequest
+from antiphon.types.sampling import SamplingParams
+
+_PLAN_TOKENS = 1000
+
+
+@dataclass(frozen=True)
+class _Job:
+    system: list[Span]
+    pictures: list[Span]
+    text: Span
+    negative: list[Span]
+    plan: SamplingParams | None  # If it thinks first
+    flow: Flow
+    grid: tuple[int, int]
+    previews: int
+
+    @property
+    def spans(self) -> list[Span]:
+        return [*self.system, *self.pictures, self.text]
+
+
+def _rows(spans: Sequence[Span]) -> int:
+    return sum(len(span.tokens) for span in spans)
+
+
+class Painter:
+    def __init__(self, thinker: Thinker, flags: EngineConfig) -> None:
+        self._thinker, self._blocks, self._flags = thinker, thinker.blocks, flags
+        self._opener, self._closer = (token_of(thinker.tokenizer, name) for name in (OPENER, CLOSER))
+        self.side = self._blocks.for_vae.longest
+
+    async def draw(
+        self, scope: Scope, request: ChatRequest | CompletionRequest, drawing: Drawing, out: Sink[Event]
+    ) -> None:
+        job = await asyncio.to_thread(self._prepare, scope, request, drawing)
+        await out.send(Started(tuple(self._prompt(job).tokens), _rows(job.pictures)))
+        seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
+        with Kv(self._thinker.scheduler, scope) as first:
+            await first.feed(*job.spans, outputs=0)
+            caches = [first.fork() for _ in range(request.sampling.n)]
+        async with asyncio.TaskGroup() as choices:
+            for choice, kv in enumerate(caches):
+                choices.create_task(self._draw_one(scope, job, kv, choice, seed + choice, out))
+
+    def _prepare(self, scope: Scope, request: ChatRequest | CompletionRequest, drawing: Drawing) -> _Job:
+        if request.sampling.n > MAX_PICTURES:
+            raise InvalidRequest(f"The limit for `n` is {MAX_PICTURES} pictures.", "n")
+        unfit: dict[str, object] = {request.grammar.param: True} if request.grammar else {}
+        if isinstance(request, ChatRequest):
+            unfit |= {"tools": request.tools, "continue_final_message": request.continue_final_message}
+        if param := next(filter(unfit.get, unfit), None):
+            raise InvalidRequest(f"`{param}` cannot be joined with a request for a picture.", param)
+        commission = Commission.of(request)
+        grid = self._grid(commission, drawing)
+        system = [self._turn(commission.system)] if commission.system else []
+        pictures: list[Span] = []
+        for picture in commission.pictures:
+            for block in (self._blocks.clean, self._blocks.seen):
+                pictures.append(block(scope, picture.pixels, _rows(system) + len(pictures)))
+        negative = [self._turn(unwrapped(drawing.negative_prompt))] if drawing.negative_prompt else []
+        defaults = UNDER_OMNI if self._flags.omni else EDIT if pictures else NEW_PICTURE
+        flow = replace(defaults, step_cache=self._flags.step_cache).overridden(drawing)
+        job = _Job(
+            system, pictures, self._turn(commission.text), negative, None, flow, grid, drawing.partial_images
+        )
+        longest = max(_rows(job.spans) + 2 * commission.thinks, _rows([*system, *pictures, *negative]))
+        if (room := self._thinker.context - longest - (needed := grid[0] * grid[1] + 2)) < commission.thinks:
+            raise LimitExceeded(
+                f"The prompt's {longest} tokens and the picture's {needed} are over this model's maximum "
+                f"context length, a limit of {self._thinker.context} tokens (--max-model-len).",
+                code="context_length_exceeded",
+            )
+        return replace(job, plan=self._plan_settings(request, job, room)) if commission.thinks else job
+
+    def _grid(self, commission: Commission, drawing: Drawing) -> tuple[int, int]:
+        usual = (self.side, self.side)
+        if commission.pictures:
+            usual = self._blocks.for_vae.size(commission.pictures[-1].pixels.shape[:2])
+        asked = {"height": drawing.height, "width": drawing.width}
+        for name, side in asked.items():
+            if side is not None and not 1 <= side // STRIDE <= self.side // STRIDE:
+                message = f"A picture's {name} must be from {STRIDE} to {self.side}, not {side} (`size`)."
+                raise InvalidRequest(message, "size")
+        return (drawing.height or usual[0]) // STRIDE, (drawing.width or usual[1]) // STRIDE
+
+    def _plan_settings(
+        self, request: ChatRequest | CompletionRequest, job: _Job, room: int
+    ) -> SamplingParams:
+        budget = request.thinking_budget if isinstance(request, ChatRequest) else None
+        limits = [each for each in (budget, request.sampling.max_tokens) if each is not None]
+        most, thinker = min(room, *limits or [_PLAN_TOKENS]), self._thinker
+        params = replace(request.sampling, max_tokens=most, min_tokens=min(most, request.sampling.min_tokens))
+        params = params.with_defaults(thinker.sampling_defaults)
+        return fit(params, Prompt(job.spans).tokens, thinker.context, thinker.vocabulary, None)
+
+    def _turn(self, text: str) -> Span:
+        return Span([self._opener, *self._thinker.tokenizer.encode_plain(text), self._closer])
+
+    def _prompt(self, job: _Job) -> Prompt:
+        opening = [Span([self._opener])] if job.plan else []
+        return Prompt([*job.spans, *opening], turn=Turn(self._thinker.chat.turn.reasoning))
+
+    async def _draw_one(
+        self, scope: Scope, job: _Job, kv: Kv, choice: int, seed: int, out: Sink[Event]
+    ) -> None:
+        finished = Finished(choice, "stop", kv.cached_rows, queued_seconds=scope.queued_seconds)
+        if job.plan:
+            finished = await self._plan(kv, job.plan, self._prompt(job), finished, out)
+        branches = [kv, *await self._guidance_branches(kv, job)]
+        generator = torch.Generator().manual_seed(seed % 2**64)
+        noise = torch.randn((*job.grid, self._blocks.latent_values), generator=generator)
+        latent = await self._denoise(scope, job, branches, upload(noise, self._blocks.device), choice, out)
+        for branch in branches:
+            branch.close()
+        await out.send(Drawn(choice, await self._blocks.vae.decode(scope, latent)))
+        await out.send(finished)
+
+    async def _plan(
+        self, kv: Kv, params: SamplingParams, prompt: Prompt, finished: Finished, out: Sink[Event]
+    ) -> Finished:
+        """Write the plan, and leave it in `kv` as a closed turn, even if it was cut short."""
+        thinker, tokens = self._thinker, []
+        with kv.fork() as draft:
+            writer = Writer(draft, thinker.tokenizer, prompt, params, thinker.eos, finished.choice)
+            async for delta, _ in writer.deltas(await next_logits(draft, prompt.spans[-1])):
+                tokens += [] if delta.token_id in thinker.eos else [delta.token_id]
+                await out.send(delta)
+        await kv.feed(Span([self._opener, *tokens, self._closer]), outputs=0)
+        return replace(finished, reason=writer.reason, reasoning_tokens=writer.reading.reasoning_tokens)
+
+    async def _guidance_branches(self, kv: Kv, job: _Job) -> list[Kv]:
+        """The context without its text; then, if that differs from the whole, without pictures and plan."""
+        if not any(map(job.flow.is_guided, job.flow.times()[:-1])):
+            return []
+        recipes = [(job.system + job.pictures, job.negative)]
+        if job.flow.cfg_img_scale > 1 and (job.pictures or job.plan):
+            recipes.append((job.system, [job.text]) if job.pictures else (job.spans, []))
+        branches = [kv.fork() for _ in recipes]
+        for branch, (kept, added) in zip(branches, recipes, strict=True):
+            await branch.cut(_rows(kept))
+            if added:
+                await branch.feed(*added, outputs=0)
+        return branches
+
+    async def _denoise(
+        self, scope: Scope, job: _Job, branches: list[Kv], latent: Tensor, choice: int, out: Sink[Event]
+    ) -> Tensor:
+        cache, steps = StepCache(job.flow), job.flow.num_inference_steps - 1
+        previewed = {-(-steps * index // (job.previews + 1)) for index in range(1, job.previews + 1)}
+        for done, (time, next_time) in enumerate(pairwise(job.flow.times()), 1):
+            if (velocity := cache.guess(time)) is None:
+                velocity = await self._velocity(job.flow, branches, latent, time)
+                cache.note(time, velocity)
+            latent = latent - velocity * (time - next_time)
+            await out.send(Progress(choice, done, steps))
+            if done in previewed and done < steps:  # Where this velocity leads, which is free of noise
+                pixels = await self._blocks.vae.decode(scope, latent - velocity * next_time)
+                await out.send(Drawn(choice, pixels, is_preview=True))
+        return latent
+
+    async def _velocity(self, flow: Flow, branches: list[Kv], latent: Tensor, time: float) -> Tensor:
+        branches = branches if flow.is_guided(time) else branches[:1]
+        spans = self._blocks.noisy(latent, time, [kv.next_position for kv in branches])
+        async with asyncio.TaskGroup() as together:
+            probes = [together.create_task(kv.probe(span)) for kv, span in zip(branches, spans, strict=True)]
+        whole, *others = (self._blocks.velocity(probe.result()).view(latent.shape) for probe in probes)
+        return flow.guide(whole, others[0], others[1] if others[1:] else whole) if others else whole

@@ -1,0 +1,88 @@
+"""What each of the four tasks tells the model, with and without thinking."""
+
+import re
+from dataclasses import dataclass, replace
+
+from antiphon.text.chat import template_arguments
+from antiphon.text.tokenizer import Tokenizer
+from antiphon.types.errors import InvalidRequest, LoadError
+from antiphon.types.parts import Message, Part, Picture
+from antiphon.types.plans import GEN_THINK_SYSTEM_PROMPT as PLAN_FIRST
+from antiphon.types.plans import VLM_THINK_SYSTEM_PROMPT as REASON_FIRST
+from antiphon.types.requests import ChatRequest, CompletionRequest
+
+OPENER, CLOSER, PICTURE_MARK, LATENT_MARK = "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|fim_middle|>"
+# The checkpoint's own template would add Qwen's system message, which this model was not trained with.
+TEMPLATE = (
+    "{% for each in messages %}{{ '<|im_start|>' + each.role + '\\n' + each.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def token_of(tokenizer: Tokenizer, text: str) -> int:
+    if (token := tokenizer.token_id(text)) is None:
+        raise LoadError(f"The checkpoint's tokenizer has no {text} token.")
+    return token
+
+
+def _thinks(request: ChatRequest) -> bool:
+    return bool(template_arguments(request).get("enable_thinking"))
+
+
+def _is_prompt(text: Part, prompt: str) -> bool:
+    return isinstance(text, str) and text.split(maxsplit=len(prompt)) == prompt.split()
+
+
+def with_think_prompt(request: ChatRequest) -> ChatRequest:
+    """For an answer in text. A client's system message follows the prompt in the same turn."""
+    if not _thinks(request):
+        return request
+    has_system = bool(request.messages) and request.messages[0].role == "system"
+    system, *others = request.messages if has_system else (Message("system", ()), *request.messages)
+    parts = (REASON_FIRST, *(part for part in system.parts if not _is_prompt(part, REASON_FIRST)))
+    return replace(request, messages=(replace(system, parts=parts), *others))
+
+
+def only_pictures(parts: list[Part]) -> list[Picture]:
+    if not all(isinstance(part, str | Picture) for part in parts):
+        raise InvalidRequest("This model takes text and pictures, but no sound or video.", "messages")
+    return [part for part in parts if isinstance(part, Picture)]
+
+
+def unwrapped(text: str) -> str:
+    """vLLM-Omni's clients write the markers themselves."""
+    inner = text.removeprefix(LATENT_MARK)
+    return inner[len(OPENER) : -len(CLOSER)] if inner.startswith(OPENER) and inner.endswith(CLOSER) else text
+
+
+@dataclass(frozen=True)
+class Commission:
+    """What to draw. The model reads `system`, the pictures, then `text`, with no roles."""
+
+    system: str
+    pictures: list[Picture]
+    text: str
+    thinks: bool
+
+    @classmethod
+    def of(cls, request: ChatRequest | CompletionRequest) -> "Commission":
+        if isinstance(request, ChatRequest):
+            parts = [(message.role, part) for message in request.messages for part in message.parts]
+            texts = [(role, part) for role, part in parts if isinstance(part, str)]
+            system = [text for role, text in texts if role == "system"]
+            text = unwrapped(" ".join(text for role, text in texts if role == "user"))
+            pictures, thinks = only_pictures([part for _, part in parts]), _thinks(request)
+        elif isinstance(request.prompt, str):
+            turns = re.split(
+                "|".join(map(re.escape, (OPENER, CLOSER, PICTURE_MARK, LATENT_MARK))), request.prompt
+            )
+            *system, text = [turn for turn in turns if turn.strip()] or [""]
+            pictures, thinks = (
+                only_pictures([*request.media]),
+                any(_is_prompt(each, PLAN_FIRST) for each in system),
+            )
+        else:
+            raise InvalidRequest("The prompt for a picture must be text, not token ids.", "prompt")
+        if thinks:
+            system = [PLAN_FIRST, *(each for each in system if not _is_prompt(each, PLAN_FIRST))]
+        return cls("\n".join(system), pictures, text, thinks)

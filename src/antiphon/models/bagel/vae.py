@@ -1,0 +1,121 @@
+"""FLUX's autoencoder: pixels to patches of a latent, and back."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from itertools import count, takewhile
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from antiphon.engine.engine import Engine
+from antiphon.engine.owner import Owner
+from antiphon.kernels.transfer import upload
+from antiphon.models.hardware import on_all_cores
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.types.parts import Pixels
+
+Stage = Callable[[Tensor], Tensor]
+STRIDE = 16  # Pixels along a patch: two latents of eight
+_SCALE, _SHIFT = 0.3611, 0.1159
+
+
+def _convolution(checkpoint: Checkpoint, stride: int = 1) -> Stage:
+    weight, bias = checkpoint.tensor("weight"), checkpoint.tensor("bias")
+    padding = weight.shape[-1] // 2 if stride == 1 else 0
+    return lambda x: functional.conv2d(x, weight, bias, stride, padding)
+
+
+def _norm(checkpoint: Checkpoint) -> Stage:
+    weight, bias = checkpoint.tensor("weight"), checkpoint.tensor("bias")
+    return lambda x: functional.group_norm(x, 32, weight, bias, eps=1e-6)
+
+
+def _activated(checkpoint: Checkpoint, suffix: str) -> Stage:
+    norm, convolve = _norm(checkpoint / f"norm{suffix}"), _convolution(checkpoint / f"conv{suffix}")
+    return lambda x: convolve(functional.silu(norm(x), inplace=True))
+
+
+def _block(block: Checkpoint) -> Stage:
+    first, second = _activated(block, "1"), _activated(block, "2")
+    shortcut = _convolution(block / "nin_shortcut") if "nin_shortcut.weight" in block else None
+    return lambda x: second(first(x)).add_(shortcut(x) if shortcut else x)
+
+
+def _attention(checkpoint: Checkpoint) -> Stage:
+    norm, output = _norm(checkpoint / "norm"), _convolution(checkpoint / "proj_out")
+    projections = [_convolution(checkpoint / name) for name in "qkv"]
+
+    def attend(x: Tensor) -> Tensor:
+        normed = norm(x)
+        queries, keys, values = (each(normed).flatten(2).mT[None].contiguous() for each in projections)
+        return x + output(
+            functional.scaled_dot_product_attention(queries, keys, values)[0].mT.reshape(x.shape)
+        )
+
+    return attend
+
+
+def _middle(middle: Checkpoint) -> list[Stage]:
+    return [_block(middle / "block_1"), _attention(middle / "attn_1"), _block(middle / "block_2")]
+
+
+def _numbered(checkpoint: Checkpoint, sign: str) -> list[Checkpoint]:
+    return list(takewhile(lambda each: sign in each, (checkpoint / index for index in count())))
+
+
+def _level(level: Checkpoint) -> Iterator[Stage]:
+    yield from map(_block, _numbered(level / "block", "conv1.weight"))
+    if "downsample.conv.weight" in level:
+        halve = _convolution(level / "downsample.conv", stride=2)
+        yield lambda x: halve(functional.pad(x, (0, 1, 0, 1)))
+    if "upsample.conv.weight" in level:
+        smooth = _convolution(level / "upsample.conv")
+        yield lambda x: smooth(functional.interpolate(x, scale_factor=2))
+
+
+def _half(half: Checkpoint, direction: str) -> list[Stage]:
+    levels = _numbered(half / direction, "block.0.conv1.weight")
+    stages = [stage for level in levels[:: 1 if direction == "down" else -1] for stage in _level(level)]
+    body = stages + _middle(half / "mid") if direction == "down" else _middle(half / "mid") + stages
+    return [_convolution(half / "conv_in"), *body, _activated(half, "_out")]
+
+
+class Vae:
+    """Runs a block at a time, since the whole can take longer than a denoising step, and text must go on."""
+
+    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        self._device, self._dtype = checkpoint.backend.device, checkpoint.backend.dtype
+        self._encoder, self._decoder = (
+            _half(checkpoint / "encoder", "down"),
+            _half(checkpoint / "decoder", "up"),
+        )
+        self._advance = engine.add_network(on_all_cores(self._apply))
+        self._turn = asyncio.Lock()  # A large picture's activations take gigabytes.
+
+    @staticmethod
+    def _apply(work: list[tuple[Stage, Tensor]]) -> list[Tensor]:
+        return [stage(x) for stage, x in work]
+
+    async def _run(self, owner: Owner, stages: list[Stage], x: Tensor) -> Tensor:
+        """Both sides are shaped (height, width, channels)."""
+        async with self._turn:
+            # With channels last, torch's group norm on a CPU loses three digits.
+            x = x.to(self._dtype).permute(2, 0, 1).contiguous()[None]
+            for stage in stages:
+                x = await self._advance(owner, (stage, x))
+        return x[0].permute(1, 2, 0).float()
+
+    async def encode(self, owner: Owner, pixels: Pixels) -> Tensor:
+        """(rows, columns, values). The authors sample the latent; its mean can be repeated, and so cached."""
+        mean, _ = (await self._run(owner, self._encoder, upload(pixels, self._device) / 127.5 - 1)).chunk(
+            2, -1
+        )
+        return (
+            (_SCALE * (mean - _SHIFT)).unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).transpose(1, 2).flatten(2)
+        )
+
+    async def decode(self, owner: Owner, patches: Tensor) -> Pixels:
+        latent = patches.unflatten(2, (2, 2, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+        picture = await self._run(owner, self._decoder, latent / _SCALE + _SHIFT)
+        return ((picture / 2 + 0.5).clamp(0, 1) * 255).to(torch.uint8).contiguous().cpu().numpy()
