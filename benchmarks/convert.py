@@ -15,7 +15,8 @@ from benchmarks import llama_peer
 from benchmarks.cache import cached
 from benchmarks.report import progress
 
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
+Q8_0, Q4_0 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_0
+_AGREEMENT = {Q8_0: 0.85, Q4_0: 0.6}  # Q8_0 changes about one top token in twenty, and Q4_0 one in five.
 
 
 def whisper_int8(name: str) -> Path:
@@ -28,26 +29,35 @@ def whisper_int8(name: str) -> Path:
 
 
 def smollm_q8(name: str) -> Path:
+    return _smollm(name, Q8_0)
+
+
+def smollm_q4(name: str) -> Path:
+    """As llama-quantize makes it: the embeddings, which are also the head, stay at eight bits."""
+    return _smollm(name, Q4_0)
+
+
+def _smollm(name: str, kind: gguf.GGMLQuantizationType) -> Path:
     def write(path: Path) -> None:
         progress(f"Converting {name} to GGUF")
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(name)
         writer = gguf.GGUFWriter(path, "llama")
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.name}"])
         _add_shape(writer, model)
         _add_tokenizer(writer, tokenizer)
-        _add_weights(writer, model)
+        _add_weights(writer, model, kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        _verify(path, model, tokenizer)
+        _verify(path, model, tokenizer, _AGREEMENT[kind])
 
-    return cached(f"{name.replace('/', '--')}-q8_0.gguf", write)
+    return cached(f"{name.replace('/', '--')}-{kind.name.lower()}.gguf", write)
 
 
 def _add_shape(writer: gguf.GGUFWriter, model: PreTrainedModel) -> None:
     config = model.config
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -76,7 +86,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerBase) 
     writer.add_chat_template(tokenizer.chat_template)
 
 
-def _add_weights(writer: gguf.GGUFWriter, model: PreTrainedModel) -> None:
+def _add_weights(writer: gguf.GGUFWriter, model: PreTrainedModel, kind: gguf.GGMLQuantizationType) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     # A tied output matrix is not listed again, and llama.cpp ties it likewise.
     for name, parameter in model.named_parameters():
@@ -87,7 +97,8 @@ def _add_weights(writer: gguf.GGUFWriter, model: PreTrainedModel) -> None:
         if weight.ndim == 1:
             writer.add_tensor(target, weight)
         else:
-            writer.add_tensor(target, gguf.quantize(weight, Q8_0), raw_dtype=Q8_0)
+            stored = Q8_0 if target == "token_embd.weight" else kind
+            writer.add_tensor(target, gguf.quantize(weight, stored), raw_dtype=stored)
 
 
 def _pair_rotary_rows(weight: np.ndarray, head_size: int) -> np.ndarray:
@@ -96,7 +107,7 @@ def _pair_rotary_rows(weight: np.ndarray, head_size: int) -> np.ndarray:
     return weight.reshape(-1, head_size, weight.shape[1])[:, order].reshape(weight.shape)
 
 
-def _verify(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+def _verify(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, least: float) -> None:
     """A peer that answers nonsense would speak a different first clause."""
     question = [{"role": "user", "content": "Why is the sky blue? Explain it to a 10-year-old."}]
     text = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
@@ -112,5 +123,5 @@ def _verify(path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBa
         logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
     same = int((logits.argmax(-1) == torch.tensor(answer)).sum())
     progress(f"{same} of {len(answer)} tokens are transformers' choice too: {tokenizer.decode(answer)!r}")
-    if same < 0.85 * len(answer):  # Q8_0 itself changes about one top token in twenty.
+    if same < least * len(answer):
         raise RuntimeError("The GGUF model does not answer like the checkpoint.")

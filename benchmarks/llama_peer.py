@@ -60,11 +60,13 @@ class Model:
 
 
 class Context:
-    def __init__(self, model: Model, settings: Settings, sequences: int = 1) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, sequences: int = 1, tokens: int = SEQUENCE_TOKENS
+    ) -> None:
         self.model = model
         self.settings = settings
         params = llama.llama_context_default_params()
-        params.n_ctx = params.n_batch = SEQUENCE_TOKENS * sequences
+        params.n_ctx = params.n_batch = tokens * sequences
         params.n_ubatch = settings.micro_batch
         params.n_seq_max = sequences
         params.n_threads = params.n_threads_batch = cores()
@@ -79,6 +81,7 @@ class Context:
         if not self._handle:
             raise RuntimeError(f"llama.cpp refused a context with {settings}.")
         self._batch = llama.llama_batch_init(params.n_batch, 0, 1)
+        self._held: Sequence[int] = ()
 
     def generate(self, prompts: Prompts) -> Iterator[list[int]]:
         """The next greedy token of every sequence, without end. A step is one `llama_decode`."""
@@ -93,11 +96,31 @@ class Context:
         list(itertools.islice(self.generate(prompts), new_tokens))
         return time.perf_counter() - start
 
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        """After each of the tokens, from an empty cache."""
+        llama.llama_memory_clear(llama.llama_get_memory(self._handle), False)
+        self._step([tokens], [0], scores_all=True)
+        shape = (len(tokens), self.model.vocab_size)
+        return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape).copy()
+
+    def seconds_after(self, prompt: Sequence[int], new_tokens: int) -> float:
+        """To decode after a long prompt. All but its last token stay cached from the call before."""
+        memory, held = llama.llama_get_memory(self._handle), len(prompt) - 1
+        if self._held != prompt[:held]:
+            llama.llama_memory_clear(memory, False)
+            self._step([prompt[:held]], [0])
+            self._held = prompt[:held]
+        llama.llama_memory_seq_rm(memory, 0, held, -1)
+        tokens, start = [prompt[-1]], time.perf_counter()
+        for step in range(new_tokens):
+            tokens = self._step([tokens], [held + step])
+        return time.perf_counter() - start
+
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self._handle)
 
-    def _step(self, feeds: Prompts, starts: Sequence[int]) -> list[int]:
+    def _step(self, feeds: Prompts, starts: Sequence[int], scores_all: bool = False) -> list[int]:
         batch, row, last_rows = self._batch, 0, []
         for sequence, (tokens, start) in enumerate(zip(feeds, starts, strict=True)):
             for offset, token in enumerate(tokens):
@@ -105,7 +128,7 @@ class Context:
                 batch.pos[row] = start + offset
                 batch.n_seq_id[row] = 1
                 batch.seq_id[row][0] = sequence
-                batch.logits[row] = offset == len(tokens) - 1
+                batch.logits[row] = scores_all or offset == len(tokens) - 1
                 row += 1
             last_rows.append(row - 1)
         batch.n_tokens = row

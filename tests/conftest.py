@@ -13,6 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+os.environ["ANTIPHON_WEIGHT_CACHE"] = "off"  # Servers inherit it.
+
 pytest_plugins = ["tests.servers"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.api.served import Served, start
 
-SERVERS = ("tiny", "cascade", "strict", "tight", "qwen")
+SERVERS = ("tiny", "cascade", "strict", "tight", "qwen", "painter")
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +30,14 @@ def thinker(shared, default_parts, tmp_path_factory):
     parts = "--asr-model openai/whisper-base --tts-voice en_US-ljspeech-medium"
     model = shared / "models/qwen3-think/tiny"
     with start(tmp_path_factory.mktemp("thinker"), model, *parts.split()) as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def painter(shared, tmp_path_factory):
+    with start(
+        tmp_path_factory.mktemp("painter"), shared / "models/bagel/tiny", "--dtype", "float32"
+    ) as served:
         yield served
 
 

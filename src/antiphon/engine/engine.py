@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
 from antiphon.engine.probes import Probes
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
+from antiphon.engine.trace import Trace
 from antiphon.nn.decoder import Decoder
 
 In = TypeVar("In")
@@ -80,24 +82,37 @@ class Batcher(Generic[In, Out]):
                 call.done.set_result(result)
 
 
+_Queue = Scheduler | Probes | Batcher[Any, Any]
+
+
 class Engine:
     """Steps run on the event loop's own thread, so request logic never sees one half done."""
 
-    def __init__(self, max_sequences: int, chunk_rows: int, max_idle_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        max_sequences: int,
+        chunk_rows: int,
+        max_idle_bytes: int | None = None,
+        talker_sequences: int | None = None,
+        trace: Trace | None = None,
+    ) -> None:
         """`max_idle_bytes` keeps old prefixes from filling a cache that was sized for one long context."""
         self._max_idle_bytes = max_idle_bytes
         self._max_sequences = max_sequences
+        self._talker_sequences = talker_sequences  # For every decoder after the first
+        self.trace = trace
         self.chunk_rows = chunk_rows
         self.blocks, self._device = Blocks(0), torch.device("cpu")
         self.schedulers: list[Scheduler] = []
-        self._queues: list[Scheduler | Probes | Batcher[Any, Any]] = []
+        self._queues: dict[_Queue, str] = {}  # With their names in a trace
         self._work = asyncio.Event()
-        self.is_stepping = False  # Read from another thread, to tell slow work from a hang
 
     def add_decoder(self, decoder: Decoder) -> Scheduler:
-        scheduler = Scheduler(decoder, self.schedulers, self._max_sequences, self.chunk_rows, self._work.set)
+        most = (self._talker_sequences if self.schedulers else None) or self._max_sequences
+        scheduler = Scheduler(decoder, self.schedulers, most, self.chunk_rows, self._work.set)
         self.schedulers.append(scheduler)
-        self._queues += [scheduler, Probes(scheduler, _PROBE_CHUNKS * self.chunk_rows)]
+        self._add(scheduler, "decoder")
+        self._add(Probes(scheduler, _PROBE_CHUNKS * self.chunk_rows), "probes")
         return scheduler
 
     def add_network(
@@ -108,8 +123,14 @@ class Engine:
     ) -> Batcher[In, Out]:
         """A batch is one item, or several whose sizes add up to at most `max_batch`."""
         batcher = Batcher(run, max_batch, size, self._work.set)
-        self._queues.append(batcher)
+        self._add(batcher, "network")
         return batcher
+
+    def _add(self, queue: _Queue, kind: str) -> None:
+        """Named, as a log's line is, after the caller: the class that is building this stage."""
+        name = f"{type(sys._getframe(2).f_locals.get('self', self)).__name__} {kind}"
+        alike = sum(other.startswith(name) for other in self._queues.values())
+        self._queues[queue] = f"{name} {alike + 1}" if alike else name
 
     def allocate(self) -> None:
         """Give the decoders their cache, once all have been added."""
@@ -132,19 +153,16 @@ class Engine:
                 await asyncio.sleep(0)
             busy = [queue for queue in self._queues if queue.pending()]
             busy.sort(key=lambda queue: min(work.deadline for work in queue.pending()))
-            self.is_stepping = True
-            has_worked = any(map(self._take_turn, busy))
-            self.is_stepping = False
-            if not has_worked:
+            if not any(map(self._take_turn, busy)):
                 self._work.clear()
                 with contextlib.suppress(TimeoutError):  # Memory also comes free when its holder stalls.
                     async with asyncio.timeout(STALLED_SECONDS / 4 if busy else None):
                         await self._work.wait()
 
-    def _take_turn(self, queue: Scheduler | Probes | Batcher[Any, Any]) -> bool:
+    def _take_turn(self, queue: _Queue) -> bool:
         """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
         started = time.monotonic()
-        if not queue.step():
+        if not (self._traced_step(queue, self.trace) if self.trace else queue.step()):
             return False
         if (backlog := queue.pending()) and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # So far, the step has only been launched.
@@ -152,4 +170,20 @@ class Engine:
         spent = now - started
         for work in backlog:
             work.deadline = max(work.deadline, min(work.deadline + 2 * spent, now + spent))
+        return True
+
+    def _traced_step(self, queue: _Queue, trace: Trace) -> bool:
+        started, name = time.monotonic(), self._queues[queue]
+        waiting: list[Any] = list(queue.pending())
+        remaining = {feed: feed.remaining for feed in waiting} if isinstance(queue, Scheduler) else {}
+        if not queue.step():
+            return False
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        facts = {"batch": sum(work.done.done() for work in waiting), "waiting": len(waiting)}
+        if remaining:
+            rows = [before - feed.remaining for feed, before in remaining.items() if before > feed.remaining]
+            name = "prefill" if sum(rows) > len(rows) else "decode" if rows else "look-up"
+            facts |= {"batch": len(rows), "rows": sum(rows)}
+        trace.step(self._queues[queue], name, started, time.monotonic(), **facts)
         return True

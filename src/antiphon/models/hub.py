@@ -117,7 +117,8 @@ class Source:
         wanted = [*_WANTED, "model*.safetensors", *named] if weights else _WANTED
         with explaining(f"{self.name} could not be downloaded"):
             if assets:
-                snapshot_download(self.name, allow_patterns=list(assets))
+                unwanted = None if weights else ["*.pt", "*.onnx"]
+                snapshot_download(self.name, allow_patterns=list(assets), ignore_patterns=unwanted)
             folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
         for path in {path for pattern in [*wanted, *assets] for path in folder.glob(pattern)}:
             _mend(self.name, path.relative_to(folder).as_posix(), path)

@@ -12,6 +12,7 @@ import transformers
 from tqdm import tqdm
 
 from antiphon.engine.engine import Engine
+from antiphon.engine.trace import Trace
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.models import hardware, sizing
@@ -157,8 +158,13 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
 
     torch.set_num_threads(threads)
     is_frugal = backend.device.type == "cpu" and not config.kv_cache_memory_bytes
+    rows = _CHUNK_ROWS[backend.device.type]
     engine = Engine(
-        config.max_num_seqs, _CHUNK_ROWS[backend.device.type], sizing.CPU_CACHE_BYTES if is_frugal else None
+        config.max_num_seqs,
+        min(rows, config.max_num_batched_tokens or rows),
+        sizing.CPU_CACHE_BYTES if is_frugal else None,
+        config.talker_max_num_seqs if "whole" in sources else None,
+        Trace(config.trace) if config.trace else None,
     )
     parts = {
         role: _load_part(*found, size, backend, engine, config)
@@ -167,7 +173,7 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     engine.allocate()
     if not config.model and not config.vision_model:
         parts["vision_model"].sampling_defaults |= _DEFAULT_SAMPLING
-        parts["vision_model"].default_max_tokens = _DEFAULT_MAX_TOKENS
+        parts["vision_model"].default_max_tokens = config.default_max_tokens or _DEFAULT_MAX_TOKENS
     if catalogue:
         logger.info("Loading the voice %s", voice)
     voices = piper.PiperVoices(catalogue, engine, threads) if catalogue else None

@@ -1,0 +1,68 @@
+"""A timeline of steps and requests, in the JSON format that Perfetto and chrome://tracing open."""
+
+import contextlib
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from antiphon.types.errors import LoadError
+
+MAX_BYTES = 512 * 2**20  # About half a day of decoding
+_END = b"\n]\n"
+
+
+class Trace:
+    """Nothing is buffered, and each write ends the list, so the file is valid at any moment."""
+
+    def __init__(self, path: str) -> None:
+        first = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"antiphon {os.getppid()}"}}
+        head = b"[\n" + json.dumps(first).encode()
+        file, is_ours = Path(path).expanduser(), False
+        with contextlib.suppress(OSError), file.open("rb") as old:
+            is_ours = old.read(len(head)) == head  # A worker that was restarted carries on.
+        try:
+            self._file = file.open("r+b" if is_ours else "wb", buffering=0)
+            if not is_ours:
+                self._file.write(head + _END)
+            self._size = self._file.seek(0, os.SEEK_END)
+        except OSError as error:
+            raise LoadError(f"--trace {path} cannot be written ({error.strerror}).") from error
+        self._epoch = time.time() - time.monotonic()
+        self._tracks: dict[str, int] = {}
+
+    def step(self, track: str, name: str, start: float, end: float, **facts: int) -> None:
+        """Times are from `time.monotonic`."""
+        if track not in self._tracks:
+            self._tracks[track] = len(self._tracks) + 2
+            self._write(
+                {"ph": "M", "name": "thread_name", "tid": self._tracks[track], "args": {"name": track}}
+            )
+        when = {"ts": self._stamp(start), "dur": self._stamp(end) - self._stamp(start)}
+        self._write({"ph": "X", "name": name, "tid": self._tracks[track], **when, "args": facts})
+
+    def request(self, number: int, name: str, start: float) -> None:
+        """One that ends now."""
+        shared = {"name": name, "cat": "request", "id": number + 1, "tid": 1}
+        self._write({"ph": "b", "ts": self._stamp(start), **shared})
+        self._write({"ph": "e", "ts": self._stamp(time.monotonic()), **shared})
+
+    def _stamp(self, moment: float) -> int:
+        return int((self._epoch + moment) * 1e6)
+
+    def _write(self, event: dict[str, Any]) -> None:
+        if self._file.closed:
+            return
+        data, place = b",\n" + json.dumps(event | {"pid": 1}).encode() + _END, self._size - len(_END)
+        with contextlib.suppress(OSError):
+            self._file.seek(place)
+            if place + len(data) <= MAX_BYTES and self._file.write(data) == len(data):
+                self._size = place + len(data)
+                return
+        logging.getLogger(__name__).warning("The trace ends here: %s or its disk is full", self._file.name)
+        with contextlib.suppress(OSError), self._file:
+            self._file.seek(place)
+            self._file.write(_END)
+            self._file.truncate()
