@@ -78,7 +78,7 @@ def start(folder, *args):
             original = os.dup(2)
             os.dup2(file.fileno(), 2)
             try:
-                server = stack.enter_context(serve(*map(str, args)))
+                server = stack.enter_context(serve(*map(str, args), "--disable-uvicorn-access-log"))
             except RuntimeError as error:
                 raise RuntimeError(log.read_text()) from error
             finally:

@@ -7,13 +7,12 @@ import subprocess
 import sys
 
 import httpx
-import openai
 import psutil
 import pytest
 from PIL import Image
 
 from tests.api.served import HELLO, refusal, start, wait_until, words
-from tests.api.test_server import FLOOD, STORY, send
+from tests.api.test_server import FLOOD, send
 
 ANTIPHON = [sys.executable, "-m", "antiphon"]
 
@@ -101,7 +100,7 @@ def test_the_greetings_examples_run(cascade, tmp_path):
 def test_503_while_loading_and_then_ctrl_c(tiny_llama):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [*ANTIPHON, "serve", tiny_llama, "--port", str(port)]
+    command = [*ANTIPHON, "serve", tiny_llama, "--port", str(port), "--disable-uvicorn-access-log"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
     ) as process:
@@ -128,28 +127,10 @@ def test_503_while_loading_and_then_ctrl_c(tiny_llama):
 )
 @pytest.mark.slow
 def test_stopping_with_a_stalled_client_leaves_nothing(tiny_llama, tmp_path, number, status):
-    with start(tmp_path, tiny_llama) as served:
+    with start(tmp_path, tiny_llama, "--shutdown-timeout", 1) as served:
         worker = worker_of(served.process)
         with send(served, "/v1/chat/completions", FLOOD | {"messages": HELLO, "stream": True}) as connection:
             connection.recv(1)
             served.process.send_signal(number)
             assert served.process.wait(60) == status
         assert is_gone(worker) and served.new_output() == ""
-
-
-def test_a_killed_worker_ends_every_stream_with_an_error(default_parts, tiny_llama, tmp_path):
-    with start(tmp_path, tiny_llama, "--tts-voice", "en_US-ljspeech-medium") as served:
-        chat = served.client.chat.completions.create(
-            model="gpt-4o", messages=HELLO, stream=True, extra_body=FLOOD
-        )
-        with served.http.stream(
-            "POST", "/v1/audio/speech", json={"input": STORY, "response_format": "pcm"}
-        ) as speech:
-            worker_of(served.process).kill()
-            with pytest.raises(httpx.RemoteProtocolError):
-                speech.read()
-        with pytest.raises(openai.APIError, match="worker process stopped"):
-            list(chat)
-        for reply in (served.http.get("/health"), served.chat()):
-            assert refusal(reply, 503)["code"] == "unavailable"
-        assert "Traceback" not in served.new_output()

@@ -43,6 +43,17 @@ def test_health_and_unknown_routes(tiny):
     assert "GET /v1/completions" in refusal(tiny.http.get("/v1/completions"), 405)["message"]
 
 
+def test_other_sites_pages_are_refused_on_every_route(tiny):
+    port = tiny.url.rpartition(":")[2]
+    for headers in ({"Origin": "https://other.example"}, {"Host": f"rebound.example:{port}"}):
+        for method, path in (("POST", "/v1/chat/completions"), ("GET", "/v1/models"), ("GET", "/metrics")):
+            assert (
+                refusal(tiny.http.request(method, path, headers=headers), 403)["code"] == "origin_not_allowed"
+            )
+    for host in ("proxy.example", f"localhost:{port}", f"[::1]:{port}", f"host.docker.internal:{port}"):
+        assert tiny.http.get("/v1/models", headers={"Host": host}).status_code == 200
+
+
 def test_metrics_count_what_was_served(tiny):
     before = tiny.metrics()
     tiny.chat(n=2, max_tokens=5, logit_bias={token("a"): 100})

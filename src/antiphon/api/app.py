@@ -10,8 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from antiphon.api import batches, chat, completions, images, page, speech, speech_stream, transcription
-from antiphon.api.exchange import Current, Lifetime, error_response
+from antiphon.api.exchange import Current, error_response
 from antiphon.api.fields import Json
+from antiphon.api.guard import Guard
+from antiphon.api.journal import Journal
+from antiphon.api.lifetime import Lifetime
 from antiphon.api.metrics import Metrics
 from antiphon.api.realtime import calls, socket
 from antiphon.api.responses import routes as responses
@@ -29,6 +32,7 @@ def _model_card(service: Service, name: str) -> Json:
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(exchange: Current) -> Response:
+    exchange.service.admission.check_open()
     exchange.service.worker.check()
     return JSONResponse({"status": "healthy"})
 
@@ -56,28 +60,28 @@ async def metrics(exchange: Current) -> Response:
 
 
 def build_app(service: Service) -> FastAPI:
-    async def explain(request: Request, error: Exception) -> Response:
+    async def explain(request: Request, error: AntiphonError | HTTPException) -> Response:
         if isinstance(error, HTTPException):
             status, kind = error.status_code, NotFound if error.status_code == 404 else InvalidRequest
             error = kind(f"{request.method} {request.url.path}: {error.detail.rstrip('.')}.")
             error.status = status
-        elif not isinstance(error, AntiphonError):
-            error = AntiphonError("The request failed; the server's log has the details.")
         return error_response(error, service.omni)
 
-    handlers = dict.fromkeys((AntiphonError, HTTPException, Exception), explain)
+    handlers = dict.fromkeys((AntiphonError, HTTPException), explain)
     app = FastAPI(title="Antiphon", openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
     app.state.service = service
     app.state.metrics = functools.cache(lambda: Metrics(service.names[0]))  # The name is known once loaded.
-    app.add_middleware(Lifetime, service=service)
+    app.add_middleware(Lifetime, service=service)  # Each wraps those before it.
+    app.add_middleware(Guard, service=service)
     if origins := service.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Location"],
+            expose_headers=["Location", "Retry-After", "X-Request-Id"],
         )
+    app.add_middleware(Journal, service=service)
     app.include_router(router)
     answering = chat, completions, responses, batches, images
     for module in (*answering, speech, speech_stream, transcription, socket, calls, page):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from antiphon.api.admission import Admission
 from antiphon.api.transcripts import Transcripts
 from antiphon.api.voices import SavedVoices
 from antiphon.runtime.client import WorkerClient
@@ -18,7 +19,7 @@ from antiphon.types.parts import Audio
 Result = TypeVar("Result")
 
 # The names that OpenAI's clients send when nobody has changed them.
-_STOCK_MODEL = re.compile(r"(chat)?gpt-.+|o\d(-.+)?|whisper-1|tts-1(-.+)?")
+_STOCK_MODEL = re.compile(r"(chat)?gpt-.+|o\d(-.+)?|whisper-1|tts-1(-.+)?|dall-e-\d")
 _STOCK_VOICE = re.compile(
     "default|alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse"
 )
@@ -34,6 +35,9 @@ class Service:
     allowed_origins: tuple[str, ...] = ()
     stun_server: str | None = None
     saved_voices: SavedVoices = field(default_factory=SavedVoices)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    loopback_port: int | None = None  # If only this machine can connect
+    admission: Admission = field(default_factory=Admission)
     conversations: int = 0  # Live ones, now open
     transcripts: Transcripts = field(default_factory=Transcripts)
     # Few threads, since each decode may briefly hold hundreds of megabytes.

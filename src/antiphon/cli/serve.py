@@ -3,50 +3,35 @@
 import asyncio
 import contextlib
 import json
+import logging
 import shlex
-import socket
+import ssl
 from argparse import Namespace
+from functools import partial
+from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
-import uvicorn
-from PIL import Image
-
-from antiphon.api.app import build_app
-from antiphon.api.realtime.calls import hang_up_all
-from antiphon.api.realtime.origins import read_origin
-from antiphon.api.realtime.peer import read_stun_server
-from antiphon.api.service import Service
-from antiphon.api.voices import SavedVoices
 from antiphon.cli.flags import values_for
-from antiphon.media.voice_activity import load_network
+from antiphon.cli.listening import Tls, listen, read_keys, read_origins
 from antiphon.runtime.client import WorkerClient
+from antiphon.runtime.logs import start_logging
 from antiphon.types.config import EngineConfig
-from antiphon.types.errors import AntiphonError, LoadError
-from antiphon.types.limits import MAX_EVENT_BYTES, Limits, MediaAccess
+from antiphon.types.limits import Limits, MediaAccess
 
-_GRACE_SECONDS = 3  # For requests under way to finish
+if TYPE_CHECKING:
+    from antiphon.api.service import Service
 
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Bound before the model loads, so that a taken port is reported at once."""
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except (OSError, OverflowError, TypeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0].rstrip(".")
-        raise LoadError(f"Cannot listen on {host}, port {port}: {cause}.") from error
-    # Connections inherit it; tokens are small.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+logger = logging.getLogger(__name__)
 
 
-def _greeting(service: Service, address: tuple[str, int]) -> str:
+def _greeting(service: "Service", address: tuple[str, int], scheme: str = "http") -> str:
     host, port = address[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    curl = '  curl -H "Authorization: Bearer $VLLM_API_KEY"' if service.api_keys else "  curl"
 
     def post(route: str, body: object) -> str:
         return (
-            f"  curl {url}/v1/{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+            f"{curl} {url}/v1/{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
         )
 
     info, examples = service.info, []
@@ -57,65 +42,54 @@ def _greeting(service: Service, address: tuple[str, int]) -> str:
     if info.reads_aloud:
         examples.append(post("audio/speech", {"input": "Hello!", "response_format": "wav"}) + " -o hello.wav")
     if info.hears:
-        examples.append(f"  curl {url}/v1/audio/transcriptions -F file=@hello.wav")
+        examples.append(f"{curl} {url}/v1/audio/transcriptions -F file=@hello.wav")
     # Browsers do not give the microphone to "any address".
-    page = f"http://localhost:{port}" if host in ("0.0.0.0", "::") else url
+    page = f"{scheme}://localhost:{port}" if host in ("0.0.0.0", "::") else url
     lines = [f"\nAntiphon is serving {service.names[0]} at {url}/v1", f"Open {page}/ to talk to it."]
     return "\n".join([*lines, "Try:", *examples, ""])
 
 
-class _Server(uvicorn.Server):
-    """Answers while the model loads. When told to stop, it ends requests by ways that print nothing."""
-
-    def __init__(self, service: Service) -> None:
-        config = uvicorn.Config(
-            build_app(service),
-            log_level="warning",
-            lifespan="off",
-            ws="websockets-sansio",
-            ws_max_size=2 * MAX_EVENT_BYTES,  # So that an event somewhat over gets an answer
-            ws_ping_timeout=None,  # A pong may queue behind sound. The idle limit ends dead connections.
-            ws_per_message_deflate=False,  # Sound hardly shrinks, and the model needs the cores.
-        )
-        super().__init__(config)
-        self._service = service
-        self.failure: AntiphonError | None = None
-
-    async def _announce(self) -> None:
-        try:
-            await asyncio.to_thread(load_network)  # A first conversation would stall the others for it.
-            await asyncio.wrap_future(self._service.worker.ready)
-            print(_greeting(self._service, self.servers[0].sockets[0].getsockname()), flush=True)
-        except AntiphonError as error:
-            self.failure, self.should_exit = error, True
-
-    async def main_loop(self) -> None:
-        announcing = asyncio.create_task(self._announce())
-        await super().main_loop()
-        announcing.cancel()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await hang_up_all()
-        draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=_GRACE_SECONDS)
-        self._service.worker.close()  # Whoever still reads gets an error.
-        await asyncio.wait([draining], timeout=1)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        await asyncio.wait([draining, *self.server_state.tasks])
-
-
 def serve(flags: Namespace) -> None:
-    # Smaller blocks stay in the heap once freed: one 48-megapixel PNG would cost 600 MB for good.
-    Image.core.set_block_size(64 * 2**20)
-    config, listener = EngineConfig(**values_for(EngineConfig, flags)), _listen(flags.host, flags.port)
+    start_logging()
+    logging.getLogger("antiphon.access").disabled = flags.disable_uvicorn_access_log
+    config = EngineConfig(**values_for(EngineConfig, flags))
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
-    origins = tuple(map(read_origin, flags.allowed_origins))
-    stun_server = flags.stun_server and read_stun_server(flags.stun_server)
-    with contextlib.closing(WorkerClient(config)) as worker:
-        names = tuple(flags.served_model_name)
-        voices = SavedVoices(flags.voices_dir)
-        server = _Server(Service(worker, limits, access, names, flags.omni, origins, stun_server, voices))
+    origins, keys, tls = read_origins(flags.allowed_origins), read_keys(flags.api_key), Tls.of(flags)
+    listener = listen(flags.host, flags.port, limits.max_idle_seconds)
+    host, port = listener.getsockname()[:2]
+    is_loopback = ip_address(host).is_loopback
+    if not (is_loopback or keys or flags.ssl_cert_reqs == ssl.CERT_REQUIRED):
+        logger.warning(
+            "Warning: anyone who can reach %s, port %d, can use this server. Set --api-key.", host, port
+        )
+    most_requests = flags.max_concurrent_requests or max(32, 4 * config.max_num_seqs)
+    with contextlib.closing(WorkerClient(config, flags.max_step_seconds)) as worker:
+        # Imported only now, so that the worker loads during the seconds that they take.
+        from PIL import Image
+
+        from antiphon.api.admission import Admission
+        from antiphon.api.realtime.peer import read_stun_server
+        from antiphon.api.service import Service
+        from antiphon.api.voices import SavedVoices
+        from antiphon.cli.running import Server
+
+        # Smaller blocks stay in the heap once freed: one 48-megapixel PNG would cost 600 MB for good.
+        Image.core.set_block_size(64 * 2**20)
+        service = Service(
+            worker,
+            limits,
+            access,
+            served_names=tuple(flags.served_model_name),
+            omni=flags.omni,
+            allowed_origins=origins,
+            stun_server=flags.stun_server and read_stun_server(flags.stun_server),
+            saved_voices=SavedVoices(flags.voices_dir),
+            api_keys=keys,
+            loopback_port=port if is_loopback else None,
+            admission=Admission(flags.min_concurrent_requests, most_requests),
+        )
+        greeting = partial(_greeting, service, (host, port), "https" if tls else "http")
+        server = Server(service, tls, flags.shutdown_timeout, greeting)
         asyncio.run(server.serve([listener]))
     if server.failure:
         raise server.failure

@@ -4,32 +4,25 @@ import asyncio
 import atexit
 import contextlib
 import itertools
-import queue
-import subprocess
-import sys
 import threading
-from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from antiphon.runtime.protocol import (
-    WINDOW,
-    AskLoad,
-    Cancel,
-    Emitted,
-    Ended,
-    HaveRead,
-    More,
-    Submit,
-    read_messages,
-    write_message,
-)
+from antiphon.runtime.defaults import with_configured
+from antiphon.runtime.process import WorkerProcess
+from antiphon.runtime.protocol import WINDOW, AskLoad, Cancel, Emitted, Ended, HaveRead, More, Submit
+from antiphon.runtime.supervisor import Supervisor
 from antiphon.types.config import EngineConfig, Load, ModelInfo
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, LoadError, Unavailable
 from antiphon.types.events import Event
+from antiphon.types.limits import MAX_STEP_SECONDS
 from antiphon.types.requests import Request
+
+_LOAD_SECONDS = 3  # A worker answers between steps, and a scrape must not wait for a long one.
 
 
 def _running(future: Future[Any]) -> Future[Any]:
@@ -40,31 +33,40 @@ def _running(future: Future[Any]) -> Future[Any]:
 class WorkerClient:
     """Starts loading at once. It can be used from any thread and any event loop."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, max_step_seconds: float = MAX_STEP_SECONDS) -> None:
+        self.config = config
         self.ready: Future[ModelInfo] = _running(Future())
-        self._gone: str | None = None  # Why the worker is no more
+        self._send: Callable[[object], None] | None = None
+        self._absence = "The model is still loading."  # Why there is nobody to send to
+        self._is_closed = False
         self._lock = threading.Lock()
         self._request_ids = itertools.count()
         self._inboxes: dict[int, Callable[[Emitted | Ended], object]] = {}
-        self._load_questions: deque[Future[Load]] = deque()
-        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        # Not multiprocessing, which would import the user's script again. -P keeps their folder off the path.
-        command = [sys.executable, "-P", "-m", "antiphon.worker"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._process.stdout
-        read_messages(self._process.stdout, self._receive)
-        threading.Thread(target=self._write, name="pipe", daemon=True).start()
-        self._outbox.put(config)
+        self._last_load = Load(0, 0, 0, 0, 0, 0, 0, 0)
+        self._load_questions: list[Future[None]] = []
+        self._supervisor = Supervisor(partial(WorkerProcess, config), self, max_step_seconds)
         atexit.register(self.close)
 
-    def check(self) -> None:
-        if self._gone or not self.ready.done() or self.ready.exception():
-            raise Unavailable(self._gone or "The model is still loading.")
+    def check(self) -> Callable[[object], None]:
+        """Raises unless a worker is serving. What is sent by the result never reaches a later one."""
+        if not (send := self._send):
+            raise Unavailable(self._absence)
+        return send
 
     @property
     def info(self) -> ModelInfo:
-        self.check()
+        """It stays known while a worker is replaced."""
+        if not self.ready.done() or self.ready.exception():
+            raise Unavailable(self._absence)
         return self.ready.result()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._inboxes)
+
+    @property
+    def restarts(self) -> int:
+        return self._supervisor.restarts
 
     async def run(
         self,
@@ -78,14 +80,14 @@ class WorkerClient:
         """
         loop, request_id = asyncio.get_running_loop(), next(self._request_ids)
         inbox: asyncio.Queue[Emitted | Ended] = asyncio.Queue()
-        submission = Submit.of(request_id, request)
+        submission = Submit.of(request_id, with_configured(request, self.config, self.info))
         with self._lock:
-            self.check()
+            send = self.check()
             self._inboxes[request_id] = lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message)
-        self._outbox.put(submission)
+        send(submission)
         del request, submission  # Its media may be large, and the worker has them now.
         if abort:
-            abort.add_done_callback(lambda _: self._outbox.put(Cancel(request_id)))
+            abort.add_done_callback(lambda _: send(Cancel(request_id)))
         try:
             for count in itertools.count(1):
                 message = await inbox.get()
@@ -94,50 +96,49 @@ class WorkerClient:
                         raise message.error
                     return
                 if count % (WINDOW // 2) == 0:
-                    self._outbox.put(HaveRead(request_id, WINDOW // 2))
+                    send(HaveRead(request_id, WINDOW // 2))
                 yield message.event
                 if next_unit:
-                    self._outbox.put(More(request_id, await next_unit()))
+                    send(More(request_id, await next_unit()))
         finally:
             if self._inboxes.pop(request_id, None):
-                self._outbox.put(Cancel(request_id))
+                send(Cancel(request_id))
 
     async def load(self) -> Load:
-        answer = _running(Future())
+        """The last that is known, if the worker is away or deep in a step."""
+        answer, _ = _running(Future()), self.info
         with self._lock:
-            self.check()
+            if not self._send:
+                return self._last_load
             self._load_questions.append(answer)
-        self._outbox.put(AskLoad())
-        return await asyncio.wrap_future(answer)
+            self._send(AskLoad())
+        await asyncio.wait([asyncio.wrap_future(answer)], timeout=_LOAD_SECONDS)
+        return self._last_load
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._process.kill()  # A worker holds nothing that needs saving.
-        self._process.wait()
-        self._lose("The model has been shut down.")
+        self._lose(LoadError("The model has been shut down."), is_closed=True)
+        self._supervisor.close()
 
-    def _write(self) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError), self._process.stdin as pipe:  # The reader reports a lost worker.
-            while (message := self._outbox.get()) is not None:
-                write_message(pipe, message)
-                del message
-
-    def _receive(self, messages: list[object] | None) -> None:
-        if messages is None:
-            self._lose(f"The model's worker process stopped with exit status {self._process.wait()}.")
-            return
+    def on_ready(self, info: ModelInfo, send: Callable[[object], None]) -> None:
         with self._lock:
-            for message in () if self._gone else messages:
+            if not self._is_closed:
+                self._send = send
+                if not self.ready.done():
+                    self.ready.set_result(info)
+
+    def on_messages(self, messages: list[object]) -> None:
+        with self._lock:
+            for message in messages if self._send else ():
                 match message:
                     case Emitted() | Ended():
                         self._deliver(message)
                     case Load():
-                        self._load_questions.popleft().set_result(message)
-                    case ModelInfo():
-                        self.ready.set_result(message)
-                    case AntiphonError():
-                        self.ready.set_exception(message)
+                        self._last_load = message
+                        self._load_questions.pop(0).set_result(None)
+
+    def on_loss(self, error: AntiphonError) -> None:
+        self._lose(error, is_closed=False)
 
     def _deliver(self, message: Emitted | Ended) -> None:
         find = self._inboxes.pop if isinstance(message, Ended) else self._inboxes.get
@@ -145,13 +146,17 @@ class WorkerClient:
             with contextlib.suppress(RuntimeError):  # The reader's event loop has closed.
                 deliver(message)
 
-    def _lose(self, reason: str) -> None:
+    def _lose(self, error: AntiphonError, is_closed: bool) -> None:
         with self._lock:
-            self._gone = self._gone or reason
+            if self._is_closed:
+                return
+            comes_back = self.ready.done() and not is_closed
+            self._absence = error.message + (" It is being restarted." if comes_back else "")
+            self._send, self._is_closed = None, not comes_back
             if not self.ready.done():
-                self.ready.set_exception(LoadError(reason))
+                self.ready.set_exception(error)
             for request_id in list(self._inboxes):
-                self._deliver(Ended(request_id, Unavailable(reason)))
+                self._deliver(Ended(request_id, Unavailable(self._absence)))
+            self._last_load = replace(self._last_load, requests=0, waiting=0, open_streams=0, pages_held=0)
             while self._load_questions:
-                self._load_questions.popleft().set_exception(Unavailable(reason))
-        self._outbox.put(None)
+                self._load_questions.pop().set_result(None)

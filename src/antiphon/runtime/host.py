@@ -1,23 +1,23 @@
 """A worker's side of the conversation: runs each request in its own scope."""
 
 import asyncio
-import logging
+import contextvars
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from antiphon.engine.engine import Engine
+from antiphon.runtime.logs import REQUEST_ID, explained
 from antiphon.runtime.protocol import WINDOW, AskLoad, Cancel, Emitted, Ended, HaveRead, More, Submit
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.types.config import Load, ModelInfo
 from antiphon.types.duplex import DuplexRequest, Unit
-from antiphon.types.errors import AntiphonError
 from antiphon.types.events import Event
 from antiphon.types.requests import GenerationRequest, Request
 from antiphon.types.sampling import MAX_CHOICES
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from antiphon.engine.engine import Engine
 
 
 class Model(Protocol):
@@ -35,15 +35,6 @@ class DuplexModel(Protocol):
     ) -> None: ...
 
 
-def _explain(error: BaseException) -> AntiphonError:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, AntiphonError):
-        return error
-    logger.error("A request failed", exc_info=error)
-    return AntiphonError(f"The request failed with {type(error).__name__}; the server's log has the details.")
-
-
 class _Job:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -57,7 +48,7 @@ class _Job:
 
 
 class Host:
-    def __init__(self, model: Model, engine: Engine, send: Callable[[list[object]], None]) -> None:
+    def __init__(self, model: Model, engine: "Engine", send: Callable[[list[object]], None]) -> None:
         self._model = model
         self._engine = engine
         self._send = send
@@ -74,8 +65,10 @@ class Host:
         match message:
             case Submit(request_id):
                 job = self._jobs[request_id] = _Job(Scope())
-                job.task = asyncio.create_task(self._run(message, job))
-                job.task.add_done_callback(partial(self._end, request_id))
+                context = contextvars.copy_context()
+                context.run(REQUEST_ID.set, message.label)
+                job.task = asyncio.create_task(self._run(message, job), context=context)
+                job.task.add_done_callback(partial(self._end, request_id), context=context)
             case More(request_id, unit) if request_id in self._jobs:
                 self._jobs[request_id].inbox.put_nowait(unit)
             case HaveRead(request_id, events) if request_id in self._jobs:
@@ -116,7 +109,7 @@ class Host:
     def _end(self, request_id: int, task: asyncio.Task[None]) -> None:
         del self._jobs[request_id]
         error = None if task.cancelled() else task.exception()
-        self._post(Ended(request_id, _explain(error) if error else None))
+        self._post(Ended(request_id, explained(error) if error else None))
 
     def _post(self, message: object) -> None:
         """A step's events leave in one write, so the API process wakes once for them."""

@@ -3,9 +3,11 @@
 import pickle
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
+from antiphon.runtime.logs import REQUEST_ID
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
@@ -21,14 +23,16 @@ class Submit:
     request_id: int
     pickled: bytes
     arrays: list[Any]  # Kept out of `pickled`, which spares a long recording a copy
+    label: str  # For the log
 
     @classmethod
     def of(cls, request_id: int, request: Request | DuplexRequest) -> "Submit":
         arrays: list[Any] = []
         try:
-            return cls(request_id, pickle.dumps(request, protocol=5, buffer_callback=arrays.append), arrays)
+            pickled = pickle.dumps(request, protocol=5, buffer_callback=arrays.append)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidRequest(f"The request holds a value that is not plain data: {error}.") from error
+        return cls(request_id, pickled, arrays, REQUEST_ID.get())
 
     def request(self) -> Request | DuplexRequest:
         return pickle.loads(self.pickled, buffers=self.arrays)
@@ -59,6 +63,19 @@ class AskLoad:
 
 
 @dataclass(frozen=True)
+class Ping:
+    pass
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The answer to a ping. It comes from a thread, so it comes even while the event loop is held up."""
+
+    turns: int  # Earlier pings that have reached the event loop
+    is_stepping: bool
+
+
+@dataclass(frozen=True)
 class Emitted:
     request_id: int
     event: Event
@@ -80,10 +97,10 @@ def read_messages(pipe: IO[bytes], deliver: Callable[[Any], object]) -> None:
 
     def read() -> None:
         try:
-            with pipe:
+            with suppress(EOFError, OSError, pickle.UnpicklingError), pipe:
                 while True:
                     deliver(pickle.load(pipe))
-        except (EOFError, OSError, pickle.UnpicklingError):
+        finally:  # After any failure, nothing more can be read.
             deliver(None)
 
     threading.Thread(target=read, name="pipe", daemon=True).start()

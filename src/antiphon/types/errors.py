@@ -11,6 +11,7 @@ class AntiphonError(Exception):
 
     status = 500
     code = "server_error"
+    retry_after: int | None = None  # Seconds
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -40,6 +41,17 @@ class NotFound(InvalidRequest):
 class Unavailable(AntiphonError):
     status = 503
     code = "unavailable"
+    retry_after = 5
+
+
+class OutOfMemory(Unavailable):
+    code = "out_of_memory"
+
+
+class Overloaded(AntiphonError):
+    status = 429
+    code = "overloaded"
+    retry_after = 2
 
 
 class LoadError(AntiphonError):

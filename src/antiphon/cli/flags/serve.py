@@ -2,10 +2,33 @@
 
 from argparse import ArgumentParser
 from dataclasses import fields
+from functools import partial
 
 from antiphon.cli.flags.model import MODEL_HELP, add_model_flags, positive
-from antiphon.types.limits import Limits
+from antiphon.types.limits import MAX_STEP_SECONDS, Limits
 from antiphon.types.voices import VOICES_DIR
+
+
+def _add_security_flags(serve: ArgumentParser) -> None:
+    add = serve.add_argument_group("keys and TLS").add_argument
+    add("--api-key", nargs="+", action="extend", metavar="KEY", help="clients must send one ($VLLM_API_KEY)")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
+    add("--ssl-keyfile", metavar="FILE", help="its key, if that is in a file of its own")
+    add("--ssl-ca-certs", metavar="FILE", help="who may sign clients' certificates")
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0, help="2: clients need a certificate")
+    add("--ssl-ciphers", metavar="LIST", help="in OpenSSL's notation, for TLS 1.2")
+    add("--enable-ssl-refresh", action="store_true", help="read these files again when they change")
+
+
+def _add_production_flags(serve: ArgumentParser) -> None:
+    group = serve.add_argument_group("load and failure")
+    add, count = group.add_argument, partial(group.add_argument, type=positive, metavar="N")
+    count("--max-concurrent-requests", help="more get a 429 (four times --max-num-seqs, and at least 32)")
+    count("--min-concurrent-requests", default=8, help="let in even if speech breaks up (%(default)s)")
+    count("--max-step-seconds", default=MAX_STEP_SECONDS, help="a longer step is a hang (%(default)s)")
+    add("--shutdown-timeout", type=float, default=25, metavar="SECONDS", help="to drain (%(default)s)")
+    add("--disable-uvicorn-access-log", action="store_true", help="log no line for each request")
+    add("--enable-request-id-headers", action="store_true", help="accepted for vLLM's sake; always on")
 
 
 def add_flags(serve: ArgumentParser) -> None:
@@ -40,6 +63,8 @@ def add_flags(serve: ArgumentParser) -> None:
     serve.add_argument(
         "--voices-dir", default=VOICES_DIR, metavar="FOLDER", help="for saved voices (%(default)s)"
     )
+    _add_security_flags(serve)
+    _add_production_flags(serve)
     add_model_flags(serve)
     limits = serve.add_argument_group("limits")
     for field in fields(Limits):

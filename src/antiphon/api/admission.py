@@ -1,0 +1,110 @@
+"""Decides who starts. A request that has started is never turned away, so newcomers bear an overload."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from antiphon.types.errors import Overloaded, Unavailable
+from antiphon.types.events import AudioDelta, Event, Started
+
+WAIT_SECONDS = 3.0  # For speech to recover, before a newcomer is refused
+_MOST_STARTING = 4  # While speech plays, so that their cost shows before more are let in
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request under way."""
+
+    is_live: bool = False  # Its sound is played as it comes.
+    began: float = field(default_factory=time.monotonic)
+    has_output: bool = False
+    spoke_at: float | None = None
+    plays_until: float = 0.0
+    unread_since: float | None = None
+
+    def is_starting(self, now: float) -> bool:
+        return not self.has_output and now - self.began < 1
+
+    def is_playing(self, now: float) -> bool:
+        """One whose client has stopped reading has only itself to blame."""
+        return self.is_live and self.spoke_at is not None and now - (self.unread_since or now) < 1
+
+    def is_running_dry(self, now: float) -> bool:
+        """All speech begins with little in hand, and should have built up two seconds after six."""
+        return self.plays_until - now < min(2, (now - (self.spoke_at or now)) / 3)
+
+
+@dataclass
+class Admission:
+    least: int = 8  # So many at once are let in, whatever becomes of speech.
+    most: int = 128
+    is_draining: bool = False
+    refusals: int = 0
+    tickets: set[Ticket] = field(default_factory=set)
+    _waiting: int = 0
+    _queue: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def check_open(self) -> None:
+        if self.is_draining:
+            raise Unavailable("The server is shutting down.")
+
+    def check_room(self) -> None:
+        if len(self.tickets) + self._waiting >= self.most:
+            raise self._refusal(f"its limit of {self.most} requests at once (--max-concurrent-requests)")
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[Ticket]:
+        self.check_room()
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(WAIT_SECONDS), self._queue:
+                while self._endangers_speech():
+                    await asyncio.sleep(0.02)
+        except TimeoutError:
+            raise self._refusal("what it can do without breaking up the speech that is playing") from None
+        finally:
+            self._waiting -= 1
+        with self._holding(Ticket()) as ticket:
+            yield ticket
+
+    async def watch(
+        self, events: AsyncGenerator[Event, None], held: Ticket | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """With no ticket, the events are an answer in a live conversation, which is never refused."""
+        with nullcontext(held) if held else self._holding(Ticket(is_live=True)) as ticket:
+            try:
+                async with aclosing(events):
+                    async for event in events:
+                        ticket.unread_since = now = time.monotonic()
+                        ticket.has_output |= not isinstance(event, Started)
+                        if isinstance(event, AudioDelta):
+                            ticket.spoke_at = ticket.spoke_at or now
+                            ticket.plays_until = (
+                                max(ticket.plays_until, now) + len(event.samples) / event.rate
+                            )
+                        yield event
+                        ticket.unread_since = None
+            finally:
+                ticket.spoke_at = None
+
+    @contextmanager
+    def _holding(self, ticket: Ticket) -> Iterator[Ticket]:
+        self.tickets.add(ticket)
+        try:
+            yield ticket
+        finally:
+            self.tickets.remove(ticket)
+
+    def _endangers_speech(self) -> bool:
+        now = time.monotonic()
+        playing = [ticket for ticket in self.tickets if ticket.is_playing(now)]
+        if len(self.tickets) < self.least or not playing:
+            return False
+        starting = sum(ticket.is_starting(now) for ticket in self.tickets)
+        return starting >= _MOST_STARTING or any(ticket.is_running_dry(now) for ticket in playing)
+
+    def _refusal(self, limit: str) -> Overloaded:
+        self.refusals += 1
+        return Overloaded(f"The server is at {limit}. Try again shortly.")

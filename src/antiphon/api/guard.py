@@ -1,0 +1,81 @@
+"""Who may call: keys, and which web pages. A browser lets any page post a form or open a WebSocket."""
+
+import hmac
+import re
+import socket
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from antiphon.api.exchange import error_response
+from antiphon.api.realtime.keys import BadKey, settings_for
+from antiphon.api.realtime.origins import ForeignOrigin, check_origin
+from antiphon.api.service import Service
+from antiphon.types.errors import AntiphonError
+
+# Probes, scrapers and the page's own files. Whatever is not listed needs a key.
+OPEN_PATHS = re.compile(r"/(health|metrics|openapi\.json|page/[\w-]+\.\w+)?")
+_KEY_PROTOCOL = "openai-insecure-api-key."
+_UNREGISTRABLE = re.compile(r"(.+\.)?(localhost|local|internal)|[^.]+|[\d.]+|\[.+\]")  # No site owns these.
+
+
+def offered_key(connection: HTTPConnection) -> str:
+    """A browser can set no header on a WebSocket, so it sends its key as a subprotocol."""
+    for protocol in connection.scope.get("subprotocols", ()):
+        if protocol.startswith(_KEY_PROTOCOL):
+            return protocol.removeprefix(_KEY_PROTOCOL)
+    scheme, _, key = connection.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def opens_a_conversation(connection: HTTPConnection) -> bool:
+    scope = connection.scope
+    if scope["type"] == "websocket":
+        return scope["path"] == "/v1/realtime" and not connection.query_params.get("call_id")
+    return scope["path"] == "/v1/realtime/calls"
+
+
+class Guard:
+    """Middleware. It decides before the body is read."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check(HTTPConnection(scope))
+        except AntiphonError as error:
+            return await error_response(error, self._service.omni)(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def _check(self, connection: HTTPConnection) -> None:
+        keys, offered = self._service.api_keys, offered_key(connection)
+        if any(hmac.compare_digest(key.encode(), offered.encode("latin-1", "replace")) for key in keys):
+            return  # No other site's page could know it.
+        check_origin(connection)
+        if not keys:
+            self._check_host(connection)
+        elif offered.startswith("ek_") and opens_a_conversation(connection):
+            settings_for(offered)
+        elif not OPEN_PATHS.fullmatch(connection.scope["path"]):
+            problem = "That is not this server's API key" if offered else "This server needs an API key"
+            raise BadKey(f"{problem}: send the header `Authorization: Bearer KEY`.")
+
+    def _check_host(self, connection: HTTPConnection) -> None:
+        """A site that points its own name at loopback can read from it, and a GET then has no Origin.
+
+        It must name our very port, where a proxy in front names its own.
+        """
+        service, host = self._service, connection.headers.get("host", "").lower()
+        name, _, port = host.rpartition(":") if re.search(r":\d+$", host) else (host, "", "80")
+        is_direct = connection.scope["scheme"] in ("http", "ws") and port == str(service.loopback_port)
+        if (
+            not is_direct
+            or not name
+            or _UNREGISTRABLE.fullmatch(name)
+            or name == socket.gethostname().lower()
+        ):
+            return
+        if not {f"http://{host}", "*"} & {*service.allowed_origins}:
+            raise ForeignOrigin(f"This server is not known as http://{host[:100]}: see --allowed-origins.")

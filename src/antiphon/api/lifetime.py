@@ -1,0 +1,88 @@
+"""One request's life: admission, a bounded body, and work that stops on a hang-up."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from antiphon.api.exchange import error_response
+from antiphon.api.service import Service
+from antiphon.types.errors import BodyTooLarge, Overloaded, Unavailable
+
+
+def _is_newcomer(scope: Scope) -> bool:
+    """Whether it would give the model work. Steering or ending a call does not."""
+    if scope["type"] == "websocket":
+        return not HTTPConnection(scope).query_params.get("call_id")
+    if scope["method"] == "POST":
+        return not scope["path"].endswith(("/hangup", "/client_secrets"))
+    return scope["path"] == "/page/model"  # The page could not read why its socket was refused.
+
+
+class Lifetime:
+    """Middleware. It reads the body itself, so that whatever it hears afterwards is a hang-up."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admission, is_newcomer = self._service.admission, _is_newcomer(scope)
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        try:
+            if is_newcomer:  # Before an upload, and again after it: a slow one holds no place.
+                admission.check_open()
+                admission.check_room()
+            if scope["type"] == "http" and not await self._read_body(scope, receive, replay):
+                return None
+            if scope["type"] == "websocket" and is_newcomer:
+                async with admission.admit():
+                    pass  # A conversation holds a place only while it is being answered.
+        except (BodyTooLarge, Overloaded, Unavailable) as error:
+            return await error_response(error, self._service.omni)(scope, receive, send)
+        if scope["type"] == "websocket":
+            return await self._app(scope, receive, send)
+
+        async def answer() -> None:
+            async with AsyncExitStack() as scope["cleanup"]:
+                app = self._app
+                try:
+                    if is_newcomer:
+                        scope["ticket"] = await scope["cleanup"].enter_async_context(admission.admit())
+                except Overloaded as error:
+                    app = error_response(error, self._service.omni)
+                await app(scope, next_piece, noting_the_end)
+            listening.cancel()  # A response that broke off has had no end.
+
+        async def next_piece() -> Message:
+            await asyncio.sleep(0)  # Or a large form would be parsed in one go, while others' audio waits.
+            return await replay.get()
+
+        async def noting_the_end(message: Message) -> None:
+            if message["type"] == "http.response.start" and "ticket" in scope:
+                scope["ticket"].is_live = True  # Whatever is made from now on is streamed.
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                listening.cancel()  # The end of a response looks like a hang-up too.
+            await send(message)
+            await asyncio.sleep(0)  # Sending need not pause, and a lost connection shows only in a pause.
+
+        async def listen() -> None:
+            await receive()
+            answering.cancel()
+
+        async with asyncio.TaskGroup() as both:
+            answering, listening = both.create_task(answer()), both.create_task(listen())
+
+    async def _read_body(self, scope: Scope, receive: Receive, replay: asyncio.Queue[Message]) -> bool:
+        most = self._service.limits.max_body_bytes
+        declared, received = int(dict(scope["headers"]).get(b"content-length", 0)), 0
+        while max(declared, received) <= most:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return False
+            received += len(message.get("body", b""))
+            replay.put_nowait(message)
+            if not message.get("more_body") and received <= most:
+                return True
+        raise BodyTooLarge(f"The request body is over the limit of {most:,} bytes (--max-body-bytes).")

@@ -1,0 +1,55 @@
+"""A worker as a child process, reached through its standard streams."""
+
+import contextlib
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+import psutil
+
+from antiphon.runtime.protocol import read_messages, write_message
+from antiphon.types.config import EngineConfig
+
+# Not multiprocessing, which would import the user's script again. -P keeps their folder off the path.
+COMMAND = [sys.executable, "-P", "-m", "antiphon.worker"]
+
+
+class WorkerProcess:
+    """A `Link`. On Linux the worker dies with the thread that made this."""
+
+    def __init__(self, config: EngineConfig, deliver: Callable[[list[object] | None], None]) -> None:
+        # A group of its own, so that a signal to the server's group lets the server drain first.
+        self._process = subprocess.Popen(
+            COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+        )
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        assert self._process.stdout
+        read_messages(self._process.stdout, deliver)
+        threading.Thread(target=self._write, name="pipe", daemon=True).start()
+        self.send(config)
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def effort(self) -> tuple[float, bool]:
+        seconds, is_runnable = 0.0, False
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self._process.pid)
+            for member in (worker, *worker.children(recursive=True)):  # It may be waiting for a compiler.
+                seconds += sum(member.cpu_times()[:4])
+                is_runnable |= member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return seconds, is_runnable
+
+    def stop(self) -> int:
+        self._outbox.put(None)
+        self._process.kill()  # A worker holds nothing that needs saving.
+        return self._process.wait()
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError), self._process.stdin as pipe:  # The reader reports a lost worker.
+            while (message := self._outbox.get()) is not None:
+                write_message(pipe, message)
+                del message

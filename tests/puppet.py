@@ -1,0 +1,101 @@
+"""The real server and worker around a model that does as it is told, with no torch to wait for.
+
+`COMMAND` alone is the worker. With arguments it is `antiphon`, with a watchdog that is five times as quick.
+"""
+
+import asyncio
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from antiphon.types.config import ModelInfo
+from antiphon.types.errors import LoadError
+from antiphon.types.events import AudioDelta, Finished, Started, TextDelta
+from antiphon.types.requests import SpeechRequest
+
+ROOT = str(Path(__file__).parents[1])
+COMMAND = [sys.executable, "-c", f"import sys; sys.path.append({ROOT!r}); import tests.puppet as p; p.main()"]
+QUICK = {"watchdog.TICK_SECONDS": 0.1, "supervisor.FIRST_DELAY_SECONDS": 0.1, "process.COMMAND": COMMAND}
+
+
+def compute(seconds):
+    """Keeps a tenth of a core busy."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        sum(range(200_000))
+        time.sleep(0.02)
+
+
+class Puppet:
+    """Both the model and its engine. A request's text is a word, and then a number or a file."""
+
+    info = ModelInfo("puppet", 512, hears=False, sight=None, voices=("puppet",), reads_aloud=True)
+
+    def __init__(self):
+        self.steps = asyncio.Queue()
+        self.engine = SimpleNamespace(run=self._step, schedulers=[], blocks=SimpleNamespace(busy=0, size=1))
+
+    async def _step(self):
+        while True:
+            seconds, done = await self.steps.get()
+            compute(seconds)
+            done.set()
+
+    async def warm_up(self, scope):
+        pass
+
+    async def run(self, scope, request, out):
+        is_speech = isinstance(request, SpeechRequest)
+        text = request.text if is_speech else request.messages[-1].parts[0]
+        word, _, argument = text.partition(" ")
+        await out.send(Started())
+        await out.send(
+            AudioDelta(0, np.zeros(240, np.float32), 24_000) if is_speech else TextDelta(0, 0, word, ())
+        )
+        await asyncio.sleep(0.01)
+        match word:
+            case "await":
+                while not Path(argument).exists():
+                    await asyncio.sleep(0.02)
+            case "step":
+                self.steps.put_nowait((float(argument), done := asyncio.Event()))
+                await done.wait()
+            case "crash":
+                self.steps.put_nowait(None)
+                await asyncio.Event().wait()
+            case "block":
+                time.sleep(600)
+            case "spin":
+                while True:
+                    pass
+            case "raise":
+                raise KeyError(argument)
+            case "allocate":
+                bytearray(2**60)
+        await out.send(Finished(0, "stop"))
+
+
+def load_model(config):
+    if config.model and not Path(config.model).exists():
+        raise LoadError("The puppet's folder has gone.")
+    puppet = Puppet()
+    return puppet, puppet.engine
+
+
+def main():
+    if len(sys.argv) == 1:
+        sys.modules["antiphon.models.loading"] = sys.modules[__name__]
+        from antiphon.worker import main
+    else:
+        from antiphon.cli import listening
+        from antiphon.cli.main import main
+        from antiphon.runtime import client  # noqa: F401
+
+        listening.REFRESH_SECONDS = 0.1
+        for name, value in QUICK.items():
+            module, constant = name.split(".")
+            setattr(sys.modules[f"antiphon.runtime.{module}"], constant, value)
+    main()
