@@ -1,4 +1,4 @@
-"""Each native kernel against its torch twin, for this processor and for one with no vector extensions."""
+"""Each native kernel against its torch twin, for this processor, for AVX2, and with no vector extensions."""
 
 from dataclasses import replace
 
@@ -8,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from antiphon.kernels.cpu import machine, matmul, nibbles
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.kernels.cpu.machine import build
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.ops import private_store
+from antiphon.kernels.packing import Codes, pack
 from antiphon.kernels.paged import Layout, Run, pages_for
-from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.twins import TorchBackend, TorchOps
 from antiphon.kernels.weights import Experts, Norm
 
 TWIN = TorchBackend(torch.device("cpu"), torch.float32)
@@ -21,10 +22,20 @@ ROWS, WIDTHS = st.integers(1, 30) | st.just(101), st.integers(1, 70) | st.sample
 few = settings(max_examples=30)
 
 
-@pytest.fixture(scope="module", params=["host", "portable"])
+HOST = Target.host()
+TARGETS = {"host": HOST, "portable": replace(HOST, cpu="generic", features="")}
+AVX2 = Target(HOST.triple, "haswell", "+avx,+avx2,+f16c,+fma")
+
+
+@pytest.fixture(scope="module", params=TARGETS)
 def cpu(request):
-    host = Target.host()
-    return CpuBackend(3, host if request.param == "host" else replace(host, cpu="generic", features=""))
+    return CpuBackend(3, TARGETS[request.param])
+
+
+@pytest.fixture(scope="module", params=[*TARGETS, *["avx2"] * HOST.has("avx512bw")])
+def any_cpu(request):
+    """The products have code of their own for AVX2."""
+    return CpuBackend(3, TARGETS.get(request.param, AVX2))
 
 
 def randn(*shape):
@@ -39,13 +50,79 @@ def assert_twins(cpu, network, x, layout=None, tolerance=1e-5):
 
 @few
 @given(ROWS, WIDTHS, WIDTHS, st.booleans())
-def test_linear(cpu, rows, inputs, outputs, biased):
-    linear = cpu.linear(randn(outputs, inputs), randn(outputs) if biased else None)
+def test_linear(any_cpu, rows, inputs, outputs, biased):
+    linear = any_cpu.linear(randn(outputs, inputs), randn(outputs) if biased else None)
 
     def network(ops, x):
         return ops.linear(x, linear, ops.linear(x, linear))
 
-    assert_twins(cpu, network, randn(rows, inputs), tolerance=1e-4)
+    assert_twins(any_cpu, network, randn(rows, inputs), tolerance=1e-4)
+
+
+def int4(backend, weight, bias=None, group=32):
+    weight = weight.reshape(-1, *weight.shape[-2:])
+    return pack(weight, len(weight), bias, backend.allocate, 4, group)
+
+
+@few
+@given(ROWS, WIDTHS, WIDTHS, st.booleans(), st.sampled_from([32, 64, 128]))
+def test_int4_linear(any_cpu, rows, inputs, outputs, biased, group):
+    linear = int4(any_cpu, randn(outputs, inputs), randn(outputs) if biased else None, group)
+    # Eight bits hold these exactly, with another scale in each block.
+    x = (randn(rows, inputs) * 40).round().clamp(-127, 127)
+    x[:, ::32] = 127
+    x *= 2.0 ** (randn(rows, 10).round() - 7).repeat_interleave(32, dim=1)[:, :inputs]
+    assert_twins(any_cpu, lambda ops, x: ops.linear(x, linear, ops.linear(x, linear)), x)
+
+
+def test_the_largest_int4_sums_do_not_overflow(any_cpu):
+    codes = Codes(torch.full((3, 256), 15), torch.zeros(3, 2), torch.ones(3, 2), 128)
+    linear = pack([codes], 1, None, any_cpu.allocate, 4)
+    x = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
+    assert (linear.matrix(0) == 15).all()
+    assert_twins(any_cpu, lambda ops, x: ops.linear(x, linear), x)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 230])  # The last gives an expert more than a block of rows.
+def test_int4_experts_match_their_twin_and_ignore_their_batch(any_cpu, rows, monkeypatch):
+    def rounding(ops, x, *arguments, multiply=TorchOps.linear, **named):
+        steps = (block.abs().amax(1, keepdim=True).expand_as(block) / 127 for block in x.split(32, dim=1))
+        step = torch.cat(list(steps), dim=1)
+        return multiply(ops, (x / step).round() * step, *arguments, **named)
+
+    monkeypatch.setattr(TorchOps, "linear", rounding)
+    gate_up, down = (int4(any_cpu, randn(4, *shape) / 9, group=128) for shape in ((90, 150), (150, 45)))
+    experts, x = Experts(randn(4, 150) / 4, gate_up, down, 2, True), randn(rows, 150)
+
+    def network(ops, x):
+        return ops.experts(x, experts, x)
+
+    assert_twins(any_cpu, network, x, tolerance=2e-3)  # A near tie may round either way.
+    run = any_cpu.compile(network)
+    assert torch.equal(run(x)[-1:], run(x[-1:]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [1e-4, 1, 40])
+def test_int4_rounds_more_finely_than_a_grid_from_each_groups_ends(dtype, size):
+    weight = (randn(37, 320) * size).to(dtype)
+    weight[0], weight[1] = 0, weight[1].abs()
+    groups = weight.float().unflatten(1, (-1, 32))
+    low, high = groups.amin(2, keepdim=True).clamp_max(0), groups.amax(2, keepdim=True).clamp_min(0)
+    step = (high - low).clamp_min(1e-30) / 15
+    plain = ((groups / step).round() * step).flatten(1)
+    ours = int4(TWIN, weight).matrix(0)
+    assert (ours - weight).norm() < 0.97 * (plain - weight).norm()
+    assert not ours[0].any()
+
+
+def test_programs_share_their_working_memory_and_not_their_results(cpu):
+    first, second = (cpu.compile(lambda ops, x, n=n: ops.gelu(x, tanh=n)) for n in (True, False))
+    x = randn(3, 20)
+    before = first(x)
+    second(-x)
+    assert np.shares_memory(first._input, second._input)
+    assert torch.equal(before, first(x))
 
 
 def test_the_largest_sums_do_not_overflow(cpu):
@@ -150,14 +227,21 @@ def test_moving_and_turning_the_cache(cpu, source, target, count, size):
 
 
 @pytest.mark.parametrize(
-    ("target", "instruction"),
+    ("target", "instructions"),
     [
-        (Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+f16c,+fma"), "vpmaddwd"),
-        (Target("x86_64-pc-windows-msvc", "znver4", "+avx,+avx2,+f16c,+avx512bw,+avx512vnni"), "vpdpwssd"),
-        (Target("arm64-apple-darwin", "apple-m1", ""), "smlal"),
+        (replace(AVX2, triple="x86_64-unknown-linux-gnu"), "vpmaddwd vpmaddubsw"),
+        (Target("x86_64-unknown-linux-gnu", "alderlake", "+avx,+avx2,+f16c,+avxvnni"), "vpdpwssd vpdpbusd"),
+        (
+            Target("x86_64-pc-windows-msvc", "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni"),
+            "vpdpwssd vpdpbusd",
+        ),
+        (Target("arm64-apple-darwin", "apple-m1", ""), "smlal sdot"),
     ],
-    ids=["avx2", "avx512-vnni", "neon"],
+    ids=["avx2", "avx-vnni", "avx512-vnni", "neon"],
 )
-def test_other_processors_get_their_own_dot_product(target, instruction):
-    module, machine = build(target)
-    assert instruction in machine.emit_assembly(module)
+def test_other_processors_get_their_own_dot_products(target, instructions, monkeypatch):
+    if not target.is_arm:  # Only these differ from what has just run.
+        monkeypatch.setattr(machine, "KERNELS", (matmul.matmul, nibbles.matmul4))
+    module, compiler = machine.build(target)
+    assembly = compiler.emit_assembly(module)
+    assert all(instruction in assembly for instruction in instructions.split())

@@ -61,10 +61,17 @@ class Backend(Protocol):
     dtype: torch.dtype  # Of activations
     cache_dtype: torch.dtype
     quantized: bool
+    bits: int  # If it is quantised: 8, or 4 for the weights that can bear it
     runs_behind: bool  # Its work is queued, so reading a result makes the host wait.
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Prepare (outputs, inputs) or (experts, outputs, inputs) weights."""
+        """Prepare (outputs, inputs) or (experts, outputs, inputs) weights. They keep at least 8 bits."""
+
+    def allocate(self, size: int) -> Tensor:
+        """Bytes for packed weights."""
+
+    def unquantised(self) -> "Backend":
+        """The same device, for a network that keeps its weights as floats."""
 
     def page_bytes(self, layers: int, heads: int, size: int) -> int: ...
 
@@ -79,7 +86,7 @@ class Backend(Protocol):
 
     def compile(self, network: Network) -> Compiled: ...
 
-    def replaying(self, function: Replayable) -> Replayable:
+    def replaying(self, function: Replayable, most_rows: int = MAX_REPLAYED_ROWS) -> Replayable:
         """On a GPU, record the function's launches once, and from then on replay them.
 
         It takes and returns tensors of equally many rows, and perhaps a layout of one row a run. What

@@ -1,5 +1,6 @@
 """Every operation in plain torch: the float path on any device, and the kernels' reference."""
 
+import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from antiphon.kernels.ops import Compiled, Network, Replayable
+from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Backend, Compiled, Network, Replayable
+from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout, pages_for
 from antiphon.kernels.transfer import upload
-from antiphon.kernels.weights import Experts, FloatLinear, Linear, Norm, quantize
+from antiphon.kernels.weights import Experts, FloatLinear, Linear, Norm
 
 
 def rotate_halves(heads: Tensor, rotation: Tensor) -> Tensor:
@@ -133,21 +135,29 @@ class TorchOps:
 
 
 class TorchBackend:
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantized: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quantized: bool = False, bits: int = 8
+    ) -> None:
         self.device = device
         self.dtype = self.cache_dtype = dtype
-        self.quantized = quantized
+        self.quantized, self.bits = quantized, bits
         self.runs_behind = device.type != "cpu"
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         weight = weight.reshape(-1, *weight.shape[-2:])
         if self.quantized:
-            return quantize(
-                weight, bias, lambda size: torch.empty(size, dtype=torch.int8, device=self.device)
-            )
+            return pack(weight, len(weight), bias, self.allocate)
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
         return FloatLinear(weight.to(self.device, self.dtype, copy=True), bias)
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.int8, device=self.device)
+
+    def unquantised(self) -> Backend:
+        twin = copy.copy(self)
+        twin.quantized = False
+        return twin
 
     def page_bytes(self, layers: int, heads: int, size: int) -> int:
         return 2 * layers * heads * PAGE * size * self.dtype.itemsize
@@ -169,7 +179,7 @@ class TorchBackend:
     def _places(self, slots: Indices) -> tuple[Tensor, slice, Tensor]:
         return upload(slots // PAGE, self.device), slice(None), upload(slots % PAGE, self.device)
 
-    def replaying(self, function: Replayable) -> Replayable:
+    def replaying(self, function: Replayable, most_rows: int = MAX_REPLAYED_ROWS) -> Replayable:
         return function
 
     def compile(self, network: Network) -> Compiled:

@@ -1,16 +1,17 @@
 """Weights in the forms that kernels read."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 PANEL = 16  # Output columns stored side by side: one vector of results.
-GROUP = 128  # Inputs that share a scale.
+GROUP = 128  # int8 inputs that share a scale.
 DEPTH_STEP = 8  # Inputs that the innermost loop takes at once.
-_SLAB_VALUES = 2**18  # Quantising in slabs keeps the float copy small.
+BLOCK = 32  # The shortest group of int4 inputs. Longer ones are multiples of it.
+EXPERT_GROUP = 128  # Experts are nearly all of a large model, which must fit.
+NIBBLE_SHIFTS = (0, 8, 16, 24, 4, 12, 20, 28)  # Of a word's inputs, so that one mask leaves four in a row
+SCALE_FLOOR = 100 << 7  # The bits of 2**-27 in bfloat16. An int4 scale is stored as its distance from them.
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -44,20 +45,42 @@ class FloatLinear:
 
 
 @dataclass(frozen=True, eq=False)
-class Int8Linear:
-    values: Tensor  # (experts, panels, inputs / 2, PANEL, 2), zero-padded
+class PackedLinear:
+    """Panel by panel and zero-padded. Each word of `values` holds some inputs of one column.
+
+    At 8 bits a word is an int16, and `scales` are float32. At 4 bits it is an int32, and each int16 of
+    `scales` holds a scale in its upper 12 bits, and in its lower 4 the code that stands for zero.
+    """
+
+    values: Tensor  # (experts, panels, words, PANEL)
     scales: Tensor  # (experts, panels, groups, PANEL)
     bias: Tensor | None  # Padded to whole panels
     outputs: int
     inputs: int
+    group: int
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.values.dtype == torch.int32 else 8
 
     def matrix(self, expert: int) -> Tensor:
-        values = self.values[expert].permute(0, 2, 1, 3).flatten(2).flatten(0, 1)
-        scales = self.scales[expert].transpose(1, 2).flatten(0, 1).repeat_interleave(GROUP, dim=1)
-        return values[: self.outputs, : self.inputs] * scales[: self.outputs, : self.inputs]
+        words, scales = (
+            each[expert].transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()
+            for each in (self.values, self.scales)
+        )
+
+        def spread(by_group: Tensor) -> Tensor:
+            return by_group.repeat_interleave(self.group, dim=1)[:, : self.inputs]
+
+        if self.bits == 8:
+            codes = words.flatten().view(torch.int8).view(self.outputs, -1)
+            return codes[:, : self.inputs] * spread(scales)
+        codes = torch.stack([words >> shift & 15 for shift in NIBBLE_SHIFTS], dim=2).flatten(1)
+        steps = ((scales >> 4 & 0xFFF) + SCALE_FLOOR).view(torch.bfloat16).float()
+        return (codes[:, : self.inputs] - spread(scales & 15)) * spread(steps)
 
 
-Linear = FloatLinear | Int8Linear
+Linear = FloatLinear | PackedLinear
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,31 +92,3 @@ class Experts:
     down: Linear
     top_k: int
     renormalise: bool
-
-
-def quantize(weight: Tensor, bias: Tensor | None, allocate: Callable[[int], Tensor]) -> Int8Linear:
-    """Pack (experts, outputs, inputs) weights into `allocate`d int8 memory."""
-    experts, outputs, inputs = weight.shape
-    panels, depth = round_up(outputs, PANEL) // PANEL, round_up(inputs, DEPTH_STEP)
-    groups = round_up(depth, GROUP) // GROUP
-    values = allocate(experts * panels * depth * PANEL).view(experts, panels, depth // 2, PANEL, 2)
-    scales = (
-        allocate(experts * panels * groups * PANEL * 4)
-        .view(torch.float32)
-        .view(experts, panels, groups, PANEL)
-    )
-    slab_panels = max(1, _SLAB_VALUES // (depth * PANEL))
-    for expert in range(experts):
-        for start in range(0, panels, slab_panels):
-            stop = min(start + slab_panels, panels)
-            slab = weight[expert, start * PANEL : stop * PANEL].to(values.device, torch.float32)
-            slab = pad(slab, (0, groups * GROUP - inputs, 0, -len(slab) % PANEL))
-            slab = slab.reshape(stop - start, PANEL, groups, GROUP)
-            scale = slab.abs().amax(dim=3) / 127
-            rounded = (slab / scale.clamp_min(1e-30)[..., None]).round_().to(torch.int8)
-            pairs = rounded.view(torch.int16).flatten(2)[:, :, : depth // 2]
-            values[expert, start:stop].view(torch.int16).squeeze(3).copy_(pairs.transpose(1, 2))
-            scales[expert, start:stop] = scale.transpose(1, 2)
-    if bias is not None:
-        bias = pad(bias.to(values.device, torch.float32), (0, -outputs % PANEL))
-    return Int8Linear(values, scales, bias, outputs, inputs)

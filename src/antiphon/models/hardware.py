@@ -13,7 +13,7 @@ from antiphon.engine.engine import In, Out
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.kernels.twins import TorchBackend
-from antiphon.types.config import EngineConfig
+from antiphon.types.config import EngineConfig, Quantization
 from antiphon.types.errors import LoadError
 
 
@@ -52,26 +52,39 @@ def _choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def precisions(config: EngineConfig, came_as_int4: bool) -> list[Quantization]:
+    """What `--quantization` allows, the best first. On a CPU, floats are several times slower than int8."""
+    if config.quantization != "auto":
+        return [config.quantization]
+    on_cpu = _choose_device(config.device).type == "cpu"
+    if on_cpu and config.dtype != "auto":
+        return ["none"]
+    if came_as_int4:  # More bits would hold the same weights.
+        return ["int4"]
+    return ["int8", "int4"] if on_cpu else ["none", "int8", "int4"]
+
+
 def choose_backend(config: EngineConfig, threads: int) -> Backend:
-    device = _choose_device(config.device)
-    on_cpu = device.type == "cpu"
-    quantized = config.quantization == "int8" or (config.quantization == config.dtype == "auto" and on_cpu)
+    device, precision = _choose_device(config.device), precisions(config, False)[0]
+    if precision == "fp8":
+        raise LoadError("--quantization fp8 is not supported: int8 takes the same memory, on any device.")
+    on_cpu, quantized, bits = device.type == "cpu", precision != "none", 4 if precision == "int4" else 8
     if quantized and on_cpu and config.kernels == "auto":
         if config.dtype == "bfloat16":
             raise LoadError(
-                "int8 on a CPU computes in float32, so it cannot be joined with --dtype bfloat16."
+                f"{precision} on a CPU computes in float32, so it cannot be joined with --dtype bfloat16."
             )
-        logging.getLogger(__name__).info("Compiling int8 kernels for %d threads of this CPU", threads)
-        return CpuBackend(threads)
+        logging.getLogger(__name__).info("Compiling kernels for %d threads of this CPU", threads)
+        return CpuBackend(threads, bits=bits)
     is_bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
     dtype = torch.bfloat16 if is_bfloat16 else torch.float32
     if not on_cpu and not is_bfloat16:
         torch.backends.cudnn.allow_tf32 = False  # Convolutions would otherwise keep only 10 bits.
     if on_cpu or quantized or config.kernels == "torch":
-        return TorchBackend(device, dtype, quantized)
+        return TorchBackend(device, dtype, quantized, bits)
     if not find_spec("triton"):
         logging.getLogger(__name__).warning("Triton is not installed, so the GPU runs slower, plain torch.")
-        return TorchBackend(device, dtype)
+        return TorchBackend(device, dtype, quantized, bits)
     from antiphon.kernels.gpu.backend import GpuBackend  # Imports Triton, which a CPU has no use for.
 
     return GpuBackend(device, dtype, records=not config.enforce_eager)

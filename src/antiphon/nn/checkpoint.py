@@ -1,7 +1,8 @@
 """Reads safetensors files into the backend's weights, one tensor at a time."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from antiphon.kernels.ops import Backend, Compiled
-from antiphon.kernels.weights import Linear, Norm
+from antiphon.kernels.packing import Codes, pack, side_by_side, with_bias
+from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, Linear, Norm, PackedLinear
+from antiphon.nn.prequantised import MARKS, Stored, read_stored
+from antiphon.nn.weight_cache import WeightCache
 from antiphon.types.errors import LoadError
 
 _REOPEN_BYTES = 64 * 2**20  # What has been read stays resident for as long as its file is mapped.
@@ -24,8 +28,9 @@ class Tensors(Protocol):
 
 class Files:
     def __init__(self, paths: Sequence[Path], progress: Callable[[int], object] = int) -> None:
-        self._progress = progress
+        self.paths, self._progress = paths, progress
         self._homes = {name: path for path in paths for name in self._open(path).keys()}  # noqa: SIM118
+        self.is_quantised = any(name.rpartition(".")[2] in MARKS for name in self._homes)
 
     def __contains__(self, name: str) -> bool:
         return name in self._homes
@@ -55,6 +60,10 @@ class Checkpoint:
         self.backend = backend
         self._tensors = tensors
         self._prefix = ""
+        self._is_narrow = False
+        files = tensors if isinstance(tensors, Files) else Files([])
+        self._came_quantised = files.is_quantised
+        self._cache = WeightCache.of(files.paths, backend.bits)
 
     def __truediv__(self, name: str | int) -> "Checkpoint":
         view = copy.copy(self)
@@ -66,12 +75,42 @@ class Checkpoint:
         view.backend = backend
         return view
 
+    def narrowed(self) -> "Checkpoint":
+        """A view whose linear layers take 4 bits under int4. All others keep 8."""
+        view = copy.copy(self)
+        view._is_narrow = True
+        return view
+
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._tensors
+        return self._prefix + name in self._tensors or self._is_quantised(name)
+
+    def _is_quantised(self, name: str) -> bool:
+        if not (self._came_quantised and name.endswith("weight")):
+            return False
+        return any(self._prefix + name.removesuffix("weight") + mark in self._tensors for mark in MARKS)
+
+    def _stored(self, name: str) -> Stored:
+        layer = self._prefix + name.removesuffix("weight")
+        parts = (*MARKS, "weight_zero_point", "weight_g_idx")
+        present = [part for part in parts if layer + part in self._tensors]
+        return read_stored(present, lambda part: self._tensors.read(layer + part))
 
     def read(self, name: str) -> Tensor:
-        """The tensor as stored, still backed by its file."""
-        return self._tensors.read(self._prefix + name)
+        """The tensor as stored, still backed by its file. A quantised weight comes as float32."""
+        if not self._is_quantised(name):
+            return self._tensors.read(self._prefix + name)
+        with self._explaining(name):
+            return self._stored(name).weight()
+
+    @contextmanager
+    def _explaining(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, IndexError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise LoadError(f"The checkpoint's {self._prefix}{name} cannot be used ({cause}).") from error
 
     def tensor(self, name: str) -> Tensor:
         return self.read(name).to(self.backend.device, self.backend.dtype, copy=True)
@@ -88,14 +127,54 @@ class Checkpoint:
 
     def linear(self, *names: str) -> Linear:
         """The named layers side by side, as one. A convolution's window counts as its inputs."""
-        weights = [self.read(f"{name}.weight").flatten(1) for name in names]
         bias = None
         if any(f"{name}.bias" in self for name in names):
             bias = torch.cat([
-                self.read(f"{name}.bias") if f"{name}.bias" in self else weight.new_zeros(len(weight))
-                for name, weight in zip(names, weights, strict=True)
+                self.read(f"{name}.bias") if f"{name}.bias" in self
+                else torch.zeros_like(self.read(f"{name}.weight").flatten(1)[:, 0])
+                for name in names
             ])  # fmt: skip
-        return self.backend.linear(torch.cat(weights) if len(weights) > 1 else weights[0], bias)
+        if not self.backend.quantized:
+            return self.backend.linear(self._joined(names), bias)
+        return with_bias(self._packed(f"{names[0]}.weight", [names], BLOCK), bias)
+
+    def experts(self, count: int, *names: str) -> Linear:
+        """The named layers of each numbered expert, side by side."""
+        layers = [[f"{index}.{name}" for name in names] for index in range(count)]
+        if not self.backend.quantized:
+            return self.backend.linear(torch.stack([self._joined(each) for each in layers]))
+        return self._packed(f"{layers[0][0]}.weight", layers, EXPERT_GROUP)
+
+    def stacked_experts(self, name: str) -> Linear:
+        """From one tensor of (experts, outputs, inputs)."""
+        if not self.backend.quantized:
+            return self.backend.linear(self.read(name))
+        return self._packed(name, None, EXPERT_GROUP)
+
+    def _joined(self, names: Sequence[str]) -> Tensor:
+        weights = [self.read(f"{name}.weight").flatten(1) for name in names]
+        return torch.cat(weights) if len(weights) > 1 else weights[0]
+
+    def _codes(self, names: Sequence[str]) -> Codes | None:
+        weights = [f"{name}.weight" for name in names]
+        parts = [self._stored(name).codes() for name in weights if self._is_quantised(name)]
+        return side_by_side(parts) if len(parts) == len(names) else None
+
+    def _packed(self, name: str, layers: Sequence[Sequence[str]] | None, group: int) -> PackedLinear:
+        # Whoever quantised a checkpoint had a reason for each layer that they spared.
+        is_spared = self._came_quantised and not self._is_quantised(name)
+        bits = self.backend.bits if self._is_narrow and not is_spared else 8
+
+        def make() -> PackedLinear:
+            if layers is None:
+                stack = self.read(name)
+                return pack(stack, len(stack), None, self.backend.allocate, bits, group)
+            matrices = ((bits == 4 and self._codes(each)) or self._joined(each) for each in layers)
+            return pack(matrices, len(layers), None, self.backend.allocate, bits, group)
+
+        with self._explaining(name):
+            key = self._prefix, name, layers, bits, group
+            return self._cache.fetch(key, self.backend.allocate, make) if self._cache else make()
 
     def projection(self, name: str) -> Compiled:
         """A linear layer that runs by itself."""

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from antiphon.kernels.weights import Experts
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import DecoderWeights
@@ -11,6 +9,7 @@ from antiphon.nn.layer import Attention, GatedMlp, Heads, Layer, SharedExpert
 from antiphon.nn.rotary import ROPE_TYPES, Rotary
 
 Config = Any  # A transformers configuration, which fills in what config.json leaves out.
+_TEXT_HEAD = "lm_head"
 
 
 def heads_of(config: Config) -> Heads:
@@ -43,15 +42,21 @@ def _window(config: Config, index: int) -> int:
     return (config.sliding_window or 0) if slides else 0
 
 
+def expert_parameters(config: Config) -> int:
+    sparse = sum(_has_experts(config, index) for index in range(config.num_hidden_layers))
+    return sparse and sparse * _expert_count(config) * 3 * config.moe_intermediate_size * config.hidden_size
+
+
+def layer_parameters(config: Config) -> int:
+    heads, layers = heads_of(config), range(config.num_hidden_layers)
+    widths = len(layers) * 2 * (heads.queries + heads.keys) * heads.size
+    widths += sum(3 * config.intermediate_size for index in layers if not _has_experts(config, index))
+    return widths * config.hidden_size + expert_parameters(config)
+
+
 def multiplied_parameters(config: Config) -> int:
     """How many weights the linear layers hold, the head included."""
-    heads = heads_of(config)
-    widths = config.vocab_size
-    for index in range(config.num_hidden_layers):
-        sparse = _has_experts(config, index)
-        inner = _expert_count(config) * config.moe_intermediate_size if sparse else config.intermediate_size
-        widths += 2 * (heads.queries + heads.keys) * heads.size + 3 * inner
-    return widths * config.hidden_size
+    return layer_parameters(config) + config.vocab_size * config.hidden_size
 
 
 def _load_mlp(mlp: Checkpoint) -> GatedMlp:
@@ -59,21 +64,13 @@ def _load_mlp(mlp: Checkpoint) -> GatedMlp:
 
 
 def _load_experts(mlp: Checkpoint, config: Config) -> Experts:
-    if "experts.gate_up_proj" in mlp:
-        gate_up, down = mlp.read("experts.gate_up_proj"), mlp.read("experts.down_proj")
+    experts, count = mlp / "experts", _expert_count(config)
+    if "gate_up_proj" in experts:
+        gate_up, down = experts.stacked_experts("gate_up_proj"), experts.stacked_experts("down_proj")
     else:
-        each = [mlp / "experts" / index for index in range(_expert_count(config))]
-        gate_up = torch.stack(
-            [torch.cat([e.read("gate_proj.weight"), e.read("up_proj.weight")]) for e in each]
-        )
-        down = torch.stack([expert.read("down_proj.weight") for expert in each])
-    gate_up_linear, down_linear = mlp.backend.linear(gate_up), mlp.backend.linear(down)
+        gate_up, down = experts.experts(count, "gate_proj", "up_proj"), experts.experts(count, "down_proj")
     return Experts(
-        mlp.tensor("gate.weight"),
-        gate_up_linear,
-        down_linear,
-        config.num_experts_per_tok,
-        config.norm_topk_prob,
+        mlp.tensor("gate.weight"), gate_up, down, config.num_experts_per_tok, config.norm_topk_prob
     )
 
 
@@ -105,15 +102,17 @@ def load_decoder(
     config: Config,
     positions: int,
     table: str = "embed_tokens",
-    head: str = "lm_head",
+    head: str = _TEXT_HEAD,
 ) -> DecoderWeights:
     """`root` holds the head, and `prefix` leads from it to the table and the layers."""
     body = root / prefix
+    # Only the layers of a decoder that writes text may take 4 bits. A talker's errors can be heard.
+    layers = (body.narrowed() if head == _TEXT_HEAD else body) / "layers"
     tied = f"{head}.weight" not in root and getattr(config, "tie_word_embeddings", False)
     return DecoderWeights(
         body.table(table),
         Rotary(config.rope_parameters, heads_of(config).size, positions, root.backend.device),
-        [load_layer(body / "layers" / index, config, index) for index in range(config.num_hidden_layers)],
+        [load_layer(layers / index, config, index) for index in range(config.num_hidden_layers)],
         body.norm("norm", config.rms_norm_eps),
         body.linear(table) if tied else root.linear(head),
     )

@@ -1,4 +1,4 @@
-"""The int8 CPU backend: a network is recorded once, then each step is one native call."""
+"""The quantised CPU backend: a network is recorded once, then each step is one native call."""
 
 import numpy as np
 import torch
@@ -8,12 +8,14 @@ from antiphon.kernels.cpu import editing
 from antiphon.kernels.cpu.attention import TILE_ROWS
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel
 from antiphon.kernels.cpu.machine import Machine, machine_for
-from antiphon.kernels.cpu.recorder import Recorder
+from antiphon.kernels.cpu.recorder import Recorder, Scratch, run_once
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import LANES
-from antiphon.kernels.ops import Compiled, Network, Replayable
+from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Backend, Compiled, Network, Replayable
+from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout
-from antiphon.kernels.weights import Linear, quantize, round_up
+from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.weights import Linear, round_up
 
 _ARENA_BYTES = 64 * 2**20
 _ROW_GRAIN = 256  # Capacity grows in steps, since each growth records again. Untouched rows cost nothing.
@@ -48,19 +50,20 @@ def _stretches(old: Indices, new: Indices) -> Tensor:
 
 
 class _Program:
-    def __init__(self, machine: Machine, network: Network) -> None:
+    def __init__(self, machine: Machine, network: Network, scratch: Scratch) -> None:
+        self._scratch = scratch
         self._machine = machine
         self._network = network
         self._capacity = 0
 
     def _record(self, rows: int, width: int) -> None:
         self._capacity = round_up(rows, _ROW_GRAIN)
-        recorder = Recorder(self._machine, self._capacity)
+        recorder = Recorder(self._machine, self._capacity, self._scratch)
         given = recorder.buffer(width)
         result = self._network(recorder, given)
         self._input = given.memory.numpy()[:, :width]
         self._output = result.memory.numpy()[:, : result.width]
-        self._table, self._referenced = recorder.table(), recorder.referenced
+        self._table, self._referenced = recorder.table(), [given.memory, *recorder.referenced]
 
     def __call__(self, x: Tensor, layout: Layout | None = None) -> Tensor:
         rows, width = x.shape
@@ -82,21 +85,27 @@ class CpuBackend:
     quantized = True
     runs_behind = False
 
-    def __init__(self, threads: int, target: Target | None = None) -> None:
+    def __init__(self, threads: int, target: Target | None = None, bits: int = 8) -> None:
+        self.bits = bits
+        self._scratch = Scratch()
         self._machine = machine_for(target or Target.host(), threads)
         self.cache_dtype = torch.float16 if self._machine.target.converts_half else torch.float32
         self._arena = torch.empty(0, dtype=torch.int8)
 
-    def _allocate(self, size: int) -> Tensor:
+    def allocate(self, size: int) -> Tensor:
         # NumPy asks for huge pages for a block this large, which spares a decode step its TLB misses.
         if size > len(self._arena):
             block = np.empty(max(size + 64, _ARENA_BYTES), dtype=np.int8)
             self._arena = torch.from_numpy(block[-block.ctypes.data % 64 :])
-        memory, self._arena = self._arena[:size], self._arena[size:]
+        memory, self._arena = self._arena[:size], self._arena[round_up(size, 64) :]
         return memory
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return quantize(weight.reshape(-1, *weight.shape[-2:]), bias, self._allocate)
+        weight = weight.reshape(-1, *weight.shape[-2:])
+        return pack(weight, len(weight), bias, self.allocate)
+
+    def unquantised(self) -> Backend:
+        return TorchBackend(self.device, self.dtype)
 
     def page_bytes(self, layers: int, heads: int, size: int) -> int:
         return layers * heads * PAGE * (size + round_up(size, LANES)) * self.cache_dtype.itemsize
@@ -116,15 +125,14 @@ class CpuBackend:
         self._edit(editing.turn, store, _stretches(slots, slots), angles=rotation)
 
     def _edit(self, kernel: Kernel, store: KvStore, stretches: Tensor, **others: Tensor) -> None:
-        recorder, (layers, _, heads, _, size) = Recorder(self._machine, 0), store.keys.shape
-        recorder.call(
-            kernel, ("one", 1, layers * heads), stretches=stretches, count=len(stretches),
+        layers, _, heads, _, size = store.keys.shape
+        run_once(
+            self._machine, kernel, layers * heads, stretches=stretches, count=len(stretches),
             keys=store.keys, page_stride=store.keys.stride(1), size=size, **others,
         )  # fmt: skip
-        self._machine.run(recorder.table(), np.array([name == "one" for name in STEP_FIELDS], dtype=np.int64))
 
-    def replaying(self, function: Replayable) -> Replayable:
+    def replaying(self, function: Replayable, most_rows: int = MAX_REPLAYED_ROWS) -> Replayable:
         return function
 
     def compile(self, network: Network) -> Compiled:
-        return _Program(self._machine, network)
+        return _Program(self._machine, network, self._scratch)

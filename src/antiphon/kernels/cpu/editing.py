@@ -3,11 +3,20 @@
 A stretch is rows that cross no page's edge: the slot where they are, the slot where they go, and how many.
 """
 
-from llvmlite import ir
-
 from antiphon.kernels.cpu.attention import as_cache
 from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.values import F32, I32, LANES, Bytes, Floats, Int, Ints, Pointer, Value
+from antiphon.kernels.cpu.values import (
+    F32,
+    I32,
+    LANES,
+    Bytes,
+    Floats,
+    Int,
+    Ints,
+    Pointer,
+    Value,
+    lane_numbers,
+)
 from antiphon.kernels.paged import PAGE
 
 
@@ -17,7 +26,7 @@ def _head(emit: Emitter, keys: Bytes, task: Value, slot: Value, page_stride: Int
 
 
 def _lanes_of(emit: Emitter, slot: Value, count: Value) -> Value:
-    lane = Value(emit.builder, ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
+    lane = lane_numbers(emit.builder)
     return (lane >= (slot % PAGE).to(I32)) & (lane < (slot % PAGE + count).to(I32))
 
 

@@ -9,12 +9,15 @@ import functools
 import queue
 import sys
 import threading
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 
-from antiphon.kernels.cpu import attention, editing, experts, matmul, rowwise
+from antiphon.cache import remembered
+from antiphon.kernels.cpu import attention, editing, experts, matmul, nibbles, rounding, rowwise
 from antiphon.kernels.cpu.emit import KERNEL_TYPE, Emitter, Kernel, emit_kernel
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import I32, I64, POINTER, Ints, Value, intrinsic
@@ -22,7 +25,8 @@ from antiphon.kernels.paged import Indices
 
 KERNELS: tuple[Kernel, ...] = (
     rowwise.norm, rowwise.rotate, rowwise.gated_silu, rowwise.gelu_tanh, rowwise.gelu_erf,
-    rowwise.quantize_rows, matmul.matmul, attention.store, attention.attend,
+    rowwise.quantize_rows, matmul.matmul, nibbles.quantize_blocks, nibbles.matmul4,
+    attention.store, attention.attend, rounding.round_weights,
     experts.route, experts.gate, experts.sort_by_expert, experts.combine, editing.move, editing.turn,
 )  # fmt: skip
 
@@ -71,18 +75,22 @@ def _emit_runner(module: ir.Module, target: Target) -> None:
     builder.ret_void()
 
 
-def build(target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
-    """Every kernel, optimised for `target`, and the machine that turns them into its instructions."""
+def _target_machine(target: Target) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, jit=True
+    )
+
+
+def build(target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
+    """Every kernel, optimised for `target`, and the machine that turns them into its instructions."""
     source = ir.Module()
     source.triple = target.triple
     for kernel in KERNELS:
         emit_kernel(source, kernel, target)
     _emit_runner(source, target)
-    machine = binding.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=3, jit=True
-    )
+    machine = _target_machine(target)
     module = binding.parse_assembly(str(source))
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -93,11 +101,22 @@ def build(target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
     return module, machine
 
 
+@functools.cache
+def _object_code(target: Target) -> bytes:
+    def compile_all() -> bytes:
+        module, machine = build(target)
+        return machine.emit_object(module)
+
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return remembered("kernels", [repr(target), version("llvmlite"), *sources], compile_all)
+
+
 class Machine:
     def __init__(self, target: Target, threads: int) -> None:
         self.target = target
         self.threads = threads
-        self._code = binding.create_mcjit_compiler(*build(target))
+        self._code = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(target))
+        self._code.add_object_file(binding.ObjectFileRef.from_data(_object_code(target)))
         self._code.finalize_object()
         self.addresses = {kernel: self._code.get_function_address(kernel.__name__) for kernel in KERNELS}
         entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)

@@ -4,6 +4,8 @@ Sums within a scale group are exact integers and groups are added in order, so a
 not depend on the tile that it falls in. That is what makes batching invisible.
 """
 
+from collections.abc import Iterator
+
 from antiphon.kernels.cpu.emit import Emitter
 from antiphon.kernels.cpu.values import (
     F32,
@@ -49,37 +51,57 @@ def _sum_by_column(sums: Value) -> Value:
     return sums.pick(range(0, 2 * PANEL, 2)) + sums.pick(range(1, 2 * PANEL, 2))
 
 
-def matmul(
-    emit: Emitter, task: Value, rows: Int, expert_starts: Ints, chunks: Int,
-    x: Shorts, x_stride: Int, x_scales: Floats,
-    weights: Bytes, scales: Floats, panels: Int, depth: Int, bias: Floats,
-    residual: Floats, residual_stride: Int, out: Floats, out_stride: Int,
-) -> None:  # fmt: skip
-    """A task is one chunk of the panels, for one block of rows or, given `expert_starts`, one expert."""
-    most = emit.target.int_tile
-    sum_lanes = PANEL if emit.target.has("avx2") else 2 * PANEL
-    totals = emit.scratch(Floats, most * PANEL)
+def share_of(
+    emit: Emitter, task: Value, rows: Value, expert_starts: Ints, chunks: Value, panels: Value
+) -> tuple[Value, Value, Value, Iterator[Value]]:
+    """A task is one chunk of the panels, for one block of rows or, given `expert_starts`, one expert.
+
+    Returns its first row, the end of its rows, the count of earlier experts' panels, and its own panels.
+    """
     block, chunk = task // chunks, task % chunks
     start, expert = emit.variable(block * ROW_BLOCK), emit.variable(0)
     stop = emit.variable((start.value + ROW_BLOCK).min(rows))
     with emit.when(expert_starts.is_given()):
         start.value, stop.value, expert.value = expert_starts[block], expert_starts[block + 1], block
-    tiles = (stop.value - start.value).ceil_div(most).max(1)
-    tile_rows = (stop.value - start.value).ceil_div(tiles)
+    end = (start.value < stop.value).select(panels * (chunk + 1) // chunks, 0)
+    return start.value, stop.value, expert.value * panels, emit.range(panels * chunk // chunks, end)
+
+
+def finish(emit: Emitter, products: Value, bias: Floats, residual: Floats, column: Value, at: Value) -> Value:
+    y = emit.variable(products)
+    with emit.when(bias.is_given()):
+        y.value += bias.load(column)
+    with emit.when(residual.is_given()):
+        y.value += residual.load(at + column)
+    return y.value
+
+
+def matmul(
+    emit: Emitter, task: Value, rows: Int, expert_starts: Ints, chunks: Int,
+    rounded: Shorts, rounded_stride: Int, x_scales: Floats,
+    weights: Bytes, scales: Floats, panels: Int, depth: Int, bias: Floats,
+    residual: Floats, residual_stride: Int, out: Floats, out_stride: Int,
+) -> None:  # fmt: skip
+    most = emit.target.int_tile
+    sum_lanes = PANEL if emit.target.has("avx2") else 2 * PANEL
+    totals = emit.scratch(Floats, most * PANEL)
+    start, stop, earlier, own_panels = share_of(emit, task, rows, expert_starts, chunks, panels)
+    tiles = (stop - start).ceil_div(most).max(1)
+    tile_rows = (stop - start).ceil_div(tiles)
     groups = depth.ceil_div(GROUP)
     # With several tiles, each fetches its share of the next panel, so memory works while they compute.
     step_bytes = DEPTH_STEP * PANEL
     prefetch_step = emit.number(step_bytes).ceil_div(tiles)
     prefetch_start = (tiles > 1).select(depth * PANEL, _PREFETCH_BYTES)
 
-    for panel in emit.range(panels * chunk // chunks, panels * (chunk + 1) // chunks):
-        panel_weights = weights + (expert.value * panels + panel) * depth * PANEL
-        panel_scales = scales + (expert.value * panels + panel) * groups * PANEL
+    for panel in own_panels:
+        panel_weights = weights + (earlier + panel) * depth * PANEL
+        panel_scales = scales + (earlier + panel) * groups * PANEL
         ahead = emit.variable(prefetch_start)
-        for top in emit.range(start.value, stop.value, tile_rows):
-            height = tile_rows.min(stop.value - top)
+        for top in emit.range(start, stop, tile_rows):
+            height = tile_rows.min(stop - top)
             for count in emit.cases(height, most):
-                lines = [x + (top + row) * x_stride for row in range(count)]
+                lines = [rounded + (top + row) * rounded_stride for row in range(count)]
                 for row in range(count):
                     totals[row * PANEL] = emit.number(0.0, PANEL)
                 for group in emit.range(0, groups):
@@ -101,9 +123,6 @@ def matmul(
                         exact = _sum_by_column(total.value).to(F32)
                         totals[row * PANEL] = exact.fma(scale, totals.load(row * PANEL))
             for index in emit.range(0, height):
-                y = emit.variable(totals.load(index * PANEL) * x_scales[top + index])
-                with emit.when(bias.is_given()):
-                    y.value += bias.load(panel * PANEL)
-                with emit.when(residual.is_given()):
-                    y.value += residual.load((top + index) * residual_stride + panel * PANEL)
-                out[(top + index) * out_stride + panel * PANEL] = y.value
+                y, column = totals.load(index * PANEL) * x_scales[top + index], panel * PANEL
+                y = finish(emit, y, bias, residual, column, (top + index) * residual_stride)
+                out[(top + index) * out_stride + column] = y

@@ -3,19 +3,19 @@
 import functools
 import struct
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.cpu import attention, matmul, rowwise
+from antiphon.kernels.cpu import attention, matmul, nibbles, rowwise
 from antiphon.kernels.cpu import experts as routing
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
 from antiphon.kernels.cpu.machine import ROW_WORDS, Machine
 from antiphon.kernels.paged import Indices, KvStore
-from antiphon.kernels.weights import PANEL, Experts, Int8Linear, Linear, Norm, round_up
+from antiphon.kernels.weights import BLOCK, PANEL, Experts, Linear, Norm, PackedLinear, round_up
 
 _parameters = functools.cache(recorded_parameters)
 
@@ -34,6 +34,8 @@ class Buffer:
 
 
 Argument = Buffer | Tensor | int | float | None
+# Activations' memory. A backend's programs share it, since they run one at a time and keep nothing in it.
+Scratch = weakref.WeakValueDictionary[tuple[object, ...], Tensor]
 
 
 def _word(argument: Argument) -> int:
@@ -53,7 +55,9 @@ def _norm_arguments(norm: Norm | None) -> dict[str, Argument]:
 
 
 class Recorder:
-    def __init__(self, machine: Machine, capacity: int) -> None:
+    def __init__(self, machine: Machine, capacity: int, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._taken: Counter[tuple[object, ...]] = Counter()
         self._machine = machine
         self._capacity = capacity
         self._rows: list[list[int]] = []
@@ -67,7 +71,11 @@ class Recorder:
         # One spare panel keeps rows of power-of-two widths out of each other's cache sets.
         shape = (self._capacity * fan, round_up(width, PANEL) + PANEL)
         idle = self._idle[shape, dtype]
-        memory = idle.pop() if idle else torch.empty(shape, dtype=dtype)
+        if not idle:
+            self._taken[shape, dtype] += 1
+            key = shape, dtype, self._taken[shape, dtype]
+            idle.append(self._scratch.setdefault(key, torch.empty(shape, dtype=dtype)))
+        memory = idle.pop()
         buffer = Buffer(memory, width, fan)
         # Calls run in order, so memory is free for later ones once the network has dropped its name.
         weakref.finalize(buffer, idle.append, memory).atexit = False
@@ -99,22 +107,30 @@ class Recorder:
         self, x: Buffer, linear: Linear, residual: Buffer | None, fan: int,
         source_rows: Buffer | None = None, expert_starts: Tensor | None = None,
     ) -> Buffer:  # fmt: skip
-        assert isinstance(linear, Int8Linear) and linear.inputs == x.width
-        experts, panels, pairs = linear.values.shape[:3]
-        rounded, x_scales = self.buffer(x.width, fan, torch.int16), self.buffer(0, fan)
+        assert isinstance(linear, PackedLinear) and linear.inputs == x.width
+        experts, panels, words = linear.values.shape[:3]
+        rounding: Kernel
+        product: Kernel
+        own: dict[str, Argument]
+        if linear.bits == 4:
+            rounding, product = nibbles.quantize_blocks, nibbles.matmul4
+            blocks = round_up(x.width, BLOCK) // BLOCK
+            own = {"rounded": self.buffer(blocks * nibbles.RECORD_BYTES, fan, torch.int8), "blocks": blocks}
+            own |= {"group_blocks": linear.group // BLOCK}
+        else:
+            rounding, product = rowwise.quantize_rows, matmul.matmul
+            rounded = self.buffer(x.width, fan, torch.int16)
+            own = {"rounded": rounded, "rounded_stride": rounded.stride, "x_scales": self.buffer(0, fan)}
+            own |= {"depth": 2 * words}
         out = self.buffer(linear.outputs, fan)
-        self.call(
-            rowwise.quantize_rows, fan=fan, source_rows=source_rows, x=x, stride=x.stride, width=x.width,
-            out=rounded, out_stride=rounded.stride, scales=x_scales,
-        )  # fmt: skip
+        self.call(rounding, fan=fan, source_rows=source_rows, x=x, stride=x.stride, width=x.width, **own)
         chunks = min(panels, self._machine.threads * (4 if expert_starts is None else 1))
         split = ("rows", matmul.ROW_BLOCK, chunks) if expert_starts is None else ("one", 1, experts * chunks)
         self.call(
-            matmul.matmul, split, expert_starts=expert_starts, chunks=chunks,
-            x=rounded, x_stride=rounded.stride, x_scales=x_scales,
-            weights=linear.values, scales=linear.scales, panels=panels, depth=2 * pairs, bias=linear.bias,
+            product, split, fan=fan, expert_starts=expert_starts, chunks=chunks,
+            weights=linear.values, scales=linear.scales, panels=panels, bias=linear.bias,
             residual=residual, residual_stride=residual.stride if residual else 0,
-            out=out, out_stride=out.stride,
+            out=out, out_stride=out.stride, **own,
         )  # fmt: skip
         return out
 
@@ -180,3 +196,9 @@ class Recorder:
             heads=heads, kv_heads=kv_heads, size=size, window=window, memory=memory,
         )  # fmt: skip
         return out
+
+
+def run_once(machine: Machine, kernel: Kernel, tasks: int, **arguments: Argument) -> None:
+    recorder = Recorder(machine, 0, Scratch())
+    recorder.call(kernel, ("one", 1, tasks), **arguments)
+    machine.run(recorder.table(), np.array([name == "one" for name in STEP_FIELDS], dtype=np.int64))

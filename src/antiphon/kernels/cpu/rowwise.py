@@ -7,7 +7,7 @@ from antiphon.kernels.cpu.emit import Emitter
 from antiphon.kernels.cpu.values import F32, I32, Float, Floats, Int, Ints, Shorts, Value
 
 ROWS_PER_TASK = 4
-_ROUNDER = 1.5 * 2**23  # Adding this rounds a float and leaves the integer in its low bits.
+ROUNDER = 1.5 * 2**23  # Adding this rounds a float and leaves the integer in its low bits.
 
 
 def task_rows(emit: Emitter, task: Value, rows: Value, fan: Value | int = 1) -> Iterator[Value]:
@@ -19,8 +19,8 @@ def task_rows(emit: Emitter, task: Value, rows: Value, fan: Value | int = 1) -> 
 def exp(x: Value) -> Value:
     """e^x as 2^n times a Taylor polynomial, to about one part in ten million."""
     x = x.max(-87.0).min(87.0)
-    shifted = x.fma(1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
+    shifted = x.fma(1 / math.log(2), ROUNDER)
+    n = shifted - ROUNDER
     log2_high = 0.693359375  # Few enough bits that n times it is exact.
     rest = n.fma(log2_high - math.log(2), n.fma(-log2_high, x))
     series = rest.fma(1 / 720, 1 / 120)
@@ -107,18 +107,23 @@ def gelu_erf(emit: Emitter, task: Value, rows: Int, x: Floats, stride: Int, widt
             line[index] = value.max(0.0) - abs(value) * tail
 
 
+def source_row(emit: Emitter, source_rows: Ints, row: Value) -> Value:
+    source = emit.variable(row)
+    with emit.when(source_rows.is_given()):
+        source.value = source_rows[row]
+    return source.value
+
+
 def quantize_rows(
     emit: Emitter, task: Value, rows: Int, fan: Int, source_rows: Ints, x: Floats, stride: Int, width: Int,
-    out: Shorts, out_stride: Int, scales: Floats,
+    rounded: Shorts, rounded_stride: Int, x_scales: Floats,
 ) -> None:  # fmt: skip
     """Scale each row to int16. Sixteen bits leave room for outliers that would swamp eight."""
     for row in task_rows(emit, task, rows, fan):
-        source = emit.variable(row)
-        with emit.when(source_rows.is_given()):
-            source.value = source_rows[row]
-        line = x + source.value * stride
+        line = x + source_row(emit, source_rows, row) * stride
         peak = emit.reduce(width, lambda *at, line=line: abs(line.load(*at)), Value.max).max(1e-30)
-        scales[row] = peak / 32767.0
+        x_scales[row] = peak / 32767.0
         factor = 32767.0 / peak
         for index, lanes in emit.sweep(width):
-            out[row * out_stride + index] = line.load(index, lanes).fma(factor, _ROUNDER).reinterpret(I32)
+            nearest = line.load(index, lanes).fma(factor, ROUNDER)
+            rounded[row * rounded_stride + index] = nearest.reinterpret(I32)

@@ -35,6 +35,18 @@ class Target:
         return self.is_arm or self.has("f16c")
 
     @property
+    def register_lanes(self) -> int:
+        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
+
+    @property
+    def has_vnni(self) -> bool:
+        return self.has("avx512vnni" if self.has("avx512bw") else "avxvnni")
+
+    @property
+    def has_arm_dot(self) -> bool:
+        return self.is_arm and (self.has("dotprod") or self.cpu.startswith("apple-m"))
+
+    @property
     def float_tile(self) -> int:
         """How many 16-lane accumulators fit in registers beside their operands."""
         if self.has("avx512bw"):

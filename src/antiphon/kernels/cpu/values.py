@@ -21,6 +21,10 @@ def constant(builder: ir.IRBuilder, element: ir.Type, number: float, lanes: int 
     return Value(builder, ir.Constant(vector(element, lanes), number if lanes == 1 else [number] * lanes))
 
 
+def lane_numbers(builder: ir.IRBuilder) -> "Value":
+    return Value(builder, ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
+
+
 def intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> "Value":
     function = builder.module.globals.get(name) or ir.Function(
         builder.module, ir.FunctionType(result, [argument.type for argument in arguments]), name
@@ -87,6 +91,9 @@ class Value:
 
     def __lshift__(self, other: Operand) -> "Value":
         return self._binary(other, "shl")
+
+    def __rshift__(self, other: Operand) -> "Value":
+        return self._binary(other, "lshr")
 
     def __and__(self, other: Operand) -> "Value":
         return self._binary(other, "and_")

@@ -9,7 +9,7 @@ from torch import Tensor
 from antiphon.kernels.gpu import attention, graphs, rowwise
 from antiphon.kernels.gpu.experts import experts as mix_experts
 from antiphon.kernels.gpu.step import Step
-from antiphon.kernels.ops import Compiled, Network, Replayable
+from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Compiled, Network, Replayable
 from antiphon.kernels.paged import KvStore, Layout
 from antiphon.kernels.twins import TorchBackend, TorchOps
 from antiphon.kernels.weights import Experts, Linear, Norm
@@ -55,8 +55,10 @@ class GpuBackend(TorchBackend):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return super().linear(weight.contiguous(), bias)
 
-    def replaying(self, function: Replayable) -> Replayable:
-        return graphs.Replayed(function, self._recorder, self._steps) if self._recorder else function
+    def replaying(self, function: Replayable, most_rows: int = MAX_REPLAYED_ROWS) -> Replayable:
+        return (
+            graphs.Replayed(function, self._recorder, self._steps, most_rows) if self._recorder else function
+        )
 
     def compile(self, network: Network) -> Compiled:
         def run(x: Tensor, layout: Layout | None = None) -> Tensor:

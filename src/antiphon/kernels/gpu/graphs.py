@@ -64,7 +64,10 @@ class Replayed:
     Spare rows repeat the last real one. They then read no other weights, and write only what it writes.
     """
 
-    def __init__(self, function: Replayable, recorder: Recorder, steps: MutableMapping[Layout, Step]) -> None:
+    def __init__(
+        self, function: Replayable, recorder: Recorder, steps: MutableMapping[Layout, Step], most_rows: int
+    ) -> None:
+        self._heights = [height for height in _HEIGHTS if height <= most_rows]
         self._function = function
         self._recorder = recorder
         self._steps = steps
@@ -72,10 +75,10 @@ class Replayed:
 
     def __call__(self, *inputs: Tensor, layout: Layout | None = None) -> Outputs:
         rows = len(inputs[0])
-        if rows > MAX_REPLAYED_ROWS or (layout and max(len(run.pages) for run in layout.runs) > _MAX_PAGES):
+        if rows > self._heights[-1] or (layout and max(len(run.pages) for run in layout.runs) > _MAX_PAGES):
             return self._run(inputs, layout)
         if not self._graphs:  # The tallest first, so that the others fit in its memory.
-            self._graphs = [self._record(height, inputs, layout) for height in reversed(_HEIGHTS)][::-1]
+            self._graphs = [self._record(height, inputs, layout) for height in reversed(self._heights)][::-1]
         graph = self._graphs[(rows - 1).bit_length()]
         _fill(graph.inputs, inputs)
         if layout:

@@ -1,0 +1,130 @@
+"""int4 weights times int8 activations, which have a scale for each block of inputs.
+
+Sums within a block are exact integers and blocks are added in order, so batching changes nothing.
+Activations lie block by block, with a record for each row: its codes, their scale, and their scaled sum.
+"""
+
+from functools import reduce
+
+from antiphon.kernels.cpu.emit import Emitter, fold
+from antiphon.kernels.cpu.matmul import ROW_BLOCK, finish, share_of
+from antiphon.kernels.cpu.rowwise import ROUNDER, source_row, task_rows
+from antiphon.kernels.cpu.values import (
+    F32,
+    I8,
+    I16,
+    I32,
+    LANES,
+    Bytes,
+    Floats,
+    Int,
+    Ints,
+    Shorts,
+    Value,
+    constant,
+    intrinsic,
+    lane_numbers,
+    vector,
+)
+from antiphon.kernels.weights import BLOCK, PANEL, SCALE_FLOOR
+
+RECORD_BYTES = BLOCK + 8
+_BLOCK_BYTES = BLOCK * PANEL // 2
+_PREFETCH_BYTES = 2048
+
+
+def quantize_blocks(
+    emit: Emitter, task: Value, rows: Int, fan: Int, source_rows: Ints, x: Floats, stride: Int, width: Int,
+    rounded: Bytes, blocks: Int,
+) -> None:  # fmt: skip
+    for row in task_rows(emit, task, rows, fan):
+        line = x + source_row(emit, source_rows, row) * stride
+        for block in emit.range(0, blocks):
+            left, right = (  # A buffer has a spare panel, so this reads nothing past its end.
+                (lane_numbers(emit.builder) < (width - at).to(I32)).select(line.load(at), 0.0)
+                for at in (block * BLOCK, block * BLOCK + LANES)
+            )
+            peak = fold(abs(left).max(abs(right)), Value.max).max(1e-20)
+            left, right = (half.fma(127.0 / peak, ROUNDER) for half in (left, right))
+            record = rounded + (block * rows * fan + row) * RECORD_BYTES
+            record[0], record[LANES] = left.reinterpret(I32), right.reinterpret(I32)
+            numbers, scale = Floats(emit.builder, (record + BLOCK).raw), peak * (1 / 127)
+            numbers[0] = scale
+            numbers[1] = fold((left - ROUNDER) + (right - ROUNDER), Value.__add__) * scale
+
+
+def _dot(emit: Emitter, codes: list[Value], record: Bytes) -> Value:
+    """A block's sum for each column of a register. Each of `codes` holds four inputs of every column."""
+    builder, target, lanes = emit.builder, emit.target, emit.target.register_lanes
+    total, words = constant(builder, I32, 0, lanes), vector(I32, lanes)
+    fours = [record.load(at, 1, I32).splat(lanes).reinterpret(I8, 4 * lanes) for at in range(0, BLOCK, 4)]
+    if target.has_vnni or target.has_arm_dot:
+        for pair in zip(codes, fours, strict=True):
+            name, operands = "llvm.aarch64.neon.sdot.v4i32.v16i8", [each.raw for each in pair]
+            if target.has_vnni:  # LLVM's older spelling, in words, which newer versions still read
+                name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+                operands = [each.reinterpret(I32, lanes).raw for each in pair]
+            total = intrinsic(builder, name, words, total.raw, *operands)
+        return total
+    # Sixteen products of at most 15 * 127 fit in 16 bits.
+    if target.has("avx2"):
+        by_bytes, by_shorts = {
+            8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+            16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+        }[lanes]
+        products = (
+            intrinsic(builder, by_bytes, vector(I16, 2 * lanes), left.raw, right.raw)
+            for left, right in zip(codes, fours, strict=True)
+        )
+        ones = constant(builder, I16, 1, 2 * lanes)
+        return intrinsic(builder, by_shorts, words, reduce(Value.__add__, products).raw, ones.raw)
+    products = (left.to(I16) * right.to(I16) for left, right in zip(codes, fours, strict=True))
+    sums = reduce(Value.__add__, products).to(I32)
+    return reduce(Value.__add__, (sums.pick(range(at, 4 * lanes, 4)) for at in range(4)))
+
+
+def matmul4(
+    emit: Emitter, task: Value, rows: Int, fan: Int, expert_starts: Ints, chunks: Int,
+    rounded: Bytes, blocks: Int, group_blocks: Int, weights: Bytes, scales: Shorts, panels: Int, bias: Floats,
+    residual: Floats, residual_stride: Int, out: Floats, out_stride: Int,
+) -> None:  # fmt: skip
+    """A block of weights is unpacked into registers once, and the rows stream past it."""
+    lanes, totals = emit.target.register_lanes, emit.scratch(Floats, ROW_BLOCK * PANEL)
+    start, stop, earlier, own_panels = share_of(emit, task, rows, expert_starts, chunks, panels)
+    groups = blocks.ceil_div(group_blocks)
+
+    def add_block(packed: Bytes, numbers: Shorts, records: Bytes, height: Value) -> None:
+        for line in range(0, _BLOCK_BYTES, 64):
+            (packed + (_PREFETCH_BYTES + line)).prefetch()
+        for column in range(0, PANEL, lanes):
+            words = (packed.load(at + 4 * column, lanes, I32) for at in range(0, _BLOCK_BYTES, 4 * PANEL))
+            codes = [
+                (nibbles & 0x0F0F0F0F).reinterpret(I8, 4 * lanes)
+                for word in words
+                for nibbles in (word, word >> 4)
+            ]
+            both = numbers.load(column, lanes).to(I32)
+            step = (((both & 0xFFF0) << 12) + (SCALE_FLOOR << 16)).reinterpret(F32)
+            minus_zero = (both & 15).to(F32) * -1.0
+            for row in emit.range(0, height):
+                record, at = records + row * RECORD_BYTES, row * PANEL + column
+                scale, whole = (record.load(BLOCK + offset, 1, F32) for offset in (0, 4))
+                centred = _dot(emit, codes, record).to(F32).fma(scale, minus_zero * whole)
+                totals[at] = centred.fma(step, totals.load(at, lanes))
+
+    for panel in own_panels:
+        packed = weights + (earlier + panel) * groups * group_blocks * _BLOCK_BYTES
+        for top in emit.range(start, stop, ROW_BLOCK):
+            height = (stop - top).min(ROW_BLOCK)
+            for row in emit.range(0, height):
+                totals[row * PANEL] = emit.number(0.0, PANEL)
+            for group in emit.range(0, groups):
+                numbers = scales + ((earlier + panel) * groups + group) * PANEL
+                (numbers + _PREFETCH_BYTES // 8).prefetch()
+                for block in emit.range(group * group_blocks, ((group + 1) * group_blocks).min(blocks)):
+                    records = rounded + (block * rows * fan + top) * RECORD_BYTES
+                    add_block(packed + block * _BLOCK_BYTES, numbers, records, height)
+            for row in emit.range(0, height):
+                y, column = totals.load(row * PANEL), panel * PANEL
+                y = finish(emit, y, bias, residual, column, (top + row) * residual_stride)
+                out[(top + row) * out_stride + column] = y
