@@ -57,3 +57,17 @@ class Cases:
 
     def pixel_error(self, case: Case, pixels: Pixels) -> int:
         return int(np.abs(pixels.astype(int) - self.pixels(case["image"])).max())
+
+    def write_config(self, folder: Path, **decoder: int) -> dict[str, Any]:
+        """The published configuration, for random weights. Returns the decoder's, with these changes."""
+        layout = json.loads((self.golden / "real_layout.json").read_bytes())
+        for path in [*self.tiny.glob("tokenizer*"), self.tiny / "config.json"]:
+            (folder / path.name).write_bytes(path.read_bytes())
+        (folder / "vit_config.json").write_text(json.dumps(layout["vit_config"]))
+        (folder / "llm_config.json").write_text(json.dumps(settings := layout["llm_config"] | decoder))
+        return settings
+
+
+def picture_request(text: str, seed: int = 0, **drawing: Any) -> ChatRequest:
+    messages = (Message("user", (text,)),)
+    return ChatRequest(messages=messages, sampling=SamplingParams(seed=seed), drawing=Drawing(**drawing))

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import goldens, minicpm, speed
+from benchmarks.gpu import bagel, goldens, minicpm, speed
 from benchmarks.omni_peer import copy_tokenizer, real_settings
 from benchmarks.report import print_table, progress
 
-PARTS = ("kernels", "goldens", "speed", "minicpm-goldens", "minicpm-speed")
+PARTS = ("kernels", "goldens", "speed", "minicpm-goldens", "minicpm-speed", "bagel-goldens", "bagel-speed")
 
 
 def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, default=Path("../shared/models/qwen3-omni"))
     parser.add_argument("--minicpm-source", type=Path, default=Path("../shared/models/minicpm-o"))
+    parser.add_argument("--bagel-source", type=Path, default=Path("../shared/models/bagel"))
     parser.add_argument("--pack", type=Path, metavar="FOLDER", help="only make a --source that needs no PyAV")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", default="cuda")
@@ -80,6 +81,10 @@ def main() -> None:
         held.append(_apart(minicpm.check, flags.minicpm_source, flags.device))
     if "minicpm-speed" in flags.only:
         _apart(minicpm.time_units, flags.minicpm_source, flags.device, flags.tiny, round(flags.seconds))
+    if "bagel-goldens" in flags.only:
+        held.append(_apart(bagel.check, flags.bagel_source, flags.device))
+    if "bagel-speed" in flags.only:
+        _apart(bagel.time_picture, flags.bagel_source, flags.device, flags.tiny)
     sys.exit(not all(held))
 
 

@@ -14,9 +14,9 @@ from antiphon.runtime.host import DuplexModel, Model
 from antiphon.runtime.scope import Scope
 from antiphon.types.config import EngineConfig
 from antiphon.types.duplex import DuplexRequest, Reaction, Unit
-from antiphon.types.events import AudioDelta, Started, TextDelta
-from antiphon.types.parts import Samples
-from antiphon.types.requests import ChatRequest
+from antiphon.types.events import AudioDelta, Drawn, Started, TextDelta
+from antiphon.types.parts import Pixels, Samples
+from antiphon.types.requests import ChatRequest, CompletionRequest
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     sounds: list[Samples] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)  # Of each sound, in seconds from the request
+    pictures: list[Pixels] = field(default_factory=list)
 
     @property
     def samples(self) -> Samples:
@@ -41,7 +42,7 @@ async def running(config: EngineConfig) -> AsyncIterator[Model]:
     computing.cancel()
 
 
-async def ask(model: Model, request: ChatRequest) -> Reply:
+async def ask(model: Model, request: ChatRequest | CompletionRequest) -> Reply:
     reply, start = Reply(), time.perf_counter()
     async with Scope(request.cache_salt) as scope:
         async for event in scope.stream(partial(model.run, scope, request)):
@@ -50,6 +51,8 @@ async def ask(model: Model, request: ChatRequest) -> Reply:
                     reply.prompt += event.prompt_token_ids
                 case TextDelta():
                     reply.tokens.append(event.token_id)
+                case Drawn():
+                    reply.pictures.append(event.pixels)
                 case AudioDelta():
                     reply.sounds.append(event.samples)
                     reply.arrivals.append(time.perf_counter() - start)

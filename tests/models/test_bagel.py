@@ -273,8 +273,7 @@ def test_the_published_layout_is_read_whole_and_once(cases, tmp_path, monkeypatc
     layout = json.loads((cases.golden / "real_layout.json").read_bytes())
     published = {name: tuple(shape) for file in layout["shapes"].values() for name, shape in file.items()}
     folder = shutil.copytree(cases.tiny, tmp_path / "real", copy_function=shutil.copyfile)
-    for name in ("llm_config", "vit_config"):
-        (folder / f"{name}.json").write_text(json.dumps(layout[name]))
+    cases.write_config(folder)
     assert weights.shapes(Source(str(folder)).config) == published
     reads = []
 
