@@ -18,6 +18,7 @@ os.environ["ANTIPHON_WEIGHT_CACHE"] = "off"  # Servers inherit it.
 pytest_plugins = ["tests.servers"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+_GROUPS = {"cascade": "default", "strict": "default", "thinker": "thinker", "painter": "painter"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,7 +26,7 @@ def pytest_collection_modifyitems(config, items):
     """Tests that share a server stay in one process. Long groups go first, so that both end together."""
     if config.pluginmanager.hasplugin("xdist"):
         groups = {
-            item: "default" if {"cascade", "strict"} & {*item.fixturenames} else item.path.stem
+            item: next((_GROUPS[name] for name in _GROUPS if name in item.fixturenames), item.path.stem)
             for item in items
         }
         items.sort(key=lambda item: (groups[item] != "default", item.path.parent.name != "gpu"))

@@ -2,20 +2,23 @@
 
 import asyncio
 import base64
+import contextlib
 import io
 import json
 import time
 import wave
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 
 from antiphon.check.cases import Case, Content
-from antiphon.types.errors import AntiphonError
+from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.parts import OUTPUT_RATE
 
 MAX_SECONDS = 600  # Of waiting for one reply, and of its audio
+_UNLIMITED = httpx.Limits(max_connections=None, keepalive_expiry=1)  # Well within a server's own expiry
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, wave.Error)
 
 
@@ -28,6 +31,9 @@ class Reply:
     finish_reason: str | None = None
     status: int = 0
     error: str = ""
+    text_arrivals: list[float] = field(default_factory=list)
+    input_tokens: int = 0
+    output_tokens: int = 0
 
     @property
     def seconds(self) -> float:
@@ -36,17 +42,25 @@ class Reply:
     def add(self, chunk: dict[str, Any], arrival: float) -> None:
         if chunk.get("error"):
             raise AntiphonError(f"the server reported {chunk['error']}")
+        usage = chunk.get("usage") or {}
+        self.input_tokens = self.input_tokens or int(usage.get("prompt_tokens") or 0)
+        if chunk.get("modality") != "audio" and (written := usage.get("completion_tokens")):
+            self.output_tokens = written - (
+                (usage.get("completion_tokens_details") or {}).get("audio_tokens") or 0
+            )
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
             audio, content = delta.get("audio") or {}, delta.get("content") or ""
             is_sound = chunk.get("modality") == "audio"
-            self.text += audio.get("transcript") or ("" if is_sound else content)
+            self.text += (text := audio.get("transcript") or ("" if is_sound else content))
+            if text or delta.get("reasoning") or delta.get("reasoning_content"):
+                self.text_arrivals.append(arrival)
             if data := audio.get("data") or (is_sound and content):
                 facts = choice.get("audio_metadata") or chunk.get("audio_metadata") or {}
-                self._add_sound(base64.b64decode(data), int(facts.get("sample_rate_hz", self.rate)), arrival)
+                self.add_sound(base64.b64decode(data), int(facts.get("sample_rate_hz", self.rate)), arrival)
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
 
-    def _add_sound(self, data: bytes, rate: int, arrival: float) -> None:
+    def add_sound(self, data: bytes, rate: int, arrival: float) -> None:
         if data.startswith(b"RIFF"):
             with wave.open(io.BytesIO(data)) as file:
                 if (file.getnchannels(), file.getsampwidth()) != (1, 2):
@@ -62,6 +76,20 @@ class Reply:
             self.pieces.append((arrival, len(data) / 2 / rate))
 
 
+def connect(base_url: str, api_key: str) -> httpx.AsyncClient:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    if not base_url.startswith(("http://", "https://")):
+        raise InvalidRequest("--base-url must start with http:// or https://.")
+    if not (api_key.isascii() and api_key.isprintable()) or " " in api_key:
+        raise InvalidRequest("--api-key must be printable ASCII, with no spaces.")
+    try:  # A proxy from the environment would add gaps of its own.
+        return httpx.AsyncClient(
+            base_url=base_url, headers=headers, timeout=None, trust_env=False, limits=_UNLIMITED
+        )
+    except httpx.InvalidURL as error:
+        raise InvalidRequest(f"--base-url is not valid ({error}).") from error
+
+
 async def first_model(client: httpx.AsyncClient) -> str:
     try:
         response = await client.get("models", timeout=30)
@@ -72,19 +100,44 @@ async def first_model(client: httpx.AsyncClient) -> str:
         raise AntiphonError(f"{client.base_url}models gave no model ({error!r}).") from error
 
 
-async def _read(response: httpx.Response, reply: Reply) -> None:
-    reply.status, held = response.status_code, b""
+@contextlib.asynccontextmanager
+async def noting_failure(reply: Reply, seconds: float = MAX_SECONDS) -> AsyncIterator[None]:
+    """Whatever the server does wrong ends up in `reply.error`."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except AntiphonError as error:
+        reply.error = error.message
+    except TimeoutError:
+        reply.error = f"the reply had not ended after {seconds:g} s"
+    except (httpx.HTTPError, OSError, *_MALFORMED) as error:
+        reply.error = f"the reply could not be read ({type(error).__name__}: {error})"
+
+
+async def refuse_failure(response: httpx.Response, reply: Reply) -> None:
+    reply.status = response.status_code
     if not response.is_success:
         await response.aread()
         raise AntiphonError(f"HTTP {reply.status}: {response.text[:300]}")
-    async for block in response.aiter_bytes():  # aiter_lines would also split at a U+2028 in the text.
-        arrival = time.monotonic()
-        *lines, held = (held + block).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                reply.add(json.loads(data), arrival)
+
+
+async def read_chat(client: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -> None:
+    async with client.stream("POST", "chat/completions", json=body) as response:
+        await refuse_failure(response, reply)
+        held = b""
+        async for block in response.aiter_bytes():  # aiter_lines would also split at a U+2028 in the text.
+            arrival = time.monotonic()
+            *lines, held = (held + block).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                    reply.add(json.loads(data), arrival)
     if not reply.finish_reason:
         raise AntiphonError("the stream ended with no finish_reason")
+
+
+def speech_fields(voice: str | None) -> dict[str, Any]:
+    fields = {"modalities": ["text", "audio"], "audio": {"voice": voice or "alloy", "format": "pcm16"}}
+    return fields | ({"voice": voice} if voice else {})  # vLLM-Omni reads only this one.
 
 
 async def ask(client: httpx.AsyncClient, model: str, voice: str | None, case: Case) -> list[Reply]:
@@ -93,24 +146,12 @@ async def ask(client: httpx.AsyncClient, model: str, voice: str | None, case: Ca
         body = {
             "model": model,
             "messages": [{"role": "user", "content": question}],
-            "modalities": ["text", "audio"],
-            "audio": {"voice": voice or "alloy", "format": "pcm16"},
             "max_tokens": case.max_tokens,
             "temperature": 0,
             "stream": True,
-        } | ({"voice": voice} if voice else {})  # vLLM-Omni reads only this one.
-        try:
-            async with (
-                asyncio.timeout(MAX_SECONDS),
-                client.stream("POST", "chat/completions", json=body) as r,
-            ):
-                await _read(r, reply)
-        except AntiphonError as error:
-            reply.error = error.message
-        except TimeoutError:
-            reply.error = f"the reply had not ended after {MAX_SECONDS} s"
-        except (httpx.HTTPError, *_MALFORMED) as error:
-            reply.error = f"the reply could not be read ({type(error).__name__}: {error})"
+        }
+        async with noting_failure(reply):
+            await read_chat(client, body | speech_fields(voice), reply)
         return reply
 
     if case.at_once:

@@ -1,27 +1,17 @@
 """Prints verdicts, and saves the replies that failed."""
 
 import json
-import tempfile
-import time
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from antiphon.check.cases import Case
+from antiphon.check.output import new_folder, say
 from antiphon.check.verdict import MAX_STARVATION, Verdict
 from antiphon.media.encode import encode_audio
 
 _ROW = "{:<14}{:<8}{:>7}{:>9}{:>12}{:>10}{:>10}{:>10}"
-
-
-def printable(text: str) -> str:
-    """A server's text must not move the cursor or start a line of its own."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def say(line: str) -> None:
-    print(printable(line), flush=True)
 
 
 def _ending(text: str) -> str:
@@ -35,9 +25,7 @@ class Report:
 
     @cached_property
     def folder(self) -> Path:
-        """A new one for each run, so that old failures are not taken for new."""
-        self._output.mkdir(parents=True, exist_ok=True)
-        return self._output / Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._output)).name
+        return new_folder(self._output)
 
     def begin(self) -> None:
         say(_ROW.format("Check", "Result", "Passed", "Audio", "Similarity", "Bad ends", "Starved", "Silence"))

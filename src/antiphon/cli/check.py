@@ -1,15 +1,13 @@
 """`antiphon check`."""
 
-import asyncio
 import contextlib
 from argparse import Namespace
 
-import httpx
-
 from antiphon.check.cases import all_cases
 from antiphon.check.listener import Listener
-from antiphon.check.replies import ask, first_model
-from antiphon.check.report import Report, printable, say
+from antiphon.check.output import run_printably, say
+from antiphon.check.replies import ask, connect, first_model
+from antiphon.check.report import Report
 from antiphon.check.verdict import judge
 from antiphon.models.hub import Source
 from antiphon.types.errors import AntiphonError, InvalidRequest, LoadError
@@ -17,22 +15,10 @@ from antiphon.types.errors import AntiphonError, InvalidRequest, LoadError
 _REFUSALS = (400, 415, 422)
 
 
-def _connect(flags: Namespace) -> httpx.AsyncClient:
-    headers = {"Authorization": f"Bearer {flags.api_key}"} if flags.api_key else {}
-    if not flags.base_url.startswith(("http://", "https://")):
-        raise InvalidRequest("--base-url must start with http:// or https://.")
-    if not (flags.api_key.isascii() and flags.api_key.isprintable()) or " " in flags.api_key:
-        raise InvalidRequest("--api-key must be printable ASCII, with no spaces.")
-    try:  # A proxy from the environment would add gaps of its own.
-        return httpx.AsyncClient(base_url=flags.base_url, headers=headers, timeout=None, trust_env=False)
-    except httpx.InvalidURL as error:
-        raise InvalidRequest(f"--base-url is not valid ({error}).") from error
-
-
 async def _run(flags: Namespace) -> None:
     if flags.output.exists() and not flags.output.is_dir():
         raise InvalidRequest(f"{flags.output} is not a folder.")
-    async with _connect(flags) as client:
+    async with connect(flags.base_url, flags.api_key) as client:
         model = flags.model or await first_model(client)
         if (source := Source(flags.asr_model)).kind != "whisper":
             raise LoadError(f"--asr-model must be a Whisper checkpoint, not a {source.kind} model.")
@@ -57,7 +43,4 @@ async def _run(flags: Namespace) -> None:
 
 
 def check(flags: Namespace) -> None:
-    try:
-        asyncio.run(_run(flags))
-    except AntiphonError as error:  # Its message may quote the server.
-        raise AntiphonError(printable(error.message)) from error
+    run_printably(_run(flags))

@@ -5,7 +5,7 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
-from antiphon.cli.flags import ask, check, serve
+from antiphon.cli.flags import ask, bench, check, serve
 
 
 def values_for(kind: Any, flags: Namespace) -> dict[str, Any]:
@@ -24,4 +24,5 @@ def build_parser() -> ArgumentParser:
     check.add_flags(
         commands.add_parser("check", help="test the speech of a running OpenAI-compatible server")
     )
+    bench.add_flags(commands.add_parser("bench", help="time a running OpenAI-compatible server under load"))
     return parser

@@ -1,0 +1,1 @@
+"""`antiphon bench`: puts load on any OpenAI-compatible server, and times its replies."""
