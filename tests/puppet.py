@@ -36,7 +36,9 @@ class Puppet:
 
     def __init__(self):
         self.steps = asyncio.Queue()
-        self.engine = SimpleNamespace(run=self._step, schedulers=[], blocks=SimpleNamespace(busy=0, size=1))
+        self.engine = SimpleNamespace(
+            run=self._step, trace=None, schedulers=[], blocks=SimpleNamespace(busy=0, size=1)
+        )
 
     async def _step(self):
         while True:

@@ -94,6 +94,9 @@ class Host:
 
     async def _run(self, submission: Submit, job: _Job) -> None:
         request_id, request = submission.request_id, submission.request()
+        if trace := self._engine.trace:
+            kind = type(request).__name__
+            job.task.add_done_callback(lambda _: trace.request(request_id, kind, job.scope.arrival))
         async with job.scope as scope:
             scope.cache_salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
             if isinstance(request, DuplexRequest):
