@@ -7,7 +7,7 @@ import torch
 from antiphon.engine.memory import Blocks
 from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
-from antiphon.engine.span import Embeds, Span
+from antiphon.engine.span import Embeds, Mask, Span
 from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
 from tests.engine.rig import Rig, logits_alone
 
@@ -126,6 +126,51 @@ def test_bad_requests_fail_alone(tiny_llama):
     *failures, (_, logits) = rig.run(together(*(generate(rig, [prompt], 0) for prompt in prompts)))
     assert list(map(type, failures)) == [InvalidRequest, LimitExceeded, ValueError, ExceptionGroup]
     assert torch.equal(logits, logits_alone(tiny_llama, [text(0, 5)])[0])
+    rig.assert_idle()
+
+
+def test_a_step_that_fails_is_tried_again_for_each_request_alone(tiny_llama):
+    rig = Rig(tiny_llama)
+    forward = rig.decoder.forward
+
+    def fussy(x, *layout):
+        if len(x) > 12:
+            raise MemoryError
+        return forward(x, *layout)
+
+    rig.decoder.forward = fussy
+    prompts = [text(0, 7), text(20, 13), text(40, 8)]
+    first, failure, last = rig.run(together(*(generate(rig, [prompt], 0) for prompt in prompts)))
+    assert isinstance(failure, MemoryError)
+    assert all(map(torch.equal, (first[1], last[1]), logits_alone(tiny_llama, prompts[:1], prompts[2:])))
+    rig.assert_idle()
+
+
+def test_probes_leave_the_cache_as_it_was_and_take_turns_with_text(tiny_llama):
+    rig = Rig(tiny_llama)
+    block, forward = Span.of(torch.ones(40, rig.decoder.width), mask=Mask.FULL), rig.decoder.forward
+
+    def slow(x, *layout):
+        time.sleep(0.05 * (len(x) >= 40))
+        return forward(x, *layout)
+
+    async def probe():
+        with rig.kv() as kv:
+            await kv.feed(text(0, 5), outputs=0)
+            return [await kv.probe(block) for _ in range(3)], (await kv.feed(block, outputs=40)).hidden
+
+    async def write():
+        with rig.kv() as kv:
+            while sum(40 in batch for batch in rig.batches) < 3:
+                await kv.feed(text(9, 1))
+                await kv.cut(0)
+
+    rig.decoder.forward = slow
+    (probed, fed), _ = rig.run(together(probe(), write()))
+    assert all(torch.equal(each, fed) for each in probed)
+    turns = [index for index, batch in enumerate(rig.batches) if 40 in batch][:3]
+    assert [rig.batches[index] for index in turns] == [[40]] * 3
+    assert turns[0] + 1 < turns[1] < turns[2] - 1
     rig.assert_idle()
 
 

@@ -10,7 +10,7 @@ from antiphon.models.answering import answer
 from antiphon.models.bagel.painter import Painter
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
-from antiphon.models.bagel.weights import LATENT_SIDE, VAE_WIDTHS, shapes
+from antiphon.models.bagel.weights import VAE_WIDTHS, shapes
 from antiphon.models.language import decoder_footprint
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.whole import Discard, answerable, rehearse
@@ -37,7 +37,7 @@ def footprint(config: Any) -> Footprint:
         unquantised_parameters=sum(counts.values())
         - decoder.multiplied_parameters
         - decoder.embedding_parameters,
-        media_values=5 * VAE_WIDTHS[1] * (STRIDE * LATENT_SIDE) ** 2,  # The VAE's last level
+        media_values=5 * VAE_WIDTHS[1] * config.vit_config["image_size"] ** 2,  # About the VAE's last level
     )
 
 

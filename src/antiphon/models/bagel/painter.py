@@ -106,8 +106,8 @@ class Painter:
         asked = {"height": drawing.height, "width": drawing.width}
         for name, side in asked.items():
             if side is not None and not 1 <= side // STRIDE <= self.side // STRIDE:
-                message = f"A picture's {name} must be from {STRIDE} to {self.side}, not {side} (`size`)."
-                raise InvalidRequest(message, "size")
+                message = f"A picture's {name} must be from {STRIDE} to {self.side}, not {side}."
+                raise InvalidRequest(message, name)
         return (drawing.height or usual[0]) // STRIDE, (drawing.width or usual[1]) // STRIDE
 
     def _plan_settings(

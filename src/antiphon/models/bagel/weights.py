@@ -14,7 +14,7 @@ from antiphon.nn.paired import WeightSet
 Shapes = dict[str, tuple[int, ...]]
 _DRAWING = "_moe_gen"
 # The published model's sizes that no configuration states. A checkpoint's own are read from its tensors.
-LATENT_SIDE, VAE_WIDTHS = 64, (128, 256, 512, 512)
+_LATENT_SIDE, VAE_WIDTHS = 64, (128, 256, 512, 512)
 
 
 def vision_config(config: Any) -> Any:
@@ -149,5 +149,5 @@ def shapes(config: Any) -> Shapes:
         **_vision_shapes(vision_config(config), width),
         **_vae_shapes(VAE_WIDTHS),
         **_tensors("", latents),
-        "latent_pos_embed.pos_embed": (LATENT_SIDE**2, width),
+        "latent_pos_embed.pos_embed": (_LATENT_SIDE**2, width),
     }
