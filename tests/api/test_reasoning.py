@@ -96,6 +96,9 @@ def test_effort_turns_thinking_off_or_on_unless_the_template_argument_says_other
     assert reasoning(reasoning_effort="low")
     assert not reasoning(reasoning_effort="none")
     assert not reasoning(reasoning_effort="high", chat_template_kwargs={"enable_thinking": False})
+    assert reasoning(think=True, reasoning_effort="none")
+    assert not reasoning(think=False) and not reasoning(enable_thinking=False)
+    assert reasoning(max_think_tokens=5, max_completion_tokens=8) == "Two plus three makes"
 
 
 def test_reasoning_is_counted_even_if_it_is_left_out(thinker, cases):

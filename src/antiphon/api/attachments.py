@@ -1,5 +1,7 @@
 """Decodes one request's media, and holds their total to the limits."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from numbers import Real
@@ -22,10 +24,12 @@ from antiphon.types.voices import VOICE_SECONDS
 class Attachments:
     """A source is a URL or a file's bytes. From Python it may also be a path, or already decoded."""
 
-    def __init__(self, service: Service, video_sound: bool) -> None:
+    def __init__(self, service: Service, video_sound: bool | None) -> None:
+        """`video_sound` is None where the request leaves it to the server."""
         self._service = service
         self._limits = service.limits
         self._video_sound = video_sound
+        self._kinds = Counter[str]()
         self._count = 0
         self._pixels = 0
         self._audio_seconds = 0.0
@@ -47,6 +51,10 @@ class Attachments:
                 self._count_pixels(part.pixels)
 
     async def audio(self, source: Any) -> Audio:
+        self._admit("audio")
+        return await self._recording(source)
+
+    async def _recording(self, source: Any) -> Audio:
         if not self._service.info.hears:
             raise InvalidRequest(NO_EARS)
         source, most = await self._read(source), self._limits.max_chat_audio_seconds
@@ -61,7 +69,7 @@ class Attachments:
         if not self._service.info.clones_voices:
             raise InvalidRequest("This model cannot imitate a voice.", param, "unsupported_parameter")
         with blaming(param):
-            sample, (least, most) = await self.audio(source), VOICE_SECONDS
+            sample, (least, most) = await self._recording(source), VOICE_SECONDS
         if not least <= sample.seconds <= most:
             raise InvalidRequest(
                 f"`{param}` must last from {least} to {most} s, not {sample.seconds:.2f}.", param
@@ -69,6 +77,7 @@ class Attachments:
         return sample
 
     async def picture(self, source: Any, high_detail: bool = False) -> Picture:
+        self._admit("image")
         sizes = self._limits.max_image_pixels, self._sight().image_side
         source = await self._read(source)
         if isinstance(source, bytes):
@@ -81,16 +90,24 @@ class Attachments:
         return Picture(pixels, high_detail)
 
     async def video(self, source: Any) -> Video:
+        self._admit("video")
         sight, source = self._sight(), await self._read(source)
         sizes = {"max_frames": sight.video_frames, "max_side": sight.video_side}
         decode: Callable[..., Video] = video_from_frames
         if isinstance(source, bytes):
-            decode = partial(decode_video, fps=sight.video_fps, with_sound=self._video_sound)
+            usual = self._service.worker.config.mm_processor_kwargs.get("use_audio_in_video", False)
+            with_sound = usual if self._video_sound is None else self._video_sound
+            decode = partial(decode_video, fps=sight.video_fps, with_sound=with_sound)
         video = await self._service.decode(partial(decode, source, self._limits, **sizes))
         self._count_pixels(*video.frames)
         if video.sound:
             self._count_audio(video.sound)
         return video
+
+    def _admit(self, kind: str) -> None:
+        self._kinds[kind] += 1
+        if self._kinds[kind] > (most := self._service.worker.config.limit_mm_per_prompt.get(kind, math.inf)):
+            raise LimitExceeded(f"The limit for a prompt's {kind} parts is {most} (--limit-mm-per-prompt).")
 
     def _count_pixels(self, *frames: Pixels) -> None:
         self._pixels += sum(frame.size // 3 for frame in frames)
@@ -104,7 +121,7 @@ class Attachments:
             raise InvalidRequest(
                 "This model cannot see pictures or video: start the server with --vision-model."
             )
-        return sight
+        return self._service.worker.config.narrow(sight)
 
     def _count_audio(self, audio: Audio) -> Audio:
         self._audio_seconds += audio.seconds

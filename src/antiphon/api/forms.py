@@ -1,4 +1,4 @@
-"""A multipart form, as the object that a JSON body would have been."""
+"""A form, as the object that a JSON body would have been."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -8,6 +8,12 @@ import pydantic_core
 from fastapi import Request
 
 from antiphon.api.fields import Json
+
+
+async def is_form(http: Request) -> bool:
+    """`curl -d` calls JSON an encoded form, in which a brace would have been escaped."""
+    kind = http.headers.get("content-type", "").lower()
+    return kind.startswith("multipart/") or ("urlencoded" in kind and b"{" not in (await http.body())[:16])
 
 
 async def read_form(http: Request, max_bytes: int, lists: Collection[str], encoded: Collection[str]) -> Json:
@@ -30,8 +36,10 @@ async def read_form(http: Request, max_bytes: int, lists: Collection[str], encod
                 if not isinstance(place.get(step), dict):
                     place[step] = {}
                 place = place[step]
-            is_item = key.endswith("[]") or name in lists or name in place
-            if is_item and not isinstance(place.setdefault(name, []), list):
-                place[name] = [place[name]]
-            place[name] = [*place[name], value] if is_item else value
+            if key.endswith("[]") or name in lists or name in place:
+                if not isinstance(place.setdefault(name, []), list):
+                    place[name] = [place[name]]
+                place[name].append(value)
+            else:
+                place[name] = value
     return given

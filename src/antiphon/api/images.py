@@ -13,10 +13,9 @@ from fastapi.responses import JSONResponse, Response
 from antiphon.api.answers import Plan
 from antiphon.api.exchange import Current, Exchange
 from antiphon.api.fields import Json, read_json_body
-from antiphon.api.forms import read_form
+from antiphon.api.forms import is_form, read_form
 from antiphon.api.image_request import ImageBody
 from antiphon.api.speech_output import to_base64
-from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import Drawn, Event, Finished, Progress, Started, TextDelta
 
 router = APIRouter()
@@ -79,7 +78,7 @@ class _Reply:
         return {"revised_prompt": picture.plan.text} if picture.plan.text else {}
 
     def _usage(self, pictures: Sequence[_Picture]) -> Json:
-        read, seen = len(self._started.prompt_token_ids), 0
+        read, seen = len(self._started.prompt_token_ids), self._started.picture_tokens
         made = {
             kind: sum(getattr(each, kind) for each in pictures) for kind in ("image_tokens", "text_tokens")
         }
@@ -132,7 +131,7 @@ def _download(files: Sequence[bytes], format: str) -> Response:
 
 
 async def _read_body(exchange: Exchange) -> ImageBody:
-    if not exchange.http.headers.get("content-type", "").lower().startswith("multipart/"):
+    if not await is_form(exchange.http):
         return ImageBody.read(read_json_body(await exchange.http.body()))
     encoded = "cfg_interval", "chat_template_kwargs", "logit_bias", *ImageBody.nests
     most = exchange.service.limits.max_body_bytes
@@ -143,12 +142,8 @@ async def _draw(exchange: Exchange, is_edit: bool) -> Response:
     service, body = exchange.service, await _read_body(exchange)
     service.check_model(body.model)
     request = await body.typed(service, body.sources(is_edit))
-    try:
-        with body.naming_size():
-            started, events = await exchange.start(request)
-    except InvalidRequest as error:
-        error.param = "prompt" if error.param == "messages" else error.param
-        raise
+    with body.naming_size():
+        started, events = await exchange.start(request)
     reply = _Reply(exchange, body, started, request.sampling.n)
     if not body.stream:
         async for _ in reply.follow(events):

@@ -81,7 +81,7 @@ class _Message(Fields):
 class ProcessorOptions(Fields):
     model_config = ConfigDict(extra="forbid")
 
-    use_audio_in_video: bool = False
+    use_audio_in_video: bool | None = None
     max_slice_nums: int | None = Field(default=None, ge=1, le=36)
     use_image_id: bool | None = None
 
