@@ -1,4 +1,4 @@
-"""Antiphon serves models that see, hear and speak. The names here are its whole Python API."""
+"""Antiphon serves models that see, hear, speak and draw. Its Python API is these names and `compat`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

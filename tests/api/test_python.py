@@ -105,7 +105,7 @@ def test_every_form_of_picture_and_video(omni):
         ({"prompt": "x", "multi_modal_data": {"img2img": BLUE}}, "img2img"),
         ({"prompt": "x", "multi_modal_data": {"image": "gone.png"}}, "gone.png"),
         ({"prompt": "x", "multi_modal_data": {"image": np.zeros((3, 8, 8))}}, "(3, 8, 8)"),
-        ({"prompt": "x", "multi_modal_data": {"audio": np.zeros(9)}}, "their rate"),
+        ({"prompt": "x", "multi_modal_data": {"audio": [0.1, "0.2"]}}, "their rate"),
         ({"prompt": "x", "multi_modal_data": {"video": 5}}, "no frames"),
     ],
 )

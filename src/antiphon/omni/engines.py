@@ -5,7 +5,8 @@ import logging
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from argparse import Namespace
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from contextlib import aclosing, closing
 from dataclasses import fields, replace
@@ -15,22 +16,15 @@ from tqdm import tqdm
 
 from antiphon.api.service import Service
 from antiphon.deploy.settings import resolve
-from antiphon.omni.outputs import Gatherer, OmniOutput
+from antiphon.omni.outputs import Gatherer, OmniOutput, since
 from antiphon.omni.prompts import Prompt, read_prompt
+from antiphon.omni.stages import Sampling, Stage, as_stages, default_stages
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.limits import Limits, MediaAccess
-from antiphon.types.sampling import SamplingParams
-
-Sampling = SamplingParams | Sequence[SamplingParams] | None
-
-
-def _stages(sampling: Sampling) -> Sequence[SamplingParams]:
-    stages = [sampling] if isinstance(sampling, SamplingParams) else sampling or [SamplingParams()]
-    if not all(isinstance(stage, SamplingParams) for stage in stages):
-        raise InvalidRequest("Sampling must be given as `SamplingParams`.", "sampling_params_list")
-    return stages
+from antiphon.types.requests import ChatRequest, CompletionRequest
+from antiphon.types.sampling import RequestOutputKind
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
@@ -49,10 +43,24 @@ class _Base:
         worker = WorkerClient(config)  # type: ignore[arg-type]
         self._service = Service(worker, limits, access)  # type: ignore[arg-type]
         try:
-            worker.ready.result()
+            self.default_sampling_params_list = default_stages(config, worker.ready.result())  # type: ignore[arg-type]
         except BaseException:
             worker.close()
             raise
+        self.num_stages = len(self.default_sampling_params_list)
+
+    @classmethod
+    def from_cli_args(cls, args: Namespace, **flags: Any) -> Self:
+        return cls(**vars(args) | flags)
+
+    async def _prepare(
+        self, request_id: str, prompt: Prompt, stages: Sequence[Stage], modalities: Sequence[str] | None
+    ) -> tuple[ChatRequest | CompletionRequest, Gatherer]:
+        stages = stages or self.default_sampling_params_list
+        request, modalities = await read_prompt(self._service, prompt, stages, modalities)
+        text = request.prompt if isinstance(request, CompletionRequest) else None
+        blank = OmniOutput(request_id, prompt=text if isinstance(text, str) else None)
+        return request, Gatherer(blank, request.sampling.n, modalities, self.num_stages)
 
     def close(self) -> None:
         self._service.worker.close()
@@ -68,6 +76,8 @@ class _Base:
 
 
 class AsyncOmni(_Base):
+    _default_output_kind = RequestOutputKind.CUMULATIVE
+
     def __init__(self, model: str | None = None, **flags: Any) -> None:
         super().__init__(model, **flags)
         self._aborts: dict[str, asyncio.Future[None]] = {}
@@ -87,16 +97,22 @@ class AsyncOmni(_Base):
             raise InvalidRequest(f"The request {request_id!r} is already running.", "request_id")
         aborted = self._aborts[request_id] = asyncio.get_running_loop().create_future()
         try:
-            stages = _stages(sampling_params_list or sampling_params)
-            request, modalities = await read_prompt(self._service, prompt, stages, output_modalities)
-            gatherer = Gatherer(request_id, request.sampling.n, modalities)
-            request = replace(request, is_streamed=True)
+            stages = as_stages(sampling_params_list or sampling_params)
+            request, gatherer = await self._prepare(request_id, prompt, stages, output_modalities)
+            manner = request.sampling.output_kind if stages else self._default_output_kind
+            request = replace(request, is_streamed=manner != RequestOutputKind.FINAL_ONLY)
+            latest: dict[str, OmniOutput] = {}
+
+            def shown(output: OmniOutput) -> OmniOutput:
+                earlier, latest[output.final_output_type] = latest.get(output.final_output_type), output
+                return since(output, earlier) if manner == RequestOutputKind.DELTA else output
+
             async with aclosing(self._service.worker.run(request, aborted)) as events:
                 async for event in events:
-                    if kind := gatherer.add(event):
-                        yield gatherer.output(kind)
+                    if (kind := gatherer.add(event)) and request.is_streamed:
+                        yield shown(gatherer.output(kind))
             for output in gatherer.final_outputs(join_audio=False):
-                yield output
+                yield shown(output)
         finally:
             del self._aborts[request_id]
 
@@ -124,35 +140,37 @@ class Omni(_Base):
     ) -> list[OmniOutput] | Iterator[OmniOutput]:
         """One output for each prompt and modality. A prompt that fails gets one output, with `error` set."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        outputs = self._outputs(batch, _stages(sampling_params_list), use_tqdm)
+        outputs = self._outputs(batch, as_stages(sampling_params_list), use_tqdm)
         if py_generator:
             return outputs
         return sorted(outputs, key=lambda output: int(output.request_id.partition("_")[0]))
 
     def _outputs(
-        self, prompts: Sequence[Prompt], stages: Sequence[SamplingParams], use_tqdm: bool
+        self, prompts: Sequence[Prompt], stages: Sequence[Stage], use_tqdm: bool
     ) -> Iterator[OmniOutput]:
-        answers = [
-            asyncio.run_coroutine_threadsafe(
-                self._answer(f"{index}_{uuid.uuid4()}", prompt, stages), self._loop
-            )
-            for index, prompt in enumerate(prompts)
-        ]
-        try:
-            for answer in tqdm(as_completed(answers), "Prompts", len(answers), disable=not use_tqdm):
-                yield from answer.result()
-        finally:
-            for answer in answers:
-                answer.cancel()
+        with tqdm(desc="Prompts", total=len(prompts), disable=not use_tqdm) as bar:
+            answers = [
+                asyncio.run_coroutine_threadsafe(
+                    self._answer(f"{index}_{uuid.uuid4()}", prompt, stages, bar.set_postfix_str), self._loop
+                )
+                for index, prompt in enumerate(prompts)
+            ]
+            try:
+                for answer in as_completed(answers):
+                    bar.update()
+                    yield from answer.result()
+            finally:
+                for answer in answers:
+                    answer.cancel()
 
     async def _answer(
-        self, request_id: str, prompt: Prompt, stages: Sequence[SamplingParams]
+        self, request_id: str, prompt: Prompt, stages: Sequence[Stage], show: Callable[[str], None]
     ) -> list[OmniOutput]:
         try:
-            request, modalities = await read_prompt(self._service, prompt, stages, None)
-            gatherer = Gatherer(request_id, request.sampling.n, modalities)
+            request, gatherer = await self._prepare(request_id, prompt, stages, None)
             async for event in self._service.worker.run(request):
-                gatherer.add(event)
+                if gatherer.add(event) == "image" and gatherer.progress:
+                    show("step {}/{}".format(*gatherer.progress))
         except AntiphonError as error:
             logging.getLogger(__name__).warning("Prompt %s failed: %s", request_id, error.message)
             return [OmniOutput(request_id, error=error.message)]

@@ -2,72 +2,109 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from antiphon.api.attachments import Attachments
 from antiphon.api.chat_request import ChatFields
-from antiphon.api.fields import Fields, Items
+from antiphon.api.drawing_fields import DrawingFields, SamplingSwitch, check_draws
+from antiphon.api.fields import Fields, Items, Language
 from antiphon.api.formats import FormatFields
 from antiphon.api.messages import ProcessorOptions, read_messages
 from antiphon.api.service import Service
+from antiphon.omni.media import MediaData, each
+from antiphon.omni.stages import OmniDiffusionSamplingParams, Stage
+from antiphon.types.drawing import Drawing
 from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import Audio, Picture, Video
+from antiphon.types.plans import GEN_THINK_SYSTEM_PROMPT
 from antiphon.types.requests import ChatRequest, CompletionRequest
 from antiphon.types.sampling import SamplingParams
 
 Prompt = str | Mapping[str, Any]
-_SCHEMES = ("data:", "file:", "http:", "https:")
+_ONLY_FOR_CHATS = ChatFields.model_fields.keys() - FormatFields.model_fields.keys()
 
 
-class _Media(Fields):
+class _Additional(Fields):
     model_config = ConfigDict(extra="forbid")
 
-    image: Any = None
-    video: Any = None
-    audio: Any = None
+    speaker: str | tuple[str] | None = None
+    language: Language = None
 
 
-class _Prompt(ChatFields):
+class _Prompt(ChatFields, DrawingFields):
     model_config = ConfigDict(extra="forbid")
+    nests = ()
 
     prompt: str = ""
     prompt_token_ids: Items[int] = Field(default_factory=list)
     messages: list[Any] = Field(default_factory=list)
-    multi_modal_data: _Media = _Media()
+    multi_modal_data: MediaData = MediaData()
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
-    modalities: Items[Literal["text", "audio"]] | None = None
+    additional_information: _Additional = _Additional()
+    modalities: Items[Literal["text", "audio", "image", "img2img"]] | None = None
     voice: str | None = None
     ref_audio: Any = None
 
+    @property
+    def speaker(self) -> str | None:
+        name = self.voice or self.additional_information.speaker
+        return name[0] if isinstance(name, tuple) else name
 
-def _each(kind: str, value: Any) -> list[Any]:
-    """A list holds several items, unless it is one video's frames, or samples and their rate."""
-    if not isinstance(value, list | tuple):
-        value = [] if value is None else [value]
-    elif kind == "video" and any(
-        hasattr(item, "getbands") or getattr(item, "ndim", 0) == 3 for item in value
-    ):
-        value = [value]
-    elif kind == "audio" and value and isinstance(value[-1], Real):
-        value = [tuple(value)]
-    return [Path(item) if isinstance(item, str) and not item.startswith(_SCHEMES) else item for item in value]
+    def wanted(self, service: Service) -> list[str]:
+        """By default, a picture from a model that draws, and otherwise all that the model makes."""
+        if self.modalities:
+            return [kind.replace("img2img", "image") for kind in self.modalities]
+        if service.info.drawing_side:
+            return ["image"]
+        return ["text", "audio"] if service.info.voices or self.speaker else ["text"]
 
 
-async def _read_media(data: _Media, attachments: Attachments) -> tuple[Audio | Picture | Video, ...]:
-    readers = {"image": attachments.picture, "video": attachments.video, "audio": attachments.audio}
-    items = [(kind, item) for kind in readers for item in _each(kind, getattr(data, kind))]
-    attachments.expect(len(items))
-    return tuple([await readers[kind](item) for kind, item in items])  # type: ignore[operator]
+class _Diffusion(DrawingFields, SamplingSwitch):
+    """The stage that draws. When it is the only one, it also says how to write."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    seed: int | None = None
+    n: int | None = None
+    temperature: float | None = None
+    think: bool | None = None
+    max_think_tokens: int | None = Field(None, ge=1)
+
+    def sampling(self, service: Service, first: SamplingParams, draws: bool) -> SamplingParams:
+        values = self.switched_sampling(service) | {"max_tokens": self.max_think_tokens}
+        if draws:
+            values |= {"seed": self.seed, "n": self.num_outputs_per_prompt and self.picture_count()}
+        values = {name: value for name, value in values.items() if value is not None}
+        return replace(first, **values) if values else first
+
+
+def _settings(
+    service: Service, given: _Prompt, stages: Sequence[Stage], draws: bool
+) -> tuple[dict[str, Any], bool]:
+    """A request's fields for sampling and drawing, and whether the stage that draws asks for a plan."""
+    first, *later = [stage for stage in stages if isinstance(stage, SamplingParams)] or [SamplingParams()]
+    values = given.model_dump(include=given.model_fields_set & DrawingFields.model_fields.keys())
+    for stage in stages:
+        if isinstance(stage, OmniDiffusionSamplingParams):
+            check_draws(service, "sampling_params_list")
+            values = stage.given() | values
+    if draws or given.drawing_field or given.multi_modal_data.img2img is not None:
+        check_draws(service, "modalities" if draws else given.drawing_field or "multi_modal_data.img2img")
+    if draws and later:  # A plain `SamplingParams` in the place of the stage that draws
+        values.setdefault("seed", later.pop(0).seed)
+    diffusion = _Diffusion.read(values)
+    return {
+        "sampling": diffusion.sampling(service, first, draws),
+        "later_stages": tuple(later),
+        "drawing": Drawing(**diffusion.given_drawing()) if draws else None,
+    }, bool(diffusion.think)
 
 
 async def read_prompt(
-    service: Service, prompt: Prompt, stages: Sequence[SamplingParams], modalities: Sequence[str] | None
+    service: Service, prompt: Prompt, stages: Sequence[Stage], modalities: Sequence[str] | None
 ) -> tuple[ChatRequest | CompletionRequest, Sequence[str]]:
-    """The request, and the kinds of output wanted from it: by default, all that the model makes."""
+    """The request, and the kinds of output wanted from it."""
     if not isinstance(prompt, str | Mapping):
         raise InvalidRequest(f"A prompt must be a string or a dict, not {type(prompt).__name__}.", "prompt")
     values = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
@@ -76,27 +113,28 @@ async def read_prompt(
         raise InvalidRequest(
             "A prompt needs exactly one of `prompt`, `prompt_token_ids` and `messages`.", "prompt"
         )
-    modalities = given.modalities or ["text", *(["audio"] if service.info.voices or given.voice else [])]
-    voice = service.voice(given.voice, "voice") if "audio" in modalities else None
-    shared: dict[str, Any] = {"sampling": stages[0], "later_stages": tuple(stages[1:]), "voice": voice}
-    attachments = Attachments(service, given.mm_processor_kwargs.use_audio_in_video)
-    samples = [await attachments.voice(each) for each in _each("audio", given.ref_audio)]
+    modalities, options = given.wanted(service), given.mm_processor_kwargs
+    shared, thinks = _settings(service, given, stages, "image" in modalities)
+    shared["voice"] = voice = service.voice(given.speaker, "voice") if "audio" in modalities else None
+    attachments = Attachments(service, options.use_audio_in_video)
+    samples = [await attachments.voice(source) for source in each("audio", given.ref_audio)]
     if len(samples) > 1:
         raise InvalidRequest("`ref_audio` is one recording.", "ref_audio")
     shared["voice_sample"] = samples[0] if samples else service.voice_sample(voice)
-    shared |= given.mm_processor_kwargs.slicing(service)
+    shared |= options.slicing(service) | {"language": given.additional_information.language}
     if "messages" in given.model_fields_set:
+        given.think = thinks if thinks and given.think is None else given.think
         shared |= given.shaping(service)
         *earlier, last = await read_messages(service, given.messages, attachments)
-        media = await _read_media(given.multi_modal_data, attachments)
+        media = await given.multi_modal_data.parts(attachments)
         messages = (*earlier, replace(last, parts=(*media, *filter(None, last.parts))))
         return ChatRequest(messages=messages, **shared), modalities
-    for name in sorted(
-        given.model_fields_set & (ChatFields.model_fields.keys() - FormatFields.model_fields.keys())
-    ):
+    for name in sorted(given.model_fields_set & _ONLY_FOR_CHATS):
         raise InvalidRequest(f"`{name}` needs `messages`, not a raw prompt.", name)
     shared["grammar"] = given.grammar()
     text, tokens = given.prompt, tuple(given.prompt_token_ids)
     service.check_prompt_size("prompt", len(text), len(tokens))
-    media = await _read_media(given.multi_modal_data, attachments)
+    if thinks and shared["drawing"] and GEN_THINK_SYSTEM_PROMPT not in text:
+        text = f"<|im_start|>{GEN_THINK_SYSTEM_PROMPT}<|im_end|>{text}"
+    media = await given.multi_modal_data.parts(attachments, bool(options.use_audio_in_video))
     return CompletionRequest(prompt=tokens or text, media=media, **shared), modalities

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any, Self
 
 from antiphon.types.errors import InvalidRequest
@@ -21,6 +22,14 @@ _RANGES: dict[str, tuple[float, float]] = {
     "logprobs": (0, 20),
 }
 _MAX_STOPS, _MAX_STOP_CHARS = 64, 4096
+
+
+class RequestOutputKind(IntEnum):
+    """What each of `AsyncOmni`'s outputs holds."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass
@@ -46,6 +55,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # How many alternatives to report beside each chosen token
     detokenize: bool = field(default=True, compare=False)  # For vLLM-Omni's scripts; text is always returned.
+    output_kind: RequestOutputKind = field(default=RequestOutputKind.CUMULATIVE, compare=False)
 
     def __new__(cls, *_: Any, **named: Any) -> Self:
         self = super().__new__(cls)

@@ -15,22 +15,21 @@ from antiphon.models.language import decoder_footprint
 from antiphon.models.qwen3_omni.predictor import Frame
 from antiphon.models.qwen3_omni.senses import LARGEST_PICTURE
 from antiphon.models.qwen3_omni.talker import Speech, Talker
-from antiphon.models.qwen3_omni.thinker import Thinker
+from antiphon.models.qwen3_omni.thinker import Thinker, speaks
 from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.transcribing import transcribe
+from antiphon.models.whole import answerable, rehearse
 from antiphon.nn.llama import multiplied_parameters
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.runtime.writing import Prompt
 from antiphon.types.config import ModelInfo
-from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import AudioDelta, Event, TextDelta
-from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio, Message, Part, Picture
-from antiphon.types.requests import ChatRequest, Request, SpeechRequest, TranscriptionRequest
+from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio, Picture
+from antiphon.types.requests import Request, TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 
-KINDS = ("qwen3_omni_moe",)
 _DEFAULT_SPEAKER = "ethan"
 _FIRST_CHUNK = 4  # Frames. Each later chunk is twice the last, up to the vocoder's most.
 _REHEARSED_TOKENS = 400
@@ -72,6 +71,7 @@ class _Voice:
         backend = materials.checkpoint.backend
         self._tokenizer = materials.tokenizer
         self._most_tokens = materials.context
+        self._waits_for_text = not materials.flags.async_chunk
         self.talker = Talker(materials, thinker.scheduler.decoder)
         root, most_chunks = materials.checkpoint / "code2wav", _VOCODER_BATCH
         if backend.quantized:  # That path repeats bit for bit, and sums of floats change with their batch.
@@ -92,6 +92,9 @@ class _Voice:
 
         async def narrate(choice: int, deltas: AsyncIterator[TextDelta]) -> bool:
             async def think(to_talker: Sink[int]) -> None:
+                held = [delta async for delta in deltas] if self._waits_for_text else []
+                for token in (token for delta in held for token in delta.returned_ids):
+                    await to_talker.send(token)
                 async for delta in deltas:
                     for token in delta.returned_ids:
                         await to_talker.send(token)
@@ -124,16 +127,11 @@ class _Voice:
             await flush()
 
 
-class _Discard:
-    async def send(self, item: Event) -> None:
-        pass
-
-
 class Qwen3Omni:
     def __init__(self, materials: Materials) -> None:
         self.thinker = Thinker(materials)
         self._on_gpu = materials.checkpoint.backend.device.type == "cuda"
-        self.voice = _Voice(materials, self.thinker) if materials.config.enable_audio_output else None
+        self.voice = _Voice(materials, self.thinker) if speaks(materials) else None
         speakers = sorted(
             self.voice.talker.speakers if self.voice else (), key=lambda name: name != _DEFAULT_SPEAKER
         )
@@ -149,11 +147,7 @@ class Qwen3Omni:
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         if isinstance(request, TranscriptionRequest):
             return await transcribe(scope, self.thinker, request, out, may_think=not self.voice)
-        if isinstance(request, SpeechRequest):
-            raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", "model")
-        if request.language:
-            raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
-        narrator = None
+        request, narrator = answerable(request), None
         if request.voice and self.voice:
             # vLLM-Omni's clients also send values for a third stage, but a vocoder samples nothing.
             talking, *_ = request.later_stages or [SamplingParams()]
@@ -163,23 +157,13 @@ class Qwen3Omni:
         await answer(scope, self.thinker, request, out, narrator)
 
     async def warm_up(self, scope: Scope) -> None:
-        await self._rehearse(scope, ("Hello",), frames=2)
+        say = partial(rehearse, self, scope, self.thinker.tokenizer)
+        await say(("Hello",), 2)
         if self._on_gpu and self.info.max_model_len >= _REHEARSED_TOKENS * 2:
             # Each encoder, a long prompt and each length of chunk have kernels of their own to compile.
-            await self._rehearse(scope, (Audio(np.zeros(INPUT_RATE, np.float32)),), frames=2)
+            await say((Audio(np.zeros(INPUT_RATE, np.float32)),), 2)
             media = Audio(np.zeros(3 * INPUT_RATE, np.float32)), Picture(np.zeros((256, 256, 3), np.uint8))
-            await self._rehearse(scope, (*media, "1." * (_REHEARSED_TOKENS // 2)), frames=3 * MAX_CHUNK)
-
-    async def _rehearse(self, scope: Scope, parts: tuple[Part, ...], frames: int) -> None:
-        [letter] = self.thinker.tokenizer.encode("a")  # Something to say, whatever the weights
-        request = ChatRequest(
-            messages=(Message("user", parts),),
-            sampling=SamplingParams(max_tokens=2, min_tokens=2, logit_bias={letter: 100}),
-            later_stages=(SamplingParams(max_tokens=frames, min_tokens=frames),),
-            voice=next(iter(self.info.voices), None),
-            reasoning_effort="none",
-        )
-        await self.run(scope, request, _Discard())
+            await say((*media, "1." * (_REHEARSED_TOKENS // 2)), 3 * MAX_CHUNK)
 
 
 load = Qwen3Omni

@@ -17,6 +17,10 @@ from antiphon.types.parts import Audio, Media, Part, Picture, Video
 _TEMPLATE_TYPES = {Audio: "audio", Picture: "image", Video: "video"}
 
 
+def speaks(materials: Materials) -> bool:
+    return materials.config.enable_audio_output and materials.flags.pipeline != "qwen3_omni_moe_thinker_only"
+
+
 class Thinker(LanguageModel):
     sight = SIGHT
     default_max_tokens = 2048
@@ -26,7 +30,7 @@ class Thinker(LanguageModel):
         weights = replace(
             load_decoder(materials.checkpoint / "thinker", "model", config.text_config, materials.context),
             additions=len(config.vision_config.deepstack_visual_indexes),
-            tap=whole.talker_config.accept_hidden_layer if whole.enable_audio_output else None,
+            tap=whole.talker_config.accept_hidden_layer if speaks(materials) else None,
         )
         super().__init__(materials, weights)
         self.eos.add(whole.im_end_token_id)

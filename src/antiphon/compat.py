@@ -1,0 +1,38 @@
+"""Every name that vLLM-Omni's offline scripts import from `vllm_omni`, so that only their imports change."""
+
+from argparse import ArgumentParser
+
+from antiphon.deploy.keys import OURS
+from antiphon.omni import engines
+from antiphon.omni.engines import Omni
+from antiphon.omni.outputs import OmniOutput as OmniRequestOutput
+from antiphon.omni.prompts import Prompt as OmniPromptType
+from antiphon.omni.stages import OmniDiffusionSamplingParams
+from antiphon.types.plans import GEN_THINK_SYSTEM_PROMPT, VLM_THINK_SYSTEM_PROMPT
+from antiphon.types.sampling import RequestOutputKind, SamplingParams
+
+__all__ = [
+    "GEN_THINK_SYSTEM_PROMPT",
+    "VLM_THINK_SYSTEM_PROMPT",
+    "AsyncOmni",
+    "Omni",
+    "OmniDiffusionSamplingParams",
+    "OmniPromptType",
+    "OmniRequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "nullify_stage_engine_defaults",
+]
+
+
+class AsyncOmni(engines.AsyncOmni):
+    """As in vLLM-Omni, a request with no sampling of its own yields only what is new."""
+
+    _default_output_kind = RequestOutputKind.DELTA
+
+
+def nullify_stage_engine_defaults(parser: ArgumentParser) -> None:
+    """Keeps a script's own defaults from outranking the deploy file."""
+    parser.set_defaults(
+        **{name: None for name in OURS if name != "model" and parser.get_default(name) is not None}
+    )
