@@ -53,10 +53,7 @@ async def model(name: str, exchange: Current) -> Json:
 
 @router.get("/metrics")
 async def metrics(exchange: Current) -> Response:
-    load = await exchange.service.worker.load()
-    return Response(
-        exchange.metrics().render(load, exchange.service.conversations), media_type=CONTENT_TYPE_LATEST
-    )
+    return Response(await exchange.metrics().render(exchange.service), media_type=CONTENT_TYPE_LATEST)
 
 
 def build_app(service: Service) -> FastAPI:

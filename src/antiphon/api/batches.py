@@ -1,5 +1,112 @@
-"""The routes that take many requests at once."""
+"""POST /v1/chat/completions/batch and /v1/audio/speech/batch: several requests, and one reply."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+from pydantic import Field
+
+from antiphon.api.chat import Reply
+from antiphon.api.chat_request import ChatBody
+from antiphon.api.exchange import Current, Exchange
+from antiphon.api.fields import Items, Json, read_json_body
+from antiphon.api.speech import SpeechItem, SpeechOptions
+from antiphon.api.speech_output import to_base64
+from antiphon.media.encode import FORMATS
+from antiphon.types.errors import AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.types.sampling import MAX_CHOICES
 
 router = APIRouter()
+
+
+async def _each(exchange: Exchange, work: Callable[[int], Awaitable[Json]], count: int) -> list[Json]:
+    """No more start than the model can batch, since each holds its media. One failure stops them all."""
+    seats = asyncio.Semaphore(exchange.service.worker.config.max_num_seqs)
+
+    async def seated(index: int) -> Json:
+        async with seats:
+            return await work(index)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(seated(index)) for index in range(count)]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _total(counts: list[Any]) -> Any:
+    if isinstance(counts[0], dict):
+        return {name: _total([each[name] for each in counts]) for name in counts[0]}
+    return sum(counts)
+
+
+@router.post("/v1/chat/completions/batch")
+async def chat_batch(exchange: Current) -> Response:
+    body = ChatBody.read(read_json_body(await exchange.http.body()))
+    exchange.service.check_model(body.model)
+    if not body.messages or not all(isinstance(each, list) for each in body.messages):
+        raise InvalidRequest(
+            "`messages` must be a list of conversations, each a list of messages.", "messages"
+        )
+    if len(body.messages) > MAX_CHOICES:
+        raise LimitExceeded(f"The limit for a batch is {MAX_CHOICES} conversations.", "messages")
+    counts = [body.n, body.num_outputs_per_prompt, *(stage.get("n") for stage in body.sampling_params_list)]
+    if body.stream or any(count not in (None, 1) for count in counts):
+        raise InvalidRequest(
+            "A batch gives one whole answer to each conversation.", "stream" if body.stream else "n"
+        )
+
+    async def answer(index: int) -> Json:
+        try:
+            reply = await Reply.start(exchange, body.model_copy(update={"messages": body.messages[index]}))
+            return await reply.whole()
+        except InvalidRequest as error:
+            error.message = f"Conversation {index}: {error.message}"
+            raise
+
+    replies = await _each(exchange, answer, len(body.messages))
+    return JSONResponse(
+        {name: replies[0][name] for name in ("object", "created", "model")}
+        | {
+            "id": f"chatcmpl-batch-{uuid.uuid4().hex}",
+            "choices": [
+                each | {"index": index} for index, reply in enumerate(replies) for each in reply["choices"]
+            ],
+            "usage": _total([reply["usage"] for reply in replies]),
+        }
+    )
+
+
+class _SpeechBatch(SpeechOptions):
+    items: Items[Json] = Field(min_length=1)
+
+
+@router.post("/v1/audio/speech/batch")
+async def speech_batch(exchange: Current) -> Response:
+    service, body = exchange.service, _SpeechBatch.read(read_json_body(await exchange.http.body()))
+    service.check_model(body.model)
+    if len(body.items) > (most := service.worker.config.tts_batch_max_items):
+        raise LimitExceeded(f"The limit for a batch is {most} items (--tts-batch-max-items).", "items")
+    shared = body.model_dump(exclude={"items"})
+
+    async def say(index: int) -> Json:
+        own = {name: value for name, value in body.items[index].items() if value is not None}
+        try:
+            item = SpeechItem.read(
+                shared | ({"voice": None} if "speaker" in own else {}) | own, f"items.{index}"
+            )
+            _, events = await exchange.start(item.typed(service, item.input))
+            file, media_type = await item.file(events), FORMATS[item.response_format].media_type
+        except AntiphonError as error:
+            return {"index": index, "status": "error", "error": error.message}
+        spoken = {"audio_data": to_base64(file), "media_type": media_type, "usage": item.usage}
+        return {"index": index, "status": "success"} | spoken
+
+    results = await _each(exchange, say, len(body.items))
+    failed = sum("error" in result for result in results)
+    counts = {"total": len(results), "succeeded": len(results) - failed, "failed": failed}
+    return JSONResponse({"id": f"speech-batch-{uuid.uuid4().hex}", "results": results} | counts)

@@ -1,94 +1,159 @@
-"""Prometheus metrics, under the names that vLLM's and vLLM-Omni's dashboards read."""
+"""Prometheus metrics, measured on each request's events and read from the worker."""
 
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
+from antiphon.api.metric_names import METRICS
+from antiphon.api.service import Service
 from antiphon.types.config import Load
-from antiphon.types.errors import AntiphonError
-from antiphon.types.events import AudioDelta, Event, Finished, Started, TextDelta
+from antiphon.types.errors import AntiphonError, Unavailable
+from antiphon.types.events import AudioDelta, Drawn, Event, Finished, Progress, Started, TextDelta
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_AUDIBLE_GAP = 0.1  # Seconds, as in the label threshold_ms
+
+
+@dataclass
+class _Choice:
+    """Times are in seconds since the request began."""
+
+    tokens: int = 0
+    first_token: float = 0.0
+    last_token: float = 0.0
+    first_audio: float = 0.0
+    last_audio: float = 0.0
+    audio_seconds: float = 0.0
+    underrun: float = 0.0
+    last_step: float = 0.0
 
 
 class Metrics:
     def __init__(self, model_name: str) -> None:
-        self._registry = registry = CollectorRegistry()
-        self._name = model_name
+        self._registry = CollectorRegistry()
+        self._families: dict[str, tuple[Any, dict[str, Any]]] = {}
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        for kind, labels, meanings in METRICS:
+            labels = {"model_name": model_name, **labels}
+            make, options = (Histogram, {"buckets": kind}) if isinstance(kind, tuple) else (kind, {})
+            for name, meaning in meanings.items():
+                family = make(name, meaning, list(labels), registry=self._registry, **options)
+                self._families[name] = family, labels
+                if None not in labels.values():
+                    family.labels(**labels)  # A rate needs the series to begin at 0.
 
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(name, meaning, ["model_name"], registry=registry).labels(model_name)
-
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(name, meaning, ["model_name"], registry=registry).labels(model_name)
-
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(name, meaning, ["model_name"], registry=registry, buckets=_SECONDS).labels(
-                model_name
-            )
-
-        self._running = gauge("vllm:num_requests_running", "Requests under way")
-        self._waiting = gauge("vllm:num_requests_waiting", "Requests that wait for a place in a batch")
-        self._cache_usage = gauge("vllm:kv_cache_usage_perc", "Share of cache pages that requests hold")
-        self._streams = gauge("antiphon:open_streams", "Streams between stages that have not ended")
-        self._conversations = gauge("antiphon:conversations", "Live conversations that are open")
-        self._totals = {
-            "prefix_queries": counter("vllm:prefix_cache_queries", "Rows looked up in the prefix cache"),
-            "prefix_hits": counter("vllm:prefix_cache_hits", "Rows found in the prefix cache"),
-            "preemptions": counter("vllm:num_preemptions", "Times that a sequence gave up its pages"),
-        }
-        self._counted = dict.fromkeys(self._totals, 0)
-        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens")
-        self._generated_tokens = counter("vllm:generation_tokens", "Generated tokens")
-        self._failures = counter("vllm_omni:requests_failed", "Requests that the model refused or failed")
-        self._stopped_speech = counter(
-            "antiphon:speech_stopped", "Speech that ran on past its text and was stopped"
-        )
-        self._successes = Counter(
-            "vllm:request_success", "Finished choices", ["model_name", "finished_reason"], registry=registry
-        )
-        self._first_token = seconds("vllm:time_to_first_token_seconds", "Time to the first token")
-        self._between_tokens = seconds("vllm:inter_token_latency_seconds", "Time between tokens")
-        self._whole = seconds("vllm:e2e_request_latency_seconds", "Time for a whole request")
-        self._first_audio = seconds("vllm_omni:audio_ttfp_s", "Time to the first audio")
+    def _add(self, names: str, value: float = 1, **labels: str) -> None:
+        for name in names.split():
+            family, fixed = self._families[name]
+            series = family.labels(**fixed | labels)
+            (series.observe if isinstance(series, Histogram) else series.inc)(value)
 
     async def watch(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-        began, has_spoken = time.monotonic(), False
-        last_token: dict[int, float] = {}
+        began, reason, choices = time.monotonic(), "stop", defaultdict[int, _Choice](_Choice)
         try:
             async with aclosing(events):
                 async for event in events:
-                    now = time.monotonic()
-                    match event:
-                        case Started():
-                            self._prompt_tokens.inc(len(event.prompt_token_ids))
-                        case TextDelta(choice):
-                            self._generated_tokens.inc()
-                            histogram = self._between_tokens if choice in last_token else self._first_token
-                            histogram.observe(now - last_token.get(choice, began))
-                            last_token[choice] = now
-                        case AudioDelta() if not has_spoken:
-                            has_spoken = True
-                            self._first_audio.observe(now - began)
-                        case Finished():
-                            self._successes.labels(self._name, event.reason).inc()
-                            self._stopped_speech.inc(event.speech_was_stopped)
+                    if isinstance(event, Started) and (count := len(event.prompt_token_ids)):
+                        self._add(
+                            "vllm:prompt_tokens vllm_omni:prompt_tokens vllm:request_prompt_tokens", count
+                        )
+                    elif isinstance(event, Finished):
+                        reason = event.reason
+                        self._finish(event, choices[event.choice])
+                    elif isinstance(event, TextDelta | AudioDelta | Progress | Drawn):
+                        self._count(event, choices[event.choice], time.monotonic() - began)
                     yield event
-        except AntiphonError:
-            self._failures.inc()
+        except AntiphonError as error:
+            self._add("vllm_omni:requests_failed", reason="refused" if error.status < 500 else "stage_error")
             raise
-        self._whole.observe(time.monotonic() - began)
+        except BaseException:
+            self._add("vllm_omni:requests_success", finished_reason="abort")  # Where vLLM-Omni counts it
+            raise
+        self._add("vllm_omni:requests_success", finished_reason=reason)
+        self._add(
+            "vllm:e2e_request_latency_seconds vllm_omni:e2e_request_latency_s", time.monotonic() - began
+        )
 
-    def render(self, load: Load, conversations: int) -> bytes:
-        self._conversations.set(conversations)
-        self._running.set(load.requests - load.waiting)
-        self._waiting.set(load.waiting)
-        self._cache_usage.set(load.pages_held / max(load.pages, 1))
-        self._streams.set(load.open_streams)
-        for name, counter in self._totals.items():
-            growth = max(0, getattr(load, name) - self._counted[name])
-            counter.inc(growth)
-            self._counted[name] += growth
+    def _count(self, event: Event, choice: _Choice, now: float) -> None:
+        match event:
+            case TextDelta():
+                self._add("vllm:generation_tokens vllm_omni:generation_tokens")
+                gap = (
+                    "vllm:inter_token_latency_seconds"
+                    if choice.tokens
+                    else "vllm:time_to_first_token_seconds"
+                )
+                self._add(gap, now - choice.last_token)
+                choice.tokens, choice.first_token, choice.last_token = (
+                    choice.tokens + 1,
+                    choice.first_token or now,
+                    now,
+                )
+            case AudioDelta():
+                if not choice.first_audio:
+                    self._add("vllm_omni:audio_ttfp_s", now)
+                choice.first_audio, choice.last_audio = choice.first_audio or now, now
+                choice.underrun = max(choice.underrun, now - choice.first_audio - choice.audio_seconds)
+                choice.audio_seconds += len(event.samples) / event.rate
+                self._add("vllm_omni:audio_frames", len(event.samples))
+            case Progress():
+                if choice.last_step:
+                    self._add("vllm_omni:denoise_step_latency_s", now - choice.last_step)
+                choice.last_step = now
+            case Drawn(is_preview=False):
+                self._add("vllm_omni:image_count")
+                self._add("vllm_omni:image_ttfp_s", now)
+                self._add(
+                    "vllm_omni:stage_gen_time_s", now - choice.last_token, stage="1", stage_type="diffusion"
+                )
+
+    def _finish(self, event: Finished, choice: _Choice) -> None:
+        self._add("vllm:request_success", finished_reason=event.reason)
+        self._add("antiphon:speech_stopped", event.speech_was_stopped)
+        self._add("vllm:request_queue_time_seconds vllm_omni:request_queue_wait_s", event.queued_seconds)
+        if choice.tokens:
+            decoding = choice.last_token - choice.first_token
+            self._add("vllm:request_generation_tokens", choice.tokens)
+            self._add("vllm:request_prefill_time_seconds", max(0, choice.first_token - event.queued_seconds))
+            self._add("vllm:request_decode_time_seconds", decoding)
+            self._add("vllm:request_time_per_output_token_seconds", decoding / max(1, choice.tokens - 1))
+            self._add("vllm_omni:stage_gen_time_s", choice.last_token, stage="0", stage_type="llm")
+        if choice.audio_seconds:
+            self._add("vllm_omni:audio_duration_s", choice.audio_seconds)
+            self._add("vllm_omni:audio_rtf", choice.last_audio / choice.audio_seconds)
+            self._add("vllm_omni:audio_underrun_s", choice.underrun)
+            self._add("vllm_omni:audio_continuity_ok", choice.underrun < _AUDIBLE_GAP)
+            self._add("vllm_omni:stage_gen_time_s", choice.last_audio, stage="2", stage_type="llm")
+
+    def _set(self, names: str, value: float, **labels: str) -> None:
+        """For a level, or for a total that is kept elsewhere and begins again with each worker."""
+        for name in names.split():
+            family, fixed = self._families[name]
+            if isinstance(family, Gauge):
+                family.labels(**fixed | labels).set(value)
+            else:
+                self._add(name, value - self._totals[name] if value >= self._totals[name] else value)
+                self._totals[name] = value
+
+    async def render(self, service: Service) -> bytes:
+        try:
+            load = await service.worker.load()
+        except Unavailable:  # While the worker restarts
+            load = Load(0, 0, 0, 0, 0, 0, 0, 0, (0,))
+        self._set("vllm:num_requests_running vllm_omni:num_requests_running", load.requests - load.waiting)
+        self._set("vllm:num_requests_waiting vllm_omni:num_requests_waiting", load.waiting)
+        for stage, waiting in enumerate(load.waiting_by_stage):
+            self._set("vllm_omni:stage_waiting_requests", waiting, stage=str(stage))
+        self._set("vllm:kv_cache_usage_perc", load.pages_held / max(load.pages, 1))
+        self._set("vllm:prefix_cache_queries", load.prefix_queries)
+        self._set("vllm:prefix_cache_hits", load.prefix_hits)
+        self._set("vllm:num_preemptions", load.preemptions)
+        self._set("antiphon:open_streams", load.open_streams)
+        self._set("antiphon:conversations", service.conversations)
+        self._set("antiphon:worker_restarts", service.worker.restarts)
+        self._set("antiphon:requests_refused", service.admission.refusals)
         return generate_latest(self._registry)

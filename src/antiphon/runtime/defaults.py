@@ -36,6 +36,8 @@ def with_configured(request: AnyRequest, config: EngineConfig, info: ModelInfo) 
     if request.drawing:
         changes["drawing"] = _drawing(request.drawing, config)
         first |= _stage(config, 1, {"seed"})
+        if getattr(request, "thinking_budget", None) is None:  # A plan's limit always shrinks to fit.
+            first |= _stage(config, 0, {"max_tokens"})
     elif request.voice and not info.reads_aloud:
         talking, *rest = request.later_stages or [SamplingParams()]
         changes["later_stages"] = talking.with_defaults(_stage(config, 1, _SAMPLING)), *rest

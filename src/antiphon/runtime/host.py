@@ -90,6 +90,7 @@ class Host:
             prefix_queries=sum(each.prefix_queries for each in schedulers),
             prefix_hits=sum(each.prefix_hits for each in schedulers),
             preemptions=sum(each.preemptions for each in schedulers),
+            waiting_by_stage=tuple(each.waiting for each in schedulers),
         )
 
     async def _run(self, submission: Submit, job: _Job) -> None:
