@@ -2,13 +2,18 @@
 
 import argparse
 import asyncio
+import gc
 import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import psutil
 
 from antiphon.engine.kv import Kv
+from antiphon.engine.span import Span
 from antiphon.runtime.host import Model
 from antiphon.types.config import EngineConfig
 from antiphon.types.duplex import DuplexRequest, Unit, Window
@@ -17,60 +22,74 @@ from benchmarks.minicpm_cases import Cases
 from benchmarks.report import print_table, progress
 
 _PARTS = 6
+_KINDS = {"listening": False, "speaking": True}
 
 
-async def _hold(model: Model, cases: Cases, request: DuplexRequest, count: int) -> None:
-    shift, current, evicting = Kv.shift, [0], set[int]()
+@dataclass
+class _Record:
+    rows: int = 0  # That all decoders were fed: a measure of work that no other process disturbs
+    evicts: bool = False
+    speaks: bool = False
+    reply_seconds: float = 0
+    seconds: float = 0  # With its eviction
+    megabytes: float = 0
 
-    async def noted(kv: Kv, start: int, distance: int) -> None:
-        evicting.add(current[0])
-        await shift(kv, start, distance)
 
-    def unit(index: int) -> Unit:
-        current[0] = index
-        return Unit(cases.stream[index % len(cases.stream)])
+async def _hold(model: Model, cases: Cases, request: DuplexRequest, count: int) -> list[_Record]:
+    shift, feed, records = Kv.shift, Kv.feed, [_Record()]  # The first is for the opening context.
 
-    records = []  # Whether it spoke, its seconds, those of them after its reaction, and the megabytes in use
-    with patch.object(Kv, "shift", noted):
-        async for reaction, waited, taken in converse(model, request, map(unit, range(count))):
-            records.append(
-                (
-                    reaction.decision == "speak",
-                    taken,
-                    taken - waited,
-                    psutil.Process().memory_info().rss / 1e6,
-                )
-            )
+    def shifting(kv: Kv, start: int, distance: int) -> Any:
+        records[-1].evicts = True
+        return shift(kv, start, distance)
 
-    def median_ms(part: list, speaks: bool) -> str:
-        times = [taken for spoke, taken, *_ in part if spoke == speaks]
-        return f"{1000 * statistics.median(times):.1f} ms" if times else ""
+    def feeding(kv: Kv, *spans: Span, **options: Any) -> Any:
+        records[-1].rows += sum(len(span.tokens) for span in spans)
+        return feed(kv, *spans, **options)
 
-    step = count // _PARTS
-    parts = {start: records[start : start + step] for start in range(0, step * _PARTS, step)}
-    print_table(
-        [f"Window `{request.window.mode}`, from minute", "A listening unit", "A speaking unit", "Memory"],
-        (
-            [f"{start / 60:.0f}", median_ms(part, False), median_ms(part, True), f"{part[-1][3]:.0f} MB"]
-            for start, part in parts.items()
-        ),
-    )
-    for kind, speaks in (("listening", False), ("speaking", True)):
-        chosen = [each for index, each in enumerate(records) if index in evicting and each[0] == speaks]
-        if ratios := [taken / (taken - after) for _, taken, after, _ in chosen]:
+    def units() -> Iterator[Unit]:
+        for index in range(count):
+            records.append(_Record(megabytes=psutil.Process().memory_info().rss / 1e6))
+            yield Unit(cases.stream[index % len(cases.stream)])
+
+    with patch.object(Kv, "shift", shifting), patch.object(Kv, "feed", feeding):
+        times = [(each.decision, *taken) async for each, *taken in converse(model, request, units())]
+    for record, (decision, waited, taken) in zip(records[1:], times, strict=True):
+        record.speaks, record.reply_seconds, record.seconds = decision == "speak", waited, taken
+    return records[1:]
+
+
+def _typical(records: list[_Record]) -> str:
+    if not records:
+        return ""
+    seconds = statistics.median(each.seconds for each in records)
+    return f"{1000 * seconds:.1f} ms, {statistics.mean(each.rows for each in records):.0f} rows"
+
+
+def _report(mode: str, records: list[_Record]) -> None:
+    step, rows = len(records) // _PARTS, []
+    for start in range(0, step * _PARTS, step):
+        part = records[start : start + step]
+        times = (_typical([each for each in part if each.speaks == speaks]) for speaks in _KINDS.values())
+        rows.append([f"{start / 60:.0f}", *times, f"{part[-1].megabytes:.0f} MB"])
+    print_table([f"Window `{mode}`, from minute", *(f"A {kind} unit" for kind in _KINDS), "Memory"], rows)
+    for kind, speaks in _KINDS.items():
+        chosen = [each for each in records if each.evicts and each.speaks == speaks]
+        if ratios := sorted(each.seconds / each.reply_seconds for each in chosen):
             print(
                 f"{len(ratios)} {kind} units evicted. Against the same unit without that, the median cost "
-                f"{statistics.median(ratios):.2f}× and the worst {max(ratios):.2f}× (goal: 1.5×)."
+                f"{statistics.median(ratios):.2f}×, the 99th centile {ratios[len(ratios) * 99 // 100]:.2f}× "
+                f"and the worst {ratios[-1]:.2f}× (goal: 1.5×)."
             )
 
 
 async def _run(flags: argparse.Namespace) -> None:
     cases = Cases(flags.source)
     async with running(EngineConfig(flags.model or str(cases.tiny))) as model:
+        gc.freeze()  # As a worker does, or a full collection walks all of torch.
         for mode in flags.windows:
             progress(f"{flags.minutes:g} minutes with the window {mode}")
             request = DuplexRequest(speaks=not flags.text_only, seed=0, window=Window(mode))
-            await _hold(model, cases, request, round(60 * flags.minutes))
+            _report(mode, await _hold(model, cases, request, round(60 * flags.minutes)))
 
 
 def main() -> None:
