@@ -1,18 +1,25 @@
 """MiniCPM-o's reference cases, as requests. Needs no PyAV."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from antiphon.models.minicpm_o.features import read_wave
+from antiphon.models.minicpm_o.token2wav import Playout, Token2Wav
+from antiphon.runtime.scope import Scope
 from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Unit, Window
 from antiphon.types.parts import Message, Part, Picture, Pixels, Video
 from antiphon.types.requests import ChatRequest
 from antiphon.types.sampling import SamplingParams
 
+SOUND_TOLERANCE = 5e-3
 Case = dict[str, Any]
 _WINDOW_FIELDS = {
     "sliding_window_mode": "mode",
@@ -75,6 +82,22 @@ class Cases:
                 **{ours: settings[name] for name, ours in _WINDOW_FIELDS.items() if name in settings}
             ),
         )
+
+    async def token2wav_error(self, token2wav: Token2Wav, name: str) -> float:
+        """The largest difference from the authors' waveform, given their noise."""
+        case, voice = self.token2wav[name], replace(token2wav.voices.default, primed={})
+        given = load_file(self.folder / "token2wav_inputs.safetensors", str(voice.mel.device))
+        hiss = given["source_noise"]
+        with (
+            patch.object(token2wav.flow, "noise", given["flow_noise"].T),
+            patch.object(token2wav.hift, "noise", lambda count, _: hiss[torch.arange(count) % len(hiss)]),
+        ):
+            async with Scope() as scope:
+                if name == "whole":
+                    sound = await token2wav.whole(scope, voice, case["tokens"])
+                else:
+                    sound = await Playout(token2wav, scope, voice).add(case["tokens"], is_last=True)
+        return float(np.abs(sound - load_file(self.folder / case["tensors"])["waveform"].numpy()).max())
 
     def units(self, case: Case) -> list[Unit]:
         return [

@@ -10,14 +10,24 @@ import av
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
+from antiphon.engine.kv import Kv
+from antiphon.engine.span import Span
+from antiphon.kernels.twins import TorchBackend, TorchOps
+from antiphon.models import hardware
+from antiphon.models.dummy import RandomTensors
+from antiphon.models.hub import Source, weight_files
 from antiphon.models.minicpm_o import features
 from antiphon.models.minicpm_o.duplex import Duplex, Mouth
 from antiphon.models.minicpm_o.hearing import Listening
+from antiphon.models.minicpm_o.shapes import shapes, token2wav_shapes
 from antiphon.models.minicpm_o.talker import Speech
-from antiphon.models.minicpm_o.token2wav import Playout, _Call
-from antiphon.models.minicpm_o.weights import Weights
+from antiphon.models.minicpm_o.token2wav import _Call
+from antiphon.models.minicpm_o.weights import Pickled
+from antiphon.models.minicpm_o.window import Forgetting
+from antiphon.nn.checkpoint import Files
 from antiphon.nn.whisper_encoder import LogMel
 from antiphon.runtime.scope import Scope
 from antiphon.types.duplex import DuplexRequest, Unit, Window
@@ -26,7 +36,7 @@ from antiphon.types.events import AudioDelta, Finished
 from antiphon.types.parts import Audio, Message, Picture, Video
 from antiphon.types.requests import CompletionRequest
 from antiphon.types.sampling import SamplingParams
-from benchmarks.minicpm_cases import Cases
+from benchmarks.minicpm_cases import SOUND_TOLERANCE, Cases
 from tests.models.served import FLOAT32, Served, chat
 
 SILENCE = Unit(np.zeros(16_000, np.float32), is_speech=False)
@@ -82,7 +92,7 @@ class Watched(Duplex):
     def holding(cls, served, request, units):
         async def scenario(scope):
             model, sample = served.model, request.voice_sample
-            voice = await model.token2wav.voice(sample)
+            voice = await model.token2wav.voices.of(sample)
             mouth = Mouth(model.talker, model.token2wav, scope, voice, request) if request.speaks else None
             self = cls(model.thinker, scope, request, mouth)
             self.context, self.speech = await self.open(sample), mouth and mouth.speech
@@ -175,7 +185,7 @@ def test_every_duplex_golden_holds_in_one_batch(served, cases, spoken):
 
 def test_a_voices_features_match(served, cases):
     expected, token2wav = load_file(cases.folder / "token2wav_inputs.safetensors"), served.model.token2wav
-    samples, voice = token2wav.default_sample.samples, token2wav._default
+    samples, voice = token2wav.voices.default_sample.samples, token2wav.voices.default
     close(LogMel(128)(samples).T, expected["tokenizer_mel"], 1e-3)
     close(features.speaker_bank(torch.tensor(samples)), expected["speaker_fbank"], 5e-3)
     close(voice.speaker, expected["speaker_embedding"], 1e-3)
@@ -183,29 +193,61 @@ def test_a_voices_features_match(served, cases):
     assert voice.codes == expected["prompt_tokens"].tolist()
 
 
-def test_both_token2wav_goldens_hold(served, cases, monkeypatch):
-    given, token2wav = load_file(cases.folder / "token2wav_inputs.safetensors"), served.model.token2wav
-    monkeypatch.setattr(token2wav.flow, "noise", given["flow_noise"].T)
-    monkeypatch.setattr(
-        token2wav.hift, "noise", lambda count, _: given["source_noise"][torch.arange(count) % 2400]
+def test_both_token2wav_goldens_hold(served, cases):
+    for name in cases.token2wav:
+        assert served._runner.run(cases.token2wav_error(served.model.token2wav, name)) <= SOUND_TOLERANCE
+
+
+def test_the_streamed_golden_holds_when_its_steps_are_replayed(cases, monkeypatch):
+    """The tape refuses any wait for the device. Norms are torch's, since interpreting Triton's is slow."""
+    pytest.importorskip("triton")
+    from antiphon.kernels.gpu import backend, graphs
+    from tests.gpu.tape import Tape
+
+    replays, backends = [], [TorchBackend(torch.device("cpu"), torch.float32)]
+
+    class Counting(Tape):
+        def record(self, run):
+            outputs, replay = super().record(run)
+            return outputs, lambda: replays.append(len(outputs)) or replay()
+
+    monkeypatch.setattr(graphs, "Recorder", Counting)
+    monkeypatch.setattr(graphs, "_HEIGHTS", [1])
+    monkeypatch.setattr(backend, "GpuOps", lambda device, layout, **_: TorchOps(device, layout))
+    backends.append(backend.GpuBackend(backends[0].device, torch.float32, records=True))
+    monkeypatch.setattr(hardware, "choose_backend", lambda *_: backends.pop(0))  # Token2wav's is the second.
+    with Served(cases.tiny, **FLOAT32) as taped:
+        assert taped._runner.run(cases.token2wav_error(taped.model.token2wav, "stream")) <= SOUND_TOLERANCE
+    calls = -(-len(cases.token2wav["stream"]["tokens"]) // 25)
+    assert replays.count(3) == 10 * calls and 1 in replays  # The solver's steps, and HiFT's filter
+
+
+def test_random_weights_have_the_checkpoints_shapes_and_need_none_of_its_files(cases, tmp_path):
+    ignored = shutil.ignore_patterns("*.safetensors*", "*.pt", "*.onnx")
+    folder = shutil.copytree(cases.tiny, tmp_path / "model", ignore=ignored)
+    with Served(folder, load_format="dummy", max_model_len=256, **FLOAT32) as dummy:
+        later = (SamplingParams(min_tokens=3, max_tokens=3),)
+        request = chat(Audio(cases.stream[0]), voice="default", max_tokens=2, logit_bias={64: 100})
+        samples = dummy.one(replace(request, later_stages=later)).samples
+    assert len(samples) == 3 * 960 and np.isfinite(samples).all()
+    real, assets = Files(weight_files(cases.tiny)), folder / "assets/token2wav"
+    random = RandomTensors(
+        Source(str(folder)).config, TorchBackend(torch.device("cpu"), torch.float32), shapes
     )
-    voice = replace(token2wav._default, primed={})
-
-    async def whole(scope):
-        return await token2wav.whole(scope, voice, cases.token2wav["whole"]["tokens"])
-
-    async def stream(scope):
-        playout = Playout(token2wav, scope, voice)
-        pieces = [await playout.add([code]) for code in cases.token2wav["stream"]["tokens"]]
-        return np.concatenate([*pieces, await playout.add([], is_last=True)])
-
-    for name, sound in zip(("whole", "stream", "stream"), run(served, whole, stream, stream), strict=True):
-        close(sound, load_file(cases.folder / cases.token2wav[name]["tensors"])["waveform"], 5e-3)
+    unused = ("tts.projector_spk", "tts.model.embed_tokens")
+    for name in (name for name in real._homes if not name.startswith(unused)):
+        assert random.read(name).shape == real.read(name).shape, name
+    listed = token2wav_shapes(yaml.load((assets / "flow.yaml").read_bytes(), yaml.BaseLoader)["flow"])
+    stored = Pickled(cases.tiny / "assets/token2wav/flow.pt") | Pickled(
+        cases.tiny / "assets/token2wav/hift.pt"
+    )
+    wrong = {name for name in stored if "original0" not in name and listed[name] != stored[name].shape}
+    assert all(name.startswith("f0_predictor") for name in wrong)  # The tiny one's alone is narrower.
 
 
 def test_streams_that_are_vocoded_together_sound_as_they_do_alone(served):
     token2wav, random = served.model.token2wav, np.random.default_rng(0)
-    voice = token2wav._default
+    voice = token2wav.voices.default
     voices = [voice, replace(voice, codes=voice.codes[::-1], speaker=-voice.speaker, primed={}), voice]
     memories = [{}] * 3
     for count, last in enumerate([(False, False, False), (False, False, False), (True, True, False)]):
@@ -217,7 +259,7 @@ def test_streams_that_are_vocoded_together_sound_as_they_do_alone(served):
 
 
 def test_the_older_spelling_of_normalised_weights_loads_alike(cases, tmp_path):
-    path, cpu = cases.tiny / "assets/token2wav/hift.pt", torch.device("cpu")
+    path = cases.tiny / "assets/token2wav/hift.pt"
     renamed = {
         "generator."
         + name.replace("parametrizations.weight.original", "weight_#")
@@ -226,8 +268,7 @@ def test_the_older_spelling_of_normalised_weights_loads_alike(cases, tmp_path):
         for name, tensor in torch.load(path).items()
     }
     torch.save(renamed, tmp_path / "hift.pt")
-    ours, theirs = (Weights.load(each, cpu) / "ups.1" for each in (tmp_path / "hift.pt", path))
-    assert torch.equal(ours["weight"], theirs["weight"])
+    assert torch.equal(*(Pickled(each).read("ups.1.weight") for each in (tmp_path / "hift.pt", path)))
 
 
 def test_streamed_speech_is_made_in_groups_of_ten_tokens(served, spoken):
@@ -245,7 +286,7 @@ def test_a_voice_comes_from_a_sample_or_else_the_system_message(served, cases):
     other, request = Audio(cases.stream[:2].ravel()), cases.chat_request(cases.chat["text_speech"])
     request = replace(request, later_stages=(SamplingParams(temperature=0, max_tokens=5),))
     told = replace(request, messages=(Message("system", (other,)), *request.messages[1:]))
-    default = served.model.token2wav.default_sample
+    default = served.model.token2wav.voices.default_sample
     samples = [None, default, other]
     plain, same, cloned, *after_system = served.all(
         [replace(each, voice_sample=sample) for each in (request, told) for sample in samples]
@@ -328,6 +369,35 @@ def test_the_native_kernels_serve_it_within_a_small_context(cases):
         assert all(any(reaction.text for reaction in ours.reactions[-10:]) for ours in held)
         with pytest.raises(LimitExceeded, match="sliding_window_mode"):
             run(small, Watched.holding(small, DuplexRequest(speaks=False), units))
+
+
+def test_a_long_memory_is_shifted_and_not_computed_again(served, monkeypatch):
+    """The first layer's keys follow from tokens and positions alone, so a fresh cache must have the same."""
+    scheduler, feed, fed = served.model.thinker.scheduler, Kv.feed, []
+
+    def keys(kv):
+        return scheduler.decoder.store.keys[0, kv._sequence.pages].transpose(1, 2).flatten(0, 1)[: len(kv)]
+
+    def counted(kv, *spans, **options):
+        fed.append(sum(len(span.tokens) for span in spans))
+        return feed(kv, *spans, **options)
+
+    async def scenario(scope):
+        kv, fresh, said = Kv(scheduler, scope), Kv(scheduler, scope), []
+        await kv.feed(Span([1, 2, 3]))
+        forgetting = Forgetting(kv, Window("context", units=1, memory_tokens=100), [3], [4, 5])
+        for start in range(10, 220, 7):
+            said += (unit := [*range(start, start + 7)])
+            await kv.feed(Span([6, *unit]))
+            forgetting.add(8, unit)
+            await forgetting.evict()
+        remembered = len(kv) - 13
+        assert 88 <= remembered <= 100 and max(fed) <= 10 and kv.next_position == len(kv)
+        await fresh.feed(Span([1, 2, 4, 5, *said[-7 - remembered : -7], 3, 6, *unit]))
+        close(keys(kv), keys(fresh), 1e-3)
+
+    monkeypatch.setattr(Kv, "feed", counted)
+    run(served, scenario)
 
 
 def test_a_frame_is_let_go_once_it_is_seen(served):

@@ -18,12 +18,16 @@ def _plain(name: str) -> tuple[str, ...]:
     return tuple(part for part in name.split(".") if part not in ("model", "language_model"))
 
 
+def shapes_of(kind: Callable[[Any], torch.nn.Module], config: Any, prefix: str = "") -> Shapes:
+    with torch.device("meta"):
+        return {prefix + name: tensor.shape for name, tensor in kind(config).state_dict().items()}
+
+
 def _shapes_in_transformers(config: Any) -> Shapes:
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not kind:
         raise LoadError("--load-format dummy needs a config.json that names a known architecture.")
-    with torch.device("meta"):
-        return {name: tensor.shape for name, tensor in kind(config).state_dict().items()}
+    return shapes_of(kind, config)
 
 
 class RandomTensors:

@@ -1,13 +1,10 @@
 """Transcripts, by asking the thinker for one."""
 
-from collections.abc import Container
-
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
-
 from antiphon.models.answering import answer
 from antiphon.models.language import LanguageModel
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink, Stream
+from antiphon.text.languages import LANGUAGES, language_code
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import Event, Segment, Started, TextDelta
 from antiphon.types.parts import Message
@@ -15,15 +12,6 @@ from antiphon.types.requests import ChatRequest, TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 
 _SPARE_TOKENS, _TOKENS_A_SECOND = 24, 10  # Nobody speaks faster, so more would be a loop.
-
-
-def language_code(given: str, known: Container[str] = LANGUAGES) -> str:
-    """From a code such as `en` or `en-GB`, or a name such as `English`."""
-    spelled = given.strip().lower()
-    code = TO_LANGUAGE_CODE.get(spelled) or spelled.replace("_", "-").partition("-")[0]
-    if code not in known:
-        raise InvalidRequest(f"`language` {given[:40]!r} is not one that this model knows.", "language")
-    return code
 
 
 async def transcribe(

@@ -10,10 +10,12 @@ from torch import Tensor
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Logits, Sampler
 from antiphon.engine.span import Span
+from antiphon.models.minicpm_o.features import CODES_A_SECOND
 from antiphon.models.minicpm_o.hearing import Listening
 from antiphon.models.minicpm_o.talker import Speech, Talker, settle
 from antiphon.models.minicpm_o.thinker import Thinker
-from antiphon.models.minicpm_o.token2wav import CODES_A_SECOND, NO_SOUND, Playout, Token2Wav, Voice
+from antiphon.models.minicpm_o.token2wav import NO_SOUND, Playout, Token2Wav
+from antiphon.models.minicpm_o.voices import Voice
 from antiphon.models.minicpm_o.window import Forgetting
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import next_logits

@@ -13,6 +13,7 @@ from antiphon.nn.whisper_encoder import mel_filters
 from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Audio
 
 BANDS = 80
+CODES_A_SECOND = 25
 FRAME = 480  # Output samples for each frame of the mel
 _ZERO_CROSSINGS, _ROLLOFF = 6, 0.99
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE  # Kinds of WAV file

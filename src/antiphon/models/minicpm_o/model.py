@@ -17,10 +17,12 @@ from transformers import (
 from antiphon.models.answering import answer
 from antiphon.models.language import decoder_footprint
 from antiphon.models.minicpm_o.duplex import Duplex, Mouth
+from antiphon.models.minicpm_o.features import CODES_A_SECOND
 from antiphon.models.minicpm_o.narration import Narration
+from antiphon.models.minicpm_o.shapes import shapes as shapes
 from antiphon.models.minicpm_o.talker import Talker, backbone, settle
 from antiphon.models.minicpm_o.thinker import Thinker
-from antiphon.models.minicpm_o.token2wav import CODES_A_SECOND, Token2Wav
+from antiphon.models.minicpm_o.token2wav import Token2Wav
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.transcribing import transcribe
 from antiphon.models.whole import answerable, rehearse
@@ -39,7 +41,6 @@ from antiphon.types.requests import (
 )
 from antiphon.types.sampling import SamplingParams
 
-KINDS = ("minicpmo",)
 ASSETS = ("assets/HT_ref_audio.wav", "assets/token2wav/*")
 _TOKEN2WAV_BYTES_A_WIDTH = 4 * 2**20  # Its files, voices and streams: 3 GB beside a talker 768 wide
 
@@ -47,10 +48,10 @@ _TOKEN2WAV_BYTES_A_WIDTH = 4 * 2**20  # Its files, voices and streams: 3 GB besi
 class _Config(Qwen3Config):
     """The language model's settings stand at the top, beside plain mappings for the other networks."""
 
-    model_type = KINDS[0]
+    model_type = "minicpmo"
 
 
-AutoConfig.register(KINDS[0], _Config, exist_ok=True)
+AutoConfig.register(_Config.model_type, _Config, exist_ok=True)
 AutoTokenizer.register(_Config, TokenizersBackend, exist_ok=True)  # In the place of the checkpoint's own code
 
 
@@ -84,9 +85,8 @@ def _voice_sample(request: ChatRequest | CompletionRequest) -> Audio | None:
 
 class MiniCpmO:
     def __init__(self, materials: Materials) -> None:
-        device = materials.checkpoint.backend.device
-        self._on_gpu = device.type == "cuda"
-        self.token2wav = Token2Wav(materials.folder / "assets", device, materials.engine)
+        self._on_gpu = materials.checkpoint.backend.device.type == "cuda"
+        self.token2wav = Token2Wav(materials)
         self.thinker, self.talker = Thinker(materials), Talker(materials)
         self.info = ModelInfo(
             materials.name,
@@ -107,10 +107,8 @@ class MiniCpmO:
         if not request.voice:
             return await answer(scope, self.thinker, request, out, None)
         talking, *_ = request.later_stages or [SamplingParams()]  # A vocoder, the third, samples nothing.
-        params, voice = (
-            settle(talking, request.sampling.seed),
-            await self.token2wav.voice(_voice_sample(request)),
-        )
+        params = settle(talking, request.sampling.seed)
+        voice = await self.token2wav.voices.of(_voice_sample(request))
         narration = Narration(
             self.thinker, self.talker, self.token2wav, scope, voice, params, request.is_streamed, out
         )
@@ -123,10 +121,9 @@ class MiniCpmO:
     ) -> None:
         mouth = sample = None
         if request.speaks:
-            mouth = Mouth(
-                self.talker, self.token2wav, scope, await self.token2wav.voice(request.voice_sample), request
-            )
-            sample = request.voice_sample or self.token2wav.default_sample
+            voices = self.token2wav.voices
+            mouth = Mouth(self.talker, self.token2wav, scope, await voices.of(request.voice_sample), request)
+            sample = request.voice_sample or voices.default_sample
         duplex = Duplex(self.thinker, scope, request, mouth)
         await out.send(Started(tuple(await duplex.open(sample))))
         async for unit in units:
@@ -138,7 +135,8 @@ class MiniCpmO:
         parts: tuple[Part, ...] = ("Hello",)
         if self._on_gpu and self.info.max_model_len >= 512:  # Each encoder has kernels of its own to compile.
             parts += Audio(np.zeros(UNIT_SAMPLES, np.float32)), Picture(np.zeros((448, 448, 3), np.uint8))
-        await rehearse(self, scope, self.thinker.tokenizer, parts, CODES_A_SECOND + 1)
+        seconds = 2 if self._on_gpu else 1  # The second is the first of the kind that is recorded.
+        await rehearse(self, scope, self.thinker.tokenizer, parts, seconds * CODES_A_SECOND + 1)
 
 
 load = MiniCpmO

@@ -12,7 +12,8 @@ from antiphon.engine.span import Span
 from antiphon.models.answering import Narrator
 from antiphon.models.minicpm_o.talker import Speech, Talker
 from antiphon.models.minicpm_o.thinker import Thinker
-from antiphon.models.minicpm_o.token2wav import Playout, Token2Wav, Voice
+from antiphon.models.minicpm_o.token2wav import Playout, Token2Wav
+from antiphon.models.minicpm_o.voices import Voice
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.runtime.writing import Prompt

@@ -1,47 +1,38 @@
 """Speech codes to sound, in the voice of a recording: all at once, or as a stream."""
 
-import asyncio
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import yaml
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.engine.engine import Engine
-from antiphon.engine.span import content_hash
 from antiphon.kernels.transfer import upload
-from antiphon.models.hardware import on_all_cores
+from antiphon.models import hardware
+from antiphon.models.dummy import RandomTensors
 from antiphon.models.hub import explaining
-from antiphon.models.minicpm_o.features import FRAME, prompt_mel, read_wave, speaker_bank
-from antiphon.models.minicpm_o.flow import LOOK_AHEAD, Flow, Memory, Past, cached_frames
+from antiphon.models.minicpm_o.conformer import LOOK_AHEAD
+from antiphon.models.minicpm_o.features import CODES_A_SECOND, FRAME
+from antiphon.models.minicpm_o.flow import MAX_STREAMS, Flow, cached_frames
 from antiphon.models.minicpm_o.hift import Hift
-from antiphon.nn.whisper_encoder import LogMel
+from antiphon.models.minicpm_o.shapes import token2wav_shapes
+from antiphon.models.minicpm_o.streams import Memory, Past
+from antiphon.models.minicpm_o.voices import Voice, Voices
+from antiphon.models.minicpm_o.weights import Pickled
+from antiphon.models.roles import Materials
+from antiphon.nn.checkpoint import Checkpoint
 from antiphon.runtime.scope import Scope
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import INPUT_RATE, Audio, Samples
-from antiphon.types.voices import VOICE_SECONDS
+from antiphon.types.parts import Samples
 
-CODES_A_SECOND = 25
 NO_SOUND: Samples = np.zeros(0, np.float32)
 _SILENCE = [4218] * LOOK_AHEAD
 _FEWEST_CODES = 5  # That a call may advance by
 _OVERLAP_FRAMES = 8
 _OVERLAP = _OVERLAP_FRAMES * FRAME
-_VOICES_KEPT = 3  # At full size, each holds 65 MB for each second of its recording.
-_MAX_BATCH = 8
-
-
-@dataclass(eq=False)
-class Voice:
-    codes: list[int]
-    speaker: Tensor
-    mel: Tensor
-    primed: Memory = field(default_factory=dict)  # The flow's, once it has read the voice for a stream
+_USUAL_FRAMES = _OVERLAP_FRAMES + 2 * CODES_A_SECOND  # Of a call in the middle of a stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,59 +44,30 @@ class _Call:
     count: int  # Of the stream's earlier calls
 
 
-def _open(path: Path) -> Any:
-    import onnxruntime  # Every worker imports this family, and most have no use for it.
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # The kernels need the cores next.
-    with explaining(f"{path} could not be loaded"):
-        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-
-
-def _infer(session: Any, *inputs: Tensor) -> np.ndarray:
-    named = zip(session.get_inputs(), inputs, strict=True)
-    return session.run(None, {slot.name: value.contiguous().numpy() for slot, value in named})[0].ravel()
-
-
 class Token2Wav:
-    def __init__(self, assets: Path, device: torch.device, engine: Engine) -> None:
-        folder, self._device = assets / "token2wav", device
-        self.flow, self.hift = Flow(folder, device), Hift(folder, device)
-        self._coder = _open(folder / "speech_tokenizer_v2_25hz.onnx")
-        self._identifier = _open(folder / "campplus.onnx")
-        self._log_mel = LogMel(128)
+    def __init__(self, materials: Materials) -> None:
+        flags, folder, engine = materials.flags, materials.folder / "assets/token2wav", materials.engine
+        # As its makers run it, whatever the other networks' precision
+        backend = hardware.choose_backend(replace(flags, dtype="float32", quantization="none"), 1)
+        self._device = device = backend.device
+        with explaining(f"{folder / 'flow.yaml'} could not be read"):
+            settings = yaml.load((folder / "flow.yaml").read_bytes(), yaml.BaseLoader)[
+                "flow"
+            ]  # No tag is obeyed.
+            guidance, is_dummy = (
+                float(settings["decoder"]["inference_cfg_rate"]),
+                flags.load_format == "dummy",
+            )
+            random = RandomTensors(settings, backend, token2wav_shapes) if is_dummy else None
+        self.flow = Flow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)
+        self.hift = Hift(Checkpoint(random or Pickled(folder / "hift.pt"), backend))
+        self.voices = Voices(folder.parent, device, is_dummy)
+        self._filter_usual = backend.replaying(self.hift.filter, MAX_STREAMS)
         self._fades = torch.hamming_window(2 * _OVERLAP, periodic=False, device=device).chunk(2)
-        with explaining(f"The default voice, {assets / 'HT_ref_audio.wav'}, could not be read"):
-            self.default_sample = read_wave(assets / "HT_ref_audio.wav")
-        self._voices: OrderedDict[bytes, Voice] = OrderedDict()
-        self._default = self._analyse(self.default_sample.samples)
-        self._whole = engine.add_network(on_all_cores(self._run_whole))
+        self._whole = engine.add_network(hardware.on_all_cores(self._run_whole))
         # On a CPU a batch is no faster, and its sums would depend on who else is speaking.
-        self.advance = engine.add_network(
-            on_all_cores(self._run_calls), 1 if device.type == "cpu" else _MAX_BATCH
-        )
-
-    async def voice(self, sample: Audio | None) -> Voice:
-        if sample is None:
-            return self._default
-        if sample.seconds < VOICE_SECONDS[0]:
-            raise InvalidRequest(f"A voice to imitate must last at least {VOICE_SECONDS[0]} s.", "messages")
-        key = content_hash(np.ascontiguousarray(sample.samples))
-        voice = self._voices.pop(key, None) or await asyncio.to_thread(self._analyse, sample.samples)
-        self._voices[key] = voice
-        if len(self._voices) > _VOICES_KEPT:
-            self._voices.popitem(last=False)
-        return voice
-
-    def _analyse(self, recording: Samples) -> Voice:
-        samples = torch.tensor(recording[: VOICE_SECONDS[1] * INPUT_RATE])
-        levels = self._log_mel(samples.numpy())
-        codes = _infer(self._coder, levels.T[None], torch.tensor([len(levels)], dtype=torch.int32)).tolist()
-        speaker = _infer(self._identifier, speaker_bank(samples)[None])
-        return Voice(
-            codes, upload(speaker, self._device), upload(prompt_mel(samples, 2 * len(codes)), self._device)
-        )
+        most_streams = 1 if device.type == "cpu" else MAX_STREAMS
+        self.advance = engine.add_network(hardware.on_all_cores(self._run_calls), most_streams)
 
     async def whole(self, scope: Scope, voice: Voice, codes: Sequence[int]) -> Samples:
         return await self._whole(scope, (voice, codes)) if codes else NO_SOUND
@@ -116,10 +78,10 @@ class Token2Wav:
 
     def _run_whole(self, items: list[tuple[Voice, Sequence[int]]]) -> list[Samples]:
         [(voice, codes)] = items
-        mel = self._read_voice(voice, codes, Past([{}], len(voice.mel), goes_on=False))[
-            :, len(voice.mel) :
-        ].mT
-        return [self.hift.filter(mel, self.hift.source(mel, [0]))[0].cpu().numpy()]
+        known = len(voice.mel)
+        mel = self._read_voice(voice, codes, Past([{}], known, goes_on=False))[:, known:].mT
+        [[sound]] = self.hift.filter(mel, self.hift.source(mel, [0]))
+        return [sound.cpu().numpy()]
 
     def _primed(self, voice: Voice) -> Memory:
         if not voice.primed:
@@ -149,7 +111,7 @@ class Token2Wav:
         source = self.hift.source(mel, [call.count for call in calls])
         for earlier in past.get("source"):
             source[:, :_OVERLAP] = earlier
-        sound = self.hift.filter(mel, source)
+        [sound] = (self._filter_usual if mel.shape[2] == _USUAL_FRAMES else self.hift.filter)(mel, source)
         for withheld in past.get("sound"):
             sound[:, :_OVERLAP] = sound[:, :_OVERLAP] * self._fades[0] + withheld * self._fades[1]
         if first.is_last:

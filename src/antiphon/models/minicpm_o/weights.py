@@ -1,15 +1,14 @@
-"""Token2wav's weights. They stay in float32 whatever the backend, as their makers run them."""
+"""Token2wav's files, as checkpoints."""
 
-from collections.abc import Callable
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from antiphon.models.hub import explaining
+from antiphon.nn.checkpoint import Checkpoint
+from antiphon.types.errors import LoadError
 
 _NORMED_NAMES = {
     "parametrizations.weight.original1": "parametrizations.weight.original0",
@@ -23,44 +22,26 @@ def unnormed(gain: Tensor, direction: Tensor) -> Tensor:
     return direction * gain.float() / direction.flatten(1).norm(dim=1).view_as(gain)
 
 
-class Weights(dict[str, Any]):
-    """A tree of tensors. `weights / "a.b"` is a branch, and a branch with a weight can act as its layer."""
+def numbered(stack: Checkpoint, tensor: str) -> list[Checkpoint]:
+    """The stack's blocks, each of which has this tensor."""
+    return list(takewhile(lambda block: tensor in block, (stack / index for index in count())))
 
-    @classmethod
-    def load(cls, path: Path, device: torch.device) -> Self:
+
+class Pickled(dict[str, Tensor]):
+    """A file of torch's, read for its tensors alone. A normalised weight appears as a plain one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
         with explaining(f"{path} could not be loaded"):
             stored = torch.load(path, "cpu", weights_only=True)
-        root = cls()
-        for name, tensor in stored.items():
-            for direction, gain in _NORMED_NAMES.items():
-                if name.endswith(direction):
-                    stem = name.removesuffix(direction)
-                    name, tensor = stem + "weight", unnormed(stored[stem + gain], tensor)
-            *steps, leaf = name.removeprefix("generator.").split(".")
-            branch = root
-            for step in steps:
-                branch = branch.setdefault(step, cls())
-            branch[leaf] = tensor.detach().to(device, torch.float32)
-        return root
+            for name, tensor in stored.items():
+                for direction, gain in _NORMED_NAMES.items():
+                    if name.endswith(direction):
+                        stem = name.removesuffix(direction)
+                        name, tensor = stem + "weight", unnormed(stored[stem + gain], tensor)
+                self[name.removeprefix("generator.")] = tensor.detach()
 
-    def __truediv__(self, path: str) -> "Weights":
-        step, _, rest = path.partition(".")
-        return self[step] / rest if rest else self[step]
-
-    def each(self) -> list["Weights"]:
-        return [self[name] for name in takewhile(self.__contains__, map(str, count()))]
-
-    def linear(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self["weight"], self.get("bias"))
-
-    def norm(self, x: Tensor, eps: float = 1e-5) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], self["weight"], self.get("bias"), eps)
-
-    def convolve(
-        self, x: Tensor, function: Callable[..., Tensor] = functional.conv1d, **options: Any
-    ) -> Tensor:
-        return function(x, self["weight"], self.get("bias"), **options)
-
-    @property
-    def kernel(self) -> int:
-        return self["weight"].shape[-1]
+    def read(self, name: str) -> Tensor:
+        if name not in self:
+            raise LoadError(f"{self._path} has no tensor named {name}.")
+        return self[name]

@@ -1,0 +1,85 @@
+"""What Token2wav knows of a voice, and the two ONNX networks that find it in a recording."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from antiphon.engine.span import content_hash
+from antiphon.kernels.transfer import upload
+from antiphon.models.hub import explaining
+from antiphon.models.minicpm_o.features import prompt_mel, read_wave, speaker_bank
+from antiphon.models.minicpm_o.streams import Memory
+from antiphon.nn.whisper_encoder import LogMel
+from antiphon.types.errors import InvalidRequest
+from antiphon.types.parts import INPUT_RATE, Audio, Samples
+from antiphon.types.voices import VOICE_SECONDS
+
+_VOICES_KEPT = 3  # At full size, each holds 65 MB for each second of its recording.
+_FRAMES_A_CODE, _SPEAKER_WIDTH = 4, 192
+
+
+@dataclass(eq=False)
+class Voice:
+    codes: list[int]
+    speaker: Tensor
+    mel: Tensor
+    primed: Memory = field(default_factory=dict)  # The flow's, once it has read the voice for a stream
+
+
+class _Onnx:
+    def __init__(self, path: Path) -> None:
+        import onnxruntime  # Every worker imports this family, and most have no use for it.
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # The kernels need the cores.
+        with explaining(f"{path} could not be loaded"):
+            self._session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        named = zip(self._session.get_inputs(), inputs, strict=True)
+        return self._session.run(None, {slot.name: each.contiguous().numpy() for slot, each in named})[
+            0
+        ].ravel()
+
+
+class Voices:
+    def __init__(self, assets: Path, device: torch.device, is_dummy: bool) -> None:
+        files = assets / "token2wav/speech_tokenizer_v2_25hz.onnx", assets / "token2wav/campplus.onnx"
+        self._networks = [] if is_dummy else list(map(_Onnx, files))
+        self._device, self._log_mel = device, LogMel(128)
+        with explaining(f"The default voice, {assets / 'HT_ref_audio.wav'}, could not be read"):
+            self.default_sample = read_wave(assets / "HT_ref_audio.wav")
+        self._kept: OrderedDict[bytes, Voice] = OrderedDict()
+        self.default = self._analyse(self.default_sample.samples)
+
+    async def of(self, sample: Audio | None) -> Voice:
+        if sample is None:
+            return self.default
+        if sample.seconds < VOICE_SECONDS[0]:
+            raise InvalidRequest(f"A voice to imitate must last at least {VOICE_SECONDS[0]} s.", "messages")
+        key = content_hash(np.ascontiguousarray(sample.samples))
+        voice = self._kept.get(key) or await asyncio.to_thread(self._analyse, sample.samples)
+        voice = self._kept.setdefault(key, voice)  # Those who asked for it together share one.
+        self._kept.move_to_end(key)
+        if len(self._kept) > _VOICES_KEPT:
+            self._kept.popitem(last=False)
+        return voice
+
+    def _analyse(self, recording: Samples) -> Voice:
+        samples = torch.tensor(recording[: VOICE_SECONDS[1] * INPUT_RATE])
+        levels = self._log_mel(samples.numpy())
+        if self._networks:
+            code, identify = self._networks
+            codes = code(levels.T[None], torch.tensor([len(levels)], dtype=torch.int32)).tolist()
+            speaker = identify(speaker_bank(samples)[None])
+        else:  # Random weights need only the sizes.
+            codes, speaker = [0] * (len(levels) // _FRAMES_A_CODE), torch.ones(_SPEAKER_WIDTH)
+        mel = prompt_mel(samples, 2 * len(codes))
+        return Voice(codes, upload(speaker, self._device), upload(mel, self._device))
