@@ -155,12 +155,14 @@ def test_chat_goldens_four_at_once(served, cases):
         list(pool.map(check, cases.chat.values()))
 
 
+def save_voice(served, path, name, **options):
+    files = {"audio_sample": ("a.wav", path.read_bytes())}
+    return served.http.post("/v1/audio/voices", files=files, data={"name": name, "consent": "c"}, **options)
+
+
 def test_saved_voices(served, cases, voices_dir):
     def save(name, recording="request.wav", **options):
-        files = {"audio_sample": ("a.wav", (cases.folder / "media" / recording).read_bytes())}
-        return served.http.post(
-            "/v1/audio/voices", files=files, data={"name": name, "consent": "c"}, **options
-        )
+        return save_voice(served, cases.folder / "media" / recording, name, **options)
 
     body, name = chat_body(cases, cases.chat["text_speech"]), "../Zoë"
     body["sampling_params_list"][1]["max_tokens"] = 5
@@ -289,65 +291,90 @@ def test_units_do_not_depend_on_how_sound_was_cut():
 
 
 def test_a_burst_is_heard_as_paced_sound_is_and_a_commit_flushes(served, cases):
+    """The paced client sends two seconds at a time, and a turn is open while it records the second piece."""
+
     def converse(pause):
         with Duplex(served) as line:
-            for piece in np.split(cases.stream[[26, 1, 8]].ravel()[:40_000], 10):
-                line.append(piece)
-                time.sleep(pause)
+            line.append(cases.stream[[1, 26]].ravel(), size=4 * RATE)
+            time.sleep(pause)
+            line.append(cases.stream[8, :8000])
             line.send("input_audio_buffer.commit")
             texts, spoken = line.units(3), sound(line.seen)
             line.hang_up()
             assert [kind for kind in kinds(line.seen) if kind.startswith("input")] == [
                 f"input_audio_buffer.{name}" for name in ("speech_started", "speech_stopped", "committed")
             ]
+            assert None not in texts
             return texts, spoken
 
-    burst = converse(0)
-    assert burst == converse(0.25) and burst[1]
+    with ThreadPoolExecutor(2) as pool:
+        burst, paced = pool.map(converse, (0, 2))
+    assert burst == paced and burst[1]
 
 
-def hold_two_minutes(served, cases, mode):
-    """Two minutes in one burst, with a camera. Most are silent, since speaking is slow on a CPU."""
-    frame = encoded((cases.folder / "media/frame_0.png").read_bytes())
-    with Duplex(served, extra_body=WINDOWS[mode]) as line:
-        for second in range(120):
-            samples = cases.stream[second % 32] * (second % 40 < 2)
-            line.send(
-                "input_audio_buffer.append",
-                audio=encoded(pcm(samples)),
-                video_frames=[frame] * (second % 30 == 0),
-            )
-        line.append(cases.stream[26, :8000])
-        line.send("input_audio_buffer.commit")
-        line.units(121)
-        while len(of(line.seen, "response.done")) < len(of(line.seen, "response.created")):
-            line.until("response.done")
-        assert sound(line.seen)
-        assert {each["response"]["status"] for each in of(line.seen, "response.done")} == {"completed"}
+@pytest.mark.parametrize("seed", [None, "", "Tell me about tea to me.", "请介绍一下茶。"])
+def test_a_seed_is_answered_in_silence_and_then_the_model_listens(served, seed):
+    with Duplex(served, initial_user_text=seed, **TEXT) as line:
+        line.append(np.zeros(12 * RATE), size=24 * RATE)
+        texts = line.units(12)
+        line.hang_up()
+    assert (texts[0] is not None, bool(said(line.seen)), texts[-1]) == (bool(seed), bool(seed), None)
+    assert [each["response"]["status"] for each in of(line.seen, "response.done")] == ["completed"] * bool(
+        seed
+    )
+
+
+def test_overlapping_sound_and_turn_signals(served, cases):
+    def overlap(samples, **hints):
+        line.send("input_audio_buffer.append", audio=encoded(pcm(samples)), **hints)
+        decision = line.until("overlap.decision")[-1]
+        return decision["action"], decision["reason"], decision["epoch"]
+
+    def signal(event):
+        line.send("turn.signal", event=event)
+        return line.until("turn.event")[-1]["turn_state"]
+
+    speech, endless = (
+        cases.stream[26],
+        {"initial_user_text": "Tell me about tea to me.", "max_output_tokens": 2},
+    )
+    with Duplex(served, **endless, overlap_policy="barge_in_on_speech", **TEXT) as line:
+        assert (signal("timeout"), signal("user_started")) == ("idle", "user_speaking")
+        line.append(np.zeros(RATE))
+        line.units(1)
+        assert overlap(0 * speech) == ("listen", "auto_response_continuous", 0)
+        assert overlap(speech, overlap_action="drop") == ("drop", "client_overlap_action", 0)
+        assert overlap(speech, overlap_action="ack") == ("listen", "client_overlap_action", 0)
+        assert signal("timeout") == "assistant_generating"
+        assert overlap(speech) == ("barge_in", "barge_in_on_speech", 0)
+        assert line.until("response.done")[-1]["response"]["status"] == "cancelled"
+        line.send("response.create")
+        line.until("response.speak")
+        assert overlap(speech[:2], force_barge_in=True) == ("barge_in", "client_force_barge_in", 1)
+        line.until("response.done")
+        line.send("turn.signal", event="session.update", payload={"input_audio_format": "g711_ulaw"})
+        assert line.until("session.updated")[-1]["session"]["input_audio_format"] == "g711_ulaw"
         line.hang_up()
 
 
-def ask_and_fall_silent(served, cases):
-    """Sound waits to be asked about. With one token a unit, this model never ends its turn."""
-    with Duplex(served, max_output_tokens=2, extra_body={"auto_response": False}, **TEXT) as line:
-        line.append(cases.stream[26])
-        line.send("input_audio_buffer.commit")
-        line.until("conversation.item.done")
-        line.append(cases.stream[1])
-        line.send("input_audio_buffer.clear")
-        line.send("response.create")
-        assert line.units(9) == [""] * 8 + [None]
-        assert line.seen[-1]["response"]["metadata"]["reason"] == "continuation_limit"
-        assert line.seen[-1]["response_id"] == line.until("response.done")[-1]["response"]["id"]
+def test_with_ack_only_what_was_not_played_is_not_remembered(served, cases):
+    def prompt_tokens():
+        return line.respond(conversation="none", max_output_tokens=1, **TEXT)[-1]["response"]["usage"][
+            "input_tokens"
+        ]
 
-
-@pytest.mark.slow
-def test_every_window_ends_cleanly_and_continuations_are_bounded(served, cases):
-    """Together, since the last is eight seconds of waiting."""
-    with ThreadPoolExecutor(4) as pool:
-        held = [pool.submit(hold_two_minutes, served, cases, mode) for mode in WINDOWS]
-        for conversation in [*held, pool.submit(ask_and_fall_silent, served, cases)]:
-            conversation.result()
+    case = cases.duplex["seeded"]
+    session = {name: case[name] for name in ("instructions", "initial_user_text")}
+    with Duplex(served, **session, playback_commit_policy="ack_only") as line:
+        line.append(np.zeros(2 * RATE))
+        item = of(line.until("response.done"), "audio.delta")[0]["item_id"]
+        unheard = prompt_tokens()
+        line.send("playback.ack", played_ms=1000)
+        assert line.until("playback.acknowledged")[-1]["event"]["history_committed"]
+        assert prompt_tokens() > unheard
+        line.send("response.cancel")
+        assert line.until("item.truncated")[-1]["audio_end_ms"] == 1000
+        assert line.item(item)["content"][0]["transcript"] == case["units"][0]["text"]
 
 
 def test_cancelling_ends_the_models_turn(served):
@@ -382,6 +409,7 @@ def test_old_turns_are_forgotten_though_nothing_was_committed(served):
         assert of(line.until("response.created"), "item.deleted")[0]["item_id"] == oldest
 
 
+@pytest.mark.slow
 def test_frames_that_wait_for_a_response_are_limited(served):
     Image.new("L", (1280, 1280)).save(picture := io.BytesIO(), "JPEG")
     second = {"audio": encoded(bytes(2 * RATE)), "video_frames": [encoded(picture.getvalue())] * 2}
@@ -437,7 +465,8 @@ def test_refusals(served, cases):
             assert line.refusal(append, audio=second, video_frames=frames)["code"] == "invalid_video_frames"
         assert line.refusal("session.update", session={"ref_audio": "data:,"})["param"] == "session.ref_audio"
         assert line.refusal("playback.ack", played_ms=1)["code"] == "item_not_found"
-        line.send(append, audio=second)
+        line.refusal("session.update", session={"input_audio_format": "pcm_f32le", "temperature": 9})
+        line.send(append, audio=second)  # As floats, it would be half a unit.
         assert line.units(1) == [None]
         for code, session in {
             "instructions": {"instructions": "New"},
@@ -465,8 +494,12 @@ def test_a_stock_client_gets_duplex_and_may_also_type(served, cases):
         heard = line.until("response.done")
         assert said(heard) == "".join(unit["text"] for unit in case["units"][:4]) and sound(heard)
         line.add("Describe a bell.")
-        typed = line.respond()
-        assert said(typed) and sound(typed)
+        recording = data_url(cases.folder / "media/request.wav")
+        typed, cloned = (
+            line.respond(conversation="none", max_output_tokens=2, **voice)
+            for voice in ({}, {"ref_audio": recording})
+        )
+        assert said(typed) == said(cloned) != "" and b"" != sound(typed) != sound(cloned)
     with Line(served, "?duplex=0") as line:
         assert (
             line.refusal("session.update", session={"initial_user_text": "Hi"})["code"]

@@ -41,6 +41,7 @@ class Unit:
     is_speech: bool = True
     must_listen: bool = False  # It also ends the model's turn.
     must_speak: bool = False
+    is_aside: bool = False  # The client said that it is no interruption.
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from pydantic import Field
 from starlette.requests import HTTPConnection
 
 from antiphon.api.fields import Fields, Json, blaming, read_json_body
+from antiphon.api.realtime.acknowledgements import acknowledge
 from antiphon.api.realtime.duplex.inputs import Duplex
 from antiphon.api.realtime.items import Item, ItemReader, Sound
 from antiphon.api.realtime.outbox import error_event
@@ -134,8 +135,8 @@ class Conversation:
                 await self._duplex.hear(samples, rate, {})
             await self._turns.hear(samples, rate)
 
-    async def receive(self, *events: Json) -> None:
-        """Obeys them in order, until one is refused. One call must end before the next begins."""
+    async def receive(self, *events: Json) -> bool:
+        """Obeys them in order, and is false once one is refused. One call must end before the next begins."""
         await self._session.outbox.room(_UNREAD_BYTES)
         self._active_at = time.monotonic()
         with self.reporting(events[0].get("event_id") if events else None):
@@ -144,12 +145,18 @@ class Conversation:
                 await self._obey(event)
                 if event["type"] in _CHANGES_HISTORY or self._session.settings != settings:
                     self._turns.reconsider()
+            return True
+        return False
 
     async def keep_up(self) -> None:
         """Await it before reading each event."""
         await asyncio.sleep(0)  # A flood of events must not keep the event loop.
         await self._session.outbox.room(_UNREAD_BYTES)
         await self._transcriber.keep_up()
+
+    @property
+    def settings(self) -> Settings:
+        return self._session.settings
 
     @property
     def _is_duplex(self) -> bool:
@@ -162,7 +169,8 @@ class Conversation:
         match kind := event.get("type"):
             case "session.update":
                 settings = session.settings.updated(self._service, event.get("session"))
-                await self._duplex.admit(settings)
+                self._duplex.admit(settings)
+                await session.fetch_reference(settings.ref_audio)
                 session.settings = settings
                 self._show_session("updated")
             case "input_audio_buffer.append":
@@ -195,6 +203,8 @@ class Conversation:
                 self._responder.cancel(response_id)
             case "output_audio_buffer.clear" if session.player:
                 self._responder.interrupt("client_cancelled")
+            case "playback.ack":
+                acknowledge(session, self._responder, event)
             case _:
                 raise InvalidRequest(
                     f"{str(kind)[:100]!r} is not a type of event here.", "type", "invalid_event"
@@ -211,7 +221,8 @@ class Conversation:
         self._pending_byte = data[-1:] if encoding == "audio/pcm" and len(data) % 2 else b""
         samples, rate = decode_raw(data, encoding), event.sample_rate_hz or settings.input_rate(self._service)
         if self._is_duplex:
-            await self._duplex.hear(samples, rate, given)
+            if not await self._duplex.hear(samples, rate, given):
+                return
         elif given.get("video_frames"):
             message = "`video_frames` needs a duplex conversation: send a picture as an item."
             raise InvalidRequest(message, "video_frames", "unsupported_parameter")

@@ -24,7 +24,7 @@ _ANSWER_SHARE = 1 / 8  # Of the context, kept free for the answer
 
 def _parts(item: Item, by_transcript: bool) -> Iterator[Part]:
     is_typed = any(isinstance(part, str) and part.strip() for part in item.parts)
-    for part in (*item.parts, item.text):
+    for part in (*item.parts, item.heard):
         if not isinstance(part, Sound):
             yield part
         elif part.audio and not by_transcript:
@@ -58,13 +58,14 @@ def _messages(instructions: str, items: Sequence[Item], by_transcript: bool) -> 
     return (*said, Message("user", ("",))) if is_wordless or not said else tuple(said)
 
 
-def chat_request(service: Service, settings: Settings, items: Sequence[Item]) -> ChatRequest:
+async def chat_request(session: Session, settings: Settings, items: Sequence[Item]) -> ChatRequest:
+    service = session.service
     most = None if settings.max_output_tokens == "inf" else settings.max_output_tokens
     return ChatRequest(
         messages=_messages(settings.instructions, items, service.info.hears_by_transcript),
         sampling=SamplingParams(temperature=settings.temperature, seed=settings.seed, max_tokens=most),
         voice=settings.voice(service),
-        voice_sample=service.voice_sample(settings.voice(service)),
+        voice_sample=await session.voice_sample(settings),
         is_streamed=True,
         tools=settings.functions(),
         reasoning_effort=settings.reasoning.effort,
@@ -100,7 +101,7 @@ class Draft:
         try:
             await until_heard(service, items)
             while True:
-                self.request = chat_request(service, settings, items)
+                self.request = await chat_request(self._session, settings, items)
                 if forgets and (priming := self._session.priming) and priming is not self._task:
                     await asyncio.wait([priming])  # Or both would read the same pictures.
                 oldest = [] if truncation == "disabled" else oldest_turns(items, kept)

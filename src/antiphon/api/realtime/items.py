@@ -1,6 +1,7 @@
 """The items of a conversation, as clients write them and as they are shown."""
 
 import asyncio
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -59,6 +60,13 @@ class Item:
     @property
     def sounds(self) -> list[Sound]:
         return [part for part in self.parts if isinstance(part, Sound)]
+
+    @property
+    def heard(self) -> str:
+        """As much of the text as is known to have been played."""
+        if not self.timeline or self.timeline.acknowledged >= self.timeline.seconds:
+            return self.text
+        return copy(self.timeline).cut(self.text, self.timeline.acknowledged)
 
     @property
     def chars(self) -> int:

@@ -1,5 +1,7 @@
 """Starts and stops a conversation's responses."""
 
+import math
+
 from antiphon.api.realtime.items import Item
 from antiphon.api.realtime.response import Order, Response
 from antiphon.api.realtime.session import Session
@@ -14,6 +16,7 @@ class Responder:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._started: list[Response] = []
+        self.interruptions = 0
         self._was_cut = False  # By a truncation, which clients follow with a `response.cancel`
 
     @property
@@ -24,6 +27,12 @@ class Responder:
     @property
     def current(self) -> Response | None:
         return next((response for response in self.active if response.order.is_in_band), None)
+
+    @property
+    def unplayed(self) -> Item | None:
+        """The last spoken answer, if its client has yet to acknowledge some of it."""
+        item = next((item for item in reversed(self._session.history.items) if item.timeline), None)
+        return item if item and item.timeline and item.timeline.acknowledged < item.timeline.seconds else None
 
     def start(self, order: Order, kind: type[Response] = Response) -> None:
         if order.is_in_band and (current := self.current):
@@ -39,8 +48,12 @@ class Responder:
     def cancel(self, response_id: str | None) -> None:
         named = (response for response in self.active if response.id == response_id)
         was_cut, self._was_cut = self._was_cut, False
-        if response := next(named, None) if response_id else self.current:
+        response, unplayed = next(named, None) if response_id else self.current, self.unplayed
+        if unplayed and (response_id or (response and response.id)) in (None, unplayed.response_id):
+            self.interrupt("client_cancelled")
+        elif response:
             response.cancel("client_cancelled")
+            self.interruptions += response.order.is_in_band
         elif not was_cut:
             raise InvalidRequest(
                 "Cancellation failed: no active response found.", code="response_cancel_not_active"
@@ -52,10 +65,13 @@ class Responder:
             self._was_cut = True
 
     def interrupt(self, reason: str) -> None:
-        """Stop the answer. Where the server plays it, it also knows what was heard."""
+        """Stop the answer. Where the server plays it, or is told what was played, the rest is cut."""
         session = self._session
         played = session.player.cut() if session.player else {}
+        if (item := self.unplayed) and item.timeline:
+            played[item.id] = item.timeline.acknowledged
         session.plays_until = 0
+        self.interruptions += bool(played or self.current)
         if current := self.current:
             current.cancel(reason)
         for item in session.history.items:
@@ -66,6 +82,7 @@ class Responder:
         assert item.timeline
         self.stop_writing(item)
         item.text = item.timeline.cut(item.text, end_ms / 1000)
+        item.timeline.acknowledged = math.inf  # The rest is known to have been played.
         self._session.emit(
             "conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms
         )

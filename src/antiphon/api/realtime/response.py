@@ -76,7 +76,7 @@ class Response:
     async def _relay(self) -> Finished:
         session, order = self._session, self.order
         await until_heard(session.service, order.items)
-        if self._draft and self._draft.request != chat_request(session.service, order.settings, order.items):
+        if self._draft and self._draft.request != await chat_request(session, order.settings, order.items):
             self._draft.cancel()
             self._draft = None
         forgets = order.is_in_band and order.is_whole_history
@@ -165,7 +165,8 @@ class Response:
 
     def _open_message(self) -> Item:
         if not self._message:
-            self._message = Item("assistant", timeline=Timeline() if self._speaks else None)
+            awaits = self.order.settings.playback_commit_policy == "ack_only" and not self._session.player
+            self._message = Item("assistant", timeline=Timeline(awaits) if self._speaks else None)
             self._open(self._message)
             self._emit("content_part.added", self._message, part=self._part(self._message))
         return self._message

@@ -6,14 +6,15 @@ from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from typing import Any, Protocol
 
+from antiphon.api.attachments import Attachments
 from antiphon.api.metrics import Metrics
 from antiphon.api.realtime.history import History
 from antiphon.api.realtime.outbox import Outbox, error_event, new_id
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.service import Service
-from antiphon.types.errors import AntiphonError
+from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
-from antiphon.types.parts import Samples
+from antiphon.types.parts import Audio, Samples
 from antiphon.types.requests import Request
 
 logger = logging.getLogger(__name__)
@@ -53,11 +54,31 @@ class Session:
         self.emit = self.outbox.emit
         self.history = History(service, self.outbox)
         self._metrics = metrics
+        self._reference: tuple[str, Audio | None] = "", None  # The last `ref_audio` that was tried
         self._tasks: set[asyncio.Task[None]] = set()
 
     def run(self, request: Request, is_counted: bool = True) -> "aclosing[AsyncGenerator[Event, None]]":
         events = self.service.worker.run(request)
         return aclosing(self._metrics.watch(events) if is_counted else events)
+
+    async def fetch_reference(self, source: str) -> None:
+        if source and not (self._reference[0] == source and self._reference[1]):
+            try:
+                sample = await Attachments(self.service, video_sound=False).voice(source, "session.ref_audio")
+            except AntiphonError:
+                if source == self.settings.ref_audio:  # It is not fetched again for every piece of sound.
+                    self._reference = source, None
+                raise
+            self._reference = source, sample
+
+    async def voice_sample(self, settings: Settings) -> Audio | None:
+        if not (voice := settings.voice(self.service)) or not settings.ref_audio:
+            return self.service.voice_sample(voice)
+        if settings.ref_audio != self._reference[0]:
+            await self.fetch_reference(settings.ref_audio)
+        if not (sample := self._reference[1]):
+            raise InvalidRequest("The `ref_audio` could not be used: set another.", "session.ref_audio")
+        return sample
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

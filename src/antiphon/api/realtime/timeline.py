@@ -1,5 +1,6 @@
 """Which words of an answer had been spoken at a given moment of its audio."""
 
+import math
 import re
 from bisect import bisect_right
 
@@ -25,8 +26,9 @@ def _duration(word: str) -> float:
 class Timeline:
     """Exact where the model says what a sound completes. In between, words share the time by length."""
 
-    def __init__(self) -> None:
+    def __init__(self, awaits_acknowledgement: bool = False) -> None:
         self.seconds = 0.0  # Of audio sent
+        self.acknowledged = 0.0 if awaits_acknowledgement else math.inf  # What counts as played
         self._marks = [(0.0, 0)]  # Moments, and the characters that had been spoken by each
 
     def mark(self, seconds: float, more_chars: int) -> None:

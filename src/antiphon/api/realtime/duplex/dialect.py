@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from antiphon.api.fields import Json, blaming
-from antiphon.api.realtime.dialects import Dialect
-from antiphon.api.realtime.settings import FORMAT_NAMES
+from antiphon.api.realtime.settings import FORMAT_NAMES, Settings
 from antiphon.api.speech_output import to_base64
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import G711_RATE
@@ -16,6 +15,11 @@ from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import OUTPUT_RATE
 
 _FLOAT, _WAV = "pcm_f32le", "wav"
+_SPECIAL_FORMATS = {"input": _FLOAT, "output": _WAV}
+_ITEM_EVENTS = [f"conversation.item.{verb}" for verb in ("create", "delete", "truncate", "retrieve")]
+_SIGNALLED = {"playback_ack": "playback.ack"} | {
+    kind: kind for kind in ("input.cancel", "response.cancel", "session.update", *_ITEM_EVENTS)
+}
 _NAMES = {new: old for old, new in FORMAT_NAMES.items()}
 _FOLLOW_THEIR_ITEM = ("input_audio_buffer.committed", "response.output_item.added")
 _CAPABILITIES = {
@@ -42,32 +46,51 @@ def _as_wav(audio: str, rate: int) -> str:
     return to_base64(buffer.getvalue())
 
 
-class DuplexDialect(Dialect):
+def _unwrapped(signal: Json) -> Json:
+    """A `turn.signal` may carry an ordinary event."""
+    kind, payload = signal.get("event"), signal.get("payload")
+    if not isinstance(kind, str) or kind not in _SIGNALLED:
+        return signal
+    payload = payload if isinstance(payload, dict) else {}
+    return (
+        signal | ({"session": payload} if kind == "session.update" else payload) | {"type": _SIGNALLED[kind]}
+    )
+
+
+class DuplexDialect:
+    """Floats and WAV are made here, from and of 16-bit samples."""
+
     def __init__(self) -> None:
-        self._input = self._output = "pcm16"
-        self._rate = OUTPUT_RATE
+        self._is_special = dict.fromkeys(_SPECIAL_FORMATS, False)
+        self._asked: dict[str, bool] = {}
+        self._output, self._rate = "pcm16", OUTPUT_RATE
         self._held: list[Json] = []
 
     def session(self, given: Any) -> Any:
-        """Floats and WAV are made here, from and of 16-bit samples."""
         if not isinstance(given, dict):
             return given
         session: Json = given | {"duplex": True}
-        for name, special in (("input", _FLOAT), ("output", _WAV)):
-            if isinstance(format := session.get(f"{name}_audio_format"), str) and format in (
-                special,
-                *FORMAT_NAMES,
-            ):
-                setattr(self, f"_{name}", format)
-                session[f"{name}_audio_format"] = "pcm16" if format == special else format
+        for name, special in _SPECIAL_FORMATS.items():
             side = session["audio"].get(name) if isinstance(session.get("audio"), dict) else None
+            if (format := session.get(f"{name}_audio_format")) is not None:
+                self._asked[name] = format == special
+                session[f"{name}_audio_format"] = "pcm16" if format == special else format
             if isinstance(side, dict) and "sample_rate_hz" in side and "format" not in side:
-                session["audio"] = session["audio"] | {
-                    name: side | {"format": {"rate": side["sample_rate_hz"]}}
-                }
+                rated = side | {"format": {"rate": side["sample_rate_hz"]}}
+                session["audio"] = session["audio"] | {name: rated}
         return session
 
-    def inward(self, event: Json) -> list[Json]:
+    def accept(self) -> None:
+        """The last event was obeyed, so the formats that it asked for now hold."""
+        self._is_special |= self._asked
+
+    def _format(self, side: str, encoding: str) -> str:
+        return (
+            _SPECIAL_FORMATS[side] if self._is_special[side] and encoding == "audio/pcm" else _NAMES[encoding]
+        )
+
+    def inward(self, event: Json, settings: Settings) -> list[Json]:
+        self._asked, event = {}, _unwrapped(event) if event.get("type") == "turn.signal" else event
         match event.get("type"):
             case "session.update":
                 return [event | {"session": self.session(event.get("session"))}]
@@ -79,12 +102,13 @@ class DuplexDialect(Dialect):
                 message = "A duplex conversation hears sound: text goes in `initial_user_text`."
                 raise InvalidRequest(message, "type", "native_text_append_unsupported")
             case "input_audio_buffer.append" if isinstance(event.get("audio"), str):
-                format = event.get("format") or event.get("input_audio_format") or self._input
-                is_linear = self._input in ("pcm16", _FLOAT)
+                usual = self._format("input", settings.audio.input.format.type)
+                format = event.get("format") or event.get("input_audio_format") or usual
+                is_linear = usual in ("pcm16", _FLOAT)
                 if format == _FLOAT and is_linear:
                     return [event | {"audio": _from_floats(event["audio"])}]
-                if format != self._input and not (is_linear and format in ("pcm16", "pcm_s16le", "s16le")):
-                    raise InvalidRequest(f"The session's input format is {self._input}.", "format")
+                if format != usual and not (is_linear and format in ("pcm16", "pcm_s16le", "s16le")):
+                    raise InvalidRequest(f"The session's input format is {usual}.", "format")
         return [event]
 
     def outward(self, event: Json) -> list[Json]:
@@ -101,18 +125,11 @@ class DuplexDialect(Dialect):
             case "session.created" | "session.updated":
                 session = event["session"]
                 heard, spoken = (session["audio"][side]["format"] for side in ("input", "output"))
-                self._input = (
-                    _FLOAT
-                    if self._input == _FLOAT and heard["type"] == "audio/pcm"
-                    else _NAMES[heard["type"]]
-                )
-                self._output = (
-                    _WAV if self._output == _WAV and spoken["type"] == "audio/pcm" else _NAMES[spoken["type"]]
-                )
+                self._output = self._format("output", spoken["type"])
                 self._rate = spoken.get("rate") or spoken.get("sample_rate_hz") or G711_RATE
                 flat = {
                     "modalities": sorted({"text", *session["output_modalities"]}),
-                    "input_audio_format": self._input,
+                    "input_audio_format": self._format("input", heard["type"]),
                     "output_audio_format": self._output,
                     "capabilities": _CAPABILITIES,
                 }

@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from antiphon.api.realtime.duplex.overlap import Overlap
 from antiphon.api.realtime.duplex.turn import Turn
 from antiphon.api.realtime.items import Item
 from antiphon.api.realtime.outbox import error_event
@@ -19,7 +20,8 @@ from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
 from antiphon.types.errors import LimitExceeded
 
 _SILENCE = Unit(np.zeros(UNIT_SAMPLES, np.float32), is_speech=False)
-_PATIENCE = 1.5  # Seconds with no input, before silence stands in for it. A client may send one a second.
+_LATENESS = 0.5  # Seconds past the time of the next piece of input, before silence stands in for it
+_LONGEST_PIECE = 10  # Seconds. A longer one is a whole recording, and tells nothing of the client's pace.
 _SILENT_UNITS = {True: 64, False: 8}  # In one response, with `auto_response` and without
 _WAITING_BYTES = 32 * 2**20
 _UNREAD_BYTES = 2**20
@@ -32,9 +34,9 @@ def _size(unit: Unit) -> int:
 class Floor:
     def __init__(self, session: Session, responder: Responder, request: DuplexRequest) -> None:
         self._session, self._responder = session, responder
-        self._waiting: deque[Unit | int] = (
-            deque()
-        )  # A number asks for a turn, unless more than that have begun.
+        self._overlap = Overlap(session, responder)
+        # A number asks for a turn, unless more than that have begun.
+        self._waiting: deque[Unit | int] = deque()
         self._waiting_bytes = self._turns = 0
         self._added, self._taken = asyncio.Event(), asyncio.Event()
         self._turn: Turn | None = None
@@ -43,11 +45,17 @@ class Floor:
         self._reason = ""  # Why the last unit was made to listen
         self.task = session.spawn(self._converse(request))
 
-    async def add(self, units: list[Unit], is_final: bool = False) -> None:
-        """Waits while the model is far behind. After a final piece, no more input is waited for."""
+    async def add(self, units: list[Unit], piece_seconds: float | None) -> None:
+        """Waits while the model is far behind.
+
+        A live client's next piece comes once it is recorded. Without `piece_seconds`, no more is due.
+        """
         self._waiting += units
         self._waiting_bytes += sum(map(_size, units))
-        self._input_due = 0 if is_final else time.monotonic() + _PATIENCE
+        self._input_due = 0
+        if piece_seconds is not None:
+            period = piece_seconds if 1 < piece_seconds <= _LONGEST_PIECE else 1
+            self._input_due = time.monotonic() + period + _LATENESS
         self._added.set()
         while self._waiting_bytes > _WAITING_BYTES and not self.task.done():
             self._taken.clear()
@@ -61,10 +69,8 @@ class Floor:
 
     def withdraw(self) -> bool:
         """Undo `ask`. False if there was nothing to undo."""
-        count, self._waiting = (
-            len(self._waiting),
-            deque(each for each in self._waiting if isinstance(each, Unit)),
-        )
+        count = len(self._waiting)
+        self._waiting = deque(each for each in self._waiting if isinstance(each, Unit))
         return len(self._waiting) < count
 
     async def _converse(self, request: DuplexRequest) -> None:
@@ -85,10 +91,7 @@ class Floor:
             self._taken.set()
 
     async def _next_unit(self) -> Unit:
-        unit, settings = await self._arrival(), self._session.settings
-        yields = settings.overlap_policy == "barge_in_on_speech" and not settings.audio.input.turn_detection
-        if self._turn and unit.is_speech and yields:
-            self._responder.interrupt("barge_in")
+        unit = await self._arrival()
         self._notice_cancellation()
         is_overruled = self._must_stop or self._responder.current not in (None, self._turn)
         self._must_stop, self._fed_at = False, time.monotonic()
@@ -102,6 +105,7 @@ class Floor:
                 if isinstance(unit := self._waiting.popleft(), Unit):
                     self._waiting_bytes -= _size(unit)
                     self._taken.set()
+                    self._overlap.judge(unit)
                     return unit
                 if unit == self._turns:
                     return replace(_SILENCE, must_speak=True)

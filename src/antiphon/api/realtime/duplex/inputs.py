@@ -1,15 +1,12 @@
 """What a client's events mean in a duplex conversation."""
 
 import asyncio
-import math
 from dataclasses import replace
 from typing import Any
 
-from pydantic import Field
-
-from antiphon.api.attachments import Attachments
-from antiphon.api.fields import Fields, Json
+from antiphon.api.fields import Json
 from antiphon.api.realtime.duplex.floor import Floor
+from antiphon.api.realtime.duplex.overlap import Hints, Overlap
 from antiphon.api.realtime.duplex.seconds import Seconds, is_loud
 from antiphon.api.realtime.items import Item
 from antiphon.api.realtime.responder import Responder
@@ -21,26 +18,9 @@ from antiphon.media.image import decode_image
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.limits import MAX_DECODED_PIXELS
-from antiphon.types.parts import Audio, Picture, Pixels, Samples
+from antiphon.types.parts import Picture, Pixels, Samples
 
 _MAX_FRAMES, _MAX_FRAME_CHARS = 2, 4_000_000
-
-
-class _Hints(Fields):
-    unsupported = {"max_slice_nums": ()}  # noqa: RUF012
-
-    is_speech: bool | None = None
-    force_listen: bool = False
-    video_frames: Any = None
-    response_create: bool = False
-
-
-class _Acknowledgement(Fields):
-    played_ms: float = Field(ge=0)
-    committed_ms: float | None = Field(None, ge=0)
-    response_id: str | None = None
-    item_id: str | None = None
-    truncate: bool = False
 
 
 class Duplex:
@@ -48,12 +28,10 @@ class Duplex:
 
     def __init__(self, session: Session, responder: Responder, turns: Turns) -> None:
         self._session, self._responder, self._turns = session, responder, turns
-        self._seconds = Seconds()
+        self._seconds, self._overlap = Seconds(), Overlap(session, responder)
         self._floor: Floor | None = None
         self._held: list[Unit] = []  # Without `auto_response`, until a response is asked for
         self._committed = 0  # Of the held units
-        self._source = ""  # The last `ref_audio` that was tried
-        self._sample: Audio | None = None
         self._heard_ms, self._is_speaking, self._has_camera = 0.0, False, False
         self._typed: Item | None = None  # The last item that the client made itself
 
@@ -83,43 +61,32 @@ class Duplex:
         is_same = before == after and voices[0] == voices[1]
         return None if is_same and new.is_duplex(service) else "session"
 
-    async def admit(self, settings: Settings) -> None:
-        """Refuse settings that can no longer take effect, and fetch their voice."""
+    def admit(self, settings: Settings) -> None:
+        """Refuse settings that can no longer take effect."""
         if self._floor and (change := self._change(settings)):
             message = "Only formats and turn detection can change once a duplex conversation has begun."
             raise InvalidRequest(message, "session", f"{change}_update_unsupported")
-        if settings.ref_audio and not (self._sample and settings.ref_audio == self._source):
-            self._source, self._sample = settings.ref_audio, None
-            attachments = Attachments(self._session.service, video_sound=False)
-            self._sample = await attachments.voice(settings.ref_audio, "session.ref_audio")
 
-    async def _begin(self) -> Floor:
+    async def _pass_on(self, units: list[Unit], piece_seconds: float | None = None) -> None:
         session, settings = self._session, self._session.settings
-        if settings.ref_audio != self._source:
-            await self.admit(settings)
-        if settings.ref_audio and not self._sample:  # It is not fetched again for every piece of sound.
-            raise InvalidRequest("The `ref_audio` could not be used: set another.", "session.ref_audio")
-        service = session.service
-        sample = self._sample if settings.ref_audio else service.voice_sample(settings.voice(service))
-        return Floor(session, self._responder, replace(self._request(settings), voice_sample=sample))
-
-    async def _pass_on(self, units: list[Unit], is_final: bool = False) -> None:
-        settings = self._session.settings
-        if not self._floor or (self._floor.task.done() and (units or is_final)):  # Afresh, after a failure
-            self._floor = await self._begin()
+        is_news = bool(units) or piece_seconds is None
+        if not self._floor or (self._floor.task.done() and is_news):  # Afresh, after a failure
+            request = replace(self._request(settings), voice_sample=await session.voice_sample(settings))
+            self._floor = Floor(session, self._responder, request)
         self._held += units
         if settings.auto_response:
             units, self._held = self._held, []
-            await self._floor.add(units, is_final)
+            await self._floor.add(units, piece_seconds)
 
-    async def hear(self, samples: Samples, rate: int, event: Json) -> None:
-        session, hints, most = (
-            self._session,
-            _Hints.read(event),
-            self._session.service.limits.max_turn_seconds,
-        )
-        if not session.settings.auto_response and len(self._held) + len(samples) / rate > most:
+    async def hear(self, samples: Samples, rate: int, event: Json) -> bool:
+        """False if the client asked for it to be dropped."""
+        session, hints, seconds = self._session, Hints.read(event), len(samples) / rate
+        most = session.service.limits.max_turn_seconds
+        if not session.settings.auto_response and len(self._held) + seconds > most:
             raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
+        is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
+        if not self._overlap.admits(hints, is_speech, 1000 * seconds):
+            return False
         if hints.video_frames:
             frames = await self._frames(hints.video_frames)
             held = [frame for unit in self._held for frame in unit.frames]
@@ -128,19 +95,18 @@ class Duplex:
                 raise LimitExceeded(message, "video_frames")
             self._seconds.views.append(frames)
             self._has_camera = True
-        is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
         is_undetected = session.settings.duplex and not session.settings.audio.input.turn_detection
         if is_speech and is_undetected and not self._is_speaking:
             self._is_speaking, start = True, round(self._heard_ms)
             session.emit(
                 "input_audio_buffer.speech_started", audio_start_ms=start, item_id=self._turns.item_id
             )
-        self._heard_ms += 1000 * len(samples) / rate
+        self._heard_ms += 1000 * seconds
+        marks = hints.is_speech, hints.force_listen, hints.action == "listen"
         for start in range(0, len(samples), rate):
-            await self._pass_on(
-                self._seconds.add(samples[start : start + rate], rate, hints.is_speech, hints.force_listen)
-            )
+            await self._pass_on(self._seconds.add(samples[start : start + rate], rate, *marks), seconds)
             await asyncio.sleep(0)
+        return True
 
     async def _frames(self, given: Any) -> tuple[Pixels, ...]:
         service, sight = self._session.service, self._session.service.info.sight
@@ -188,14 +154,14 @@ class Duplex:
                 answered = [item.response_id for item in session.history.items if item.response_id]
                 self._responder.interrupt("client_cancelled")
                 session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
-            case "playback.ack", _:
-                self._acknowledge(_Acknowledgement.read(event))
+            case "turn.signal", _ if session.settings.duplex:
+                self._overlap.signal(event, self._is_speaking)
             case _:
                 return False
         return True
 
     async def commit(self, event: Json) -> None:
-        hints = _Hints.read(event)
+        hints = Hints.read(event)
         if self._is_speaking:
             self._is_speaking, end = False, round(self._heard_ms)
             self._session.emit(
@@ -203,7 +169,7 @@ class Duplex:
             )
         units = self._seconds.flush()
         if self._floor:
-            await self._pass_on([] if hints.is_speech is False else units, is_final=True)
+            await self._pass_on([] if hints.is_speech is False else units)
         self._committed = len(self._held)
         self._turns.commit(shortest=1e-6)
         if hints.response_create and not self._session.settings.auto_response:
@@ -227,40 +193,9 @@ class Duplex:
         )
         if is_special or is_typed or not (self._floor or settings.initial_user_text):
             return False
-        await self._pass_on([], is_final=True)
+        await self._pass_on([])
         assert self._floor
         units, self._held, self._committed = self._held, [], 0
-        await self._floor.add(units, is_final=True)
+        await self._floor.add(units, None)
         self._floor.ask()
         return True
-
-    def _acknowledge(self, ack: _Acknowledgement) -> None:
-        session = self._session
-        named = (
-            item
-            for item in reversed(session.history.items)
-            if item.response_id
-            and ack.item_id in (None, item.id)
-            and ack.response_id in (None, item.response_id)
-        )
-        item = next(named, None)
-        if not item or (ack.truncate and not item.timeline):
-            raise InvalidRequest(
-                "There is no such spoken response to acknowledge.", "response_id", "item_not_found"
-            )
-        sent = math.ceil(1000 * item.timeline.seconds) if item.timeline else 0
-        played, committed = (
-            min(round(each), sent)
-            for each in (ack.played_ms, ack.played_ms if ack.committed_ms is None else ack.committed_ms)
-        )
-        if ack.truncate:
-            self._responder.truncate(item, committed)
-        progress = {"played_ms": played, "committed_ms": committed}
-        details = {
-            "item_id": item.id,
-            **progress,
-            "truncate": ack.truncate,
-            "playback": {"generated_ms": sent, "sent_ms": sent} | progress,
-            "history_committed": item.status != "in_progress" and (ack.truncate or committed + 1 >= sent),
-        }
-        session.emit("playback.acknowledged", event={"type": "playback.acknowledged"} | details)

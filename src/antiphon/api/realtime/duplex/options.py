@@ -9,7 +9,7 @@ from antiphon.api.service import Service
 from antiphon.types.duplex import Window
 from antiphon.types.errors import InvalidRequest
 
-_NEED_DUPLEX = ("ref_audio", "initial_user_text", "force_listen_count", "sliding_window_mode")
+_NEED_DUPLEX = ("initial_user_text", "force_listen_count", "sliding_window_mode")
 
 
 class DuplexOptions(Fields):
@@ -30,6 +30,9 @@ class DuplexOptions(Fields):
     context_previous_max_tokens: int = Window.memory_tokens
 
     def check_duplex(self, service: Service, is_duplex: bool, where: str) -> None:
+        if self.ref_audio and not service.info.clones_voices:
+            message = "This model cannot imitate a voice."
+            raise InvalidRequest(message, f"{where}.ref_audio", "unsupported_parameter")
         for name in () if is_duplex else _NEED_DUPLEX:
             if getattr(self, name) and (name, getattr(self, name)) != ("sliding_window_mode", "off"):
                 message = f"`{name}` needs a duplex model, and `auto_response`."

@@ -20,13 +20,16 @@ class Seconds:
     def __init__(self) -> None:
         self.views: deque[tuple[Pixels, ...]] = deque(maxlen=_WAITING_VIEWS)
         self._converter = Converter(INPUT_RATE)
-        # Under each sample: whether the client called it speech (NaN if it did not say), and forced listening
-        self._rows = np.zeros((3, 0), np.float32)
-        self._marks = (np.nan, 0.0)
+        # Under each sample: whether the client called it speech (NaN if it did not say), whether it
+        # forced listening, and whether it called it an aside
+        self._rows = np.zeros((4, 0), np.float32)
+        self._marks = (np.nan, 0.0, 0.0)
         self._had_speech = False
 
-    def add(self, samples: Samples, rate: int, is_speech: bool | None, must_listen: bool) -> list[Unit]:
-        self._marks = np.nan if is_speech is None else float(is_speech), float(must_listen)
+    def add(
+        self, samples: Samples, rate: int, is_speech: bool | None, must_listen: bool, is_aside: bool = False
+    ) -> list[Unit]:
+        self._marks = np.nan if is_speech is None else float(is_speech), float(must_listen), float(is_aside)
         return self._extend(self._converter.write(samples, rate))
 
     def flush(self) -> list[Unit]:
@@ -43,8 +46,12 @@ class Seconds:
         return [self._take() for _ in range(self._rows.shape[1] // UNIT_SAMPLES)]
 
     def _take(self) -> Unit:
-        (samples, called_speech, forced), self._rows = np.split(self._rows, [UNIT_SAMPLES], axis=1)
+        (samples, called_speech, *others), self._rows = np.split(self._rows, [UNIT_SAMPLES], axis=1)
         is_speech = bool((called_speech == 1).any()) or is_loud(samples[np.isnan(called_speech)])
         self._had_speech |= is_speech
         frames = self.views.popleft() if self.views else ()
-        return Unit(np.pad(samples, (0, UNIT_SAMPLES - len(samples))), frames, is_speech, bool(forced.any()))
+        samples, (must_listen, is_aside) = (
+            np.pad(samples, (0, UNIT_SAMPLES - len(samples))),
+            np.any(others, 1).tolist(),
+        )
+        return Unit(samples, frames, is_speech, must_listen, is_aside=is_aside)

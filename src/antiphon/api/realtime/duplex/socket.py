@@ -140,7 +140,8 @@ class _Line:
                     await conversation.receive({"type": "barge_in"})
                     conversation.emit("session.closed", session_id=conversation.id, reason="client_close")
                 case _:
-                    await conversation.receive(*self._dialect.inward(event))
+                    if await conversation.receive(*self._dialect.inward(event, conversation.settings)):
+                        self._dialect.accept()
 
     async def _tell(self, socket: WebSocket, greeting: Json | None) -> None:
         if greeting:
@@ -190,4 +191,5 @@ async def serve_duplex(socket: WebSocket, settings: Json) -> None:
     except AntiphonError as error:
         await socket.send_json(error_event(error))
         return await socket.close(_REFUSED if error.status < 500 else _TRY_LATER, error.code)
+    dialect.accept()
     await _Line(conversation, dialect).serve(socket, first)
