@@ -12,7 +12,7 @@ from antiphon.api.fields import Json
 from antiphon.api.realtime.conversation import read_event
 from antiphon.api.service import Service
 from antiphon.api.speech import SpeechOptions, check_speech_size
-from antiphon.text.speakable import _ABBREVIATION
+from antiphon.text.speakable import ABBREVIATION
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
 
@@ -93,7 +93,7 @@ class _Reading:
         text, start, units = self._text + more, 0, []
         for end in _ENDS[config.split_granularity].finditer(text, max(0, len(self._text) - _LOOKBACK)):
             last_word = text[max(start, end.end() - _LOOKBACK) : end.end()].split()[-1]
-            if not _ABBREVIATION.fullmatch(last_word):
+            if not ABBREVIATION.fullmatch(last_word):
                 units.append(text[start : end.end()])
                 start = end.end()
         self._text = text[start:]

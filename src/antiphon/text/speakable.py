@@ -24,7 +24,7 @@ _CLOSERS = "\"')”’»）」』"
 _STOPS = tuple(".!?…。！？।؟")
 _PAUSES = tuple(",;:，、；：،")
 _LAST_PAUSE = re.compile(r".{30,}(?:[,;:،](?= )|[，、；：])")
-_ABBREVIATION = re.compile(
+ABBREVIATION = re.compile(
     r"\W*(?:[A-HJ-Z]|(?:[A-Za-z]{1,2}\.)+[A-Za-z]|Mrs?|Ms|Dr|Prof|Sr|Jr|St|Mt|Gen|Capt|Rev|Inc|Ltd|Fig|Vol"
     r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|vs|etc|cf|approx|al|pp)\."
 )
@@ -232,7 +232,7 @@ class _Splitter:
         self._clause += " " + word if self._clause and after_space and not is_punctuation else word
         may_pause = not self._released or _words(self._clause) >= self._enough
         is_boundary = word.rstrip(_CLOSERS).endswith(_STOPS + _PAUSES if may_pause else _STOPS)
-        if is_boundary and not _ABBREVIATION.fullmatch(word) and not _LIST_NUMBER.fullmatch(self._clause):
+        if is_boundary and not ABBREVIATION.fullmatch(word) and not _LIST_NUMBER.fullmatch(self._clause):
             self._release()
 
     def end_cell(self) -> None:
