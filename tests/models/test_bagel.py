@@ -184,6 +184,8 @@ def test_under_omni_the_thought_stays_in_the_text_and_the_defaults_are_theirs(ca
             request = cases.request(case := cases.all[name])
             sized = Drawing(height=case["height"], width=case["width"], num_inference_steps=8)
             assert_holds(cases, case, served.one(replace(request, drawing=sized)))
+        brief = replace(cases.request(cases.all["text2text_think"]), thinking_budget=3)
+        assert served.one(brief).tokens == cases.all["text2text_think"]["output_ids"][:3]
         script = iter(served.model.thinker.tokenizer.encode("<think>Red.</think> Here.<|im_end|>") * 2)
         monkeypatch.setattr(Sampler, "sample", lambda *_: next(script))
         for request in (planned := draw("A fox", think=True), replace(planned, drawing=None)):

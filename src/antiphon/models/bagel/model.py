@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from antiphon.models.answering import answer
-from antiphon.models.bagel.painter import Painter
+from antiphon.models.bagel.painter import Painter, limited
+from antiphon.models.bagel.prompts import thinks
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import VAE_WIDTHS, shapes
@@ -62,6 +63,9 @@ class Bagel:
         request = answerable(request)
         if request.drawing:
             return await self.painter.draw(scope, request, request.drawing, out)
+        if isinstance(request, ChatRequest) and thinks(request) and not self.thinker.chat.turn.reasoning:
+            # With no parser the thought is part of the answer, so its limit is the answer's.
+            request = replace(request, sampling=limited(request.sampling, request.thinking_budget))
         await answer(scope, self.thinker, request, out, None)
 
     async def warm_up(self, scope: Scope) -> None:

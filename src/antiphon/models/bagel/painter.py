@@ -50,6 +50,12 @@ def _rows(spans: Sequence[Span]) -> int:
     return sum(len(span.tokens) for span in spans)
 
 
+def limited(params: SamplingParams, *limits: int | None) -> SamplingParams:
+    if not (given := [each for each in (params.max_tokens, *limits) if each is not None]):
+        return params
+    return replace(params, max_tokens=min(given), min_tokens=min(params.min_tokens, *given))
+
+
 class Painter:
     def __init__(self, thinker: Thinker, flags: EngineConfig) -> None:
         self._thinker, self._blocks, self._flags = thinker, thinker.blocks, flags
@@ -114,9 +120,8 @@ class Painter:
         self, request: ChatRequest | CompletionRequest, job: _Job, room: int
     ) -> SamplingParams:
         budget = request.thinking_budget if isinstance(request, ChatRequest) else None
-        limits = [each for each in (budget, request.sampling.max_tokens) if each is not None]
-        most, thinker = min(room, *limits or [_PLAN_TOKENS]), self._thinker
-        params = replace(request.sampling, max_tokens=most, min_tokens=min(most, request.sampling.min_tokens))
+        is_open, thinker = budget is None and request.sampling.max_tokens is None, self._thinker
+        params = limited(request.sampling, room, _PLAN_TOKENS if is_open else budget)
         params = params.with_defaults(thinker.sampling_defaults)
         return fit(params, Prompt(job.spans).tokens, thinker.context, thinker.vocabulary, None)
 

@@ -25,7 +25,7 @@ def token_of(tokenizer: Tokenizer, text: str) -> int:
     return token
 
 
-def _thinks(request: ChatRequest) -> bool:
+def thinks(request: ChatRequest) -> bool:
     return bool(template_arguments(request).get("enable_thinking"))
 
 
@@ -35,7 +35,7 @@ def _is_prompt(text: Part, prompt: str) -> bool:
 
 def with_think_prompt(request: ChatRequest) -> ChatRequest:
     """For an answer in text. A client's system message follows the prompt in the same turn."""
-    if not _thinks(request):
+    if not thinks(request):
         return request
     has_system = bool(request.messages) and request.messages[0].role == "system"
     system, *others = request.messages if has_system else (Message("system", ()), *request.messages)
@@ -71,18 +71,18 @@ class Commission:
             texts = [(role, part) for role, part in parts if isinstance(part, str)]
             system = [text for role, text in texts if role == "system"]
             text = unwrapped(" ".join(text for role, text in texts if role == "user"))
-            pictures, thinks = only_pictures([part for _, part in parts]), _thinks(request)
+            pictures, plans = only_pictures([part for _, part in parts]), thinks(request)
         elif isinstance(request.prompt, str):
             turns = re.split(
                 "|".join(map(re.escape, (OPENER, CLOSER, PICTURE_MARK, LATENT_MARK))), request.prompt
             )
             *system, text = [turn for turn in turns if turn.strip()] or [""]
-            pictures, thinks = (
+            pictures, plans = (
                 only_pictures([*request.media]),
                 any(_is_prompt(each, PLAN_FIRST) for each in system),
             )
         else:
             raise InvalidRequest("The prompt for a picture must be text, not token ids.", "prompt")
-        if thinks:
+        if plans:
             system = [PLAN_FIRST, *(each for each in system if not _is_prompt(each, PLAN_FIRST))]
-        return cls("\n".join(system), pictures, text, thinks)
+        return cls("\n".join(system), pictures, text, plans)
