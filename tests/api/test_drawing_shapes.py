@@ -100,6 +100,12 @@ def test_an_encoded_form_is_told_from_json_sent_under_its_type():
     client.post("/v1/images/generations", content='{"prompt": "A"}', headers=kind).raise_for_status()
 
 
+def test_a_server_may_limit_the_pictures_of_a_prompt():
+    client, worker = serve()
+    worker.config = EngineConfig(limit_mm_per_prompt={"image": 0})
+    assert "--limit-mm-per-prompt" in refusal(edit(client))["message"]
+
+
 def test_a_model_that_cannot_draw_says_so():
     client, _ = serve(drawing_side=0)
     for reply in (edit(client), chat(client, modalities=["image"]), chat(client, height=64)):

@@ -1,5 +1,6 @@
 """Validates request bodies. A field that we know is honoured or refused, never dropped."""
 
+import codecs
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ def read_json_body(body: bytes) -> Any:
     if body.count(b",") > MAX_JSON_VALUES:  # Parsed, each tiny value would take many times its size.
         raise LimitExceeded(f"The body is over the limit of {MAX_JSON_VALUES:,} comma-separated values.")
     try:
-        return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+        return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}.") from error
 

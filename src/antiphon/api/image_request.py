@@ -71,7 +71,8 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
             raise InvalidRequest("A stream's `response_format` can only be b64_json.", "response_format")
         for name in ("prompt", "negative_prompt"):
             service.check_prompt_size(name, chars=len(getattr(self, name) or ""))
-        values = self.given_sampling() | self.switched_sampling(service) | {"n": self.picture_count()}
+        values = self.given_sampling() | self.switched_sampling(service)
+        values["n"] = self.picture_count()
         sampling, drawing = SamplingParams(**values), Drawing(**self.given_drawing())
         thinking, attachments = self.thinking(service), Attachments(service, video_sound=False)
         with blaming("image"):
