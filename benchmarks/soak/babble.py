@@ -88,7 +88,7 @@ async def babble(http: httpx.AsyncClient, chance: random.Random, media: Path, co
             message = json.dumps(with_junk(event, chance) if chance.random() < 0.25 else event)
             await socket.send(chance.choice([*[message] * 20, message.encode(), message[:9], "[]", b"\xff"]))
             await asyncio.sleep(chance.choice([0, 0, 0.01, 0.1]))
-        await socket.send(json.dumps({"type": _LAST}))
+        await socket.send(json.dumps({"type": "session.close" if path == SPEECH else _LAST}))
 
     talking = asyncio.create_task(talk())
     try:
