@@ -2,16 +2,14 @@
 
 import base64
 import copy
-import io
 import random
-import wave
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from antiphon.media.audio import decode_audio
+from benchmarks.audio import RATE, decode, from_pcm16, to_pcm16, to_wav
 
 Json = dict[str, Any]
 CHAT, REALTIME = "/v1/chat/completions", "/v1/realtime"
@@ -32,15 +30,7 @@ class Case:
 @cache
 def recording(media: Path, seconds: float) -> bytes:
     """Real speech, as 16-bit samples at 16 kHz."""
-    samples = decode_audio((media / "jfk.flac").read_bytes(), 60).samples[: int(seconds * 16_000)]
-    return (samples * 32767).astype("<i2").tobytes()
-
-
-def as_wav(samples: bytes) -> bytes:
-    with wave.open(file := io.BytesIO(), "wb") as writer:
-        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
-        writer.writeframes(samples)
-    return file.getvalue()
+    return to_pcm16(decode((media / "jfk.flac").read_bytes())[: int(seconds * RATE)])
 
 
 def data_url(data: bytes) -> str:
@@ -57,7 +47,7 @@ def cases_for(model: Json, media: Path, variants: int) -> Iterator[Case]:
     """`model` is what the server tells its page."""
     picture, video = ((media / name).read_bytes() for name in ("rocket.jpg", "big-buck-bunny.mp4"))
     for seed, text in enumerate(SENTENCES[:variants]):
-        stream, sound = {"stream": seed % 2 == 0}, as_wav(recording(media, 2 + seed))
+        stream, sound = {"stream": seed % 2 == 0}, to_wav(from_pcm16(recording(media, 2 + seed)))
         schema = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes", "no"]}}}
         yield Case(CHAT, chat(text, seed, **stream), weight=3)
         yield Case(CHAT, chat(text, seed, n=3, logprobs=True, max_tokens=24, **stream))

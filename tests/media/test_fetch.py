@@ -1,9 +1,12 @@
 import asyncio
+import base64
 import gzip
+import random
 import threading
+import tracemalloc
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pytest
 
@@ -162,3 +165,24 @@ def test_a_stalled_download_times_out(server, monkeypatch):
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.05)
     with pytest.raises(LimitExceeded, match="seconds"):
         get(server.url + "/stall", LOOPBACK)
+
+
+def test_a_large_data_url_is_decoded_in_pieces_with_no_copies(monkeypatch):
+    data = random.Random(0).randbytes(3_000_001)
+    text = base64.encodebytes(data).decode()
+    url, escaped = f"data:;base64,{text}", f"data:;base64,{quote(text, safe='')}"
+
+    async def decodes(url):
+        return await fetch(url, MediaAccess(), len(data)) == data
+
+    assert asyncio.run(decodes(escaped))
+    tracemalloc.start()
+    is_right = asyncio.run(decodes(url))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert is_right and peak < 2 * len(data)
+    for size in range(3, 9):
+        monkeypatch.setattr("antiphon.media.fetch._PIECE_CHARS", size)
+        assert decode_base64("QUJD RA==\n") == b"ABCD"
+        with pytest.raises(InvalidRequest):
+            decode_base64("QQ==QQ==")

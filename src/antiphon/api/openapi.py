@@ -93,8 +93,12 @@ ROUTES = {
     "get /v1/models/{name}": _Route("Describe the model", "id object created owned_by max_model_len"),
     "post /v1/chat/completions": _Route("Answer a conversation", _ANSWER, ChatBody, also_gives=(_EVENTS,)),
     "post /v1/chat/completions/batch": _Route("Answer several conversations", _ANSWER, _ChatBatch),
-    "post /v1/completions": _Route("Continue a raw prompt", _ANSWER, completions._Body, also_gives=(_EVENTS,)),
-    "post /v1/responses": _Route("Create a response", "id status output", ResponseBody, also_gives=(_EVENTS,)),
+    "post /v1/completions": _Route(
+        "Continue a raw prompt", _ANSWER, completions._Body, also_gives=(_EVENTS,)
+    ),
+    "post /v1/responses": _Route(
+        "Create a response", "id status output", ResponseBody, also_gives=(_EVENTS,)
+    ),
     "get /v1/responses/{response_id}": _Route("Read a stored response", "id status output"),
     "delete /v1/responses/{response_id}": _Route("Delete a stored response", "id deleted"),
     "post /v1/images/generations": _Route("Draw", "created data", ImageBody, also_gives=_PICTURES),
@@ -105,9 +109,13 @@ ROUTES = {
     "post /v1/audio/voices": _Route("Save a voice to imitate", "id name voice", _Voice, (_FORM,)),
     "delete /v1/audio/voices/{name}": _Route("Delete a saved voice", "success"),
     "post /v1/audio/transcriptions": _Route("Transcribe a recording", "text", _Recording, (_FORM,), _TEXTS),
-    "post /v1/audio/translations": _Route("Put a recording into English", "text", _Recording, (_FORM,), _TEXTS),
+    "post /v1/audio/translations": _Route(
+        "Put a recording into English", "text", _Recording, (_FORM,), _TEXTS
+    ),
     "post /v1/realtime/client_secrets": _Route("Make a short-lived key", "value expires_at", keys._Body),
-    "post /v1/realtime/calls": _Route("Begin a WebRTC call", "", _Offer, (_FORM,), ("application/sdp",), "201"),
+    "post /v1/realtime/calls": _Route(
+        "Begin a WebRTC call", "", _Offer, (_FORM,), ("application/sdp",), "201"
+    ),
     "post /v1/realtime/calls/{call_id}/hangup": _Route("End a call"),
 }
 _FAILURES = {

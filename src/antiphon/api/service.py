@@ -17,6 +17,7 @@ from antiphon.types.limits import CHARS_PER_TOKEN, Limits, MediaAccess
 from antiphon.types.parts import Audio
 
 Result = TypeVar("Result")
+_SMALL_BYTES = 2 * 2**20
 
 # The names that OpenAI's clients send when nobody has changed them.
 _STOCK_MODEL = re.compile(r"(chat)?gpt-.+|o\d(-.+)?|whisper-1|tts-1(-.+)?|dall-e-\d")
@@ -40,8 +41,9 @@ class Service:
     admission: Admission = field(default_factory=Admission)
     conversations: int = 0  # Live ones, now open
     transcripts: Transcripts = field(default_factory=Transcripts)
-    # Few threads, since each decode may briefly hold hundreds of megabytes.
+    # Few threads, since each decode may briefly hold hundreds of megabytes. Small files have their own.
     _decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "media"))
+    _small_decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "media"))
 
     @property
     def info(self) -> ModelInfo:
@@ -92,4 +94,7 @@ class Service:
             )
 
     async def decode(self, decoder: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._decoders, decoder, *arguments)
+        """A spoken question must not wait for someone's two-hour recording."""
+        is_small = arguments and isinstance(arguments[0], bytes | str) and len(arguments[0]) <= _SMALL_BYTES
+        threads = self._small_decoders if is_small else self._decoders
+        return await asyncio.get_running_loop().run_in_executor(threads, decoder, *arguments)

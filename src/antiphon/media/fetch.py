@@ -2,7 +2,11 @@
 
 import asyncio
 import base64
+import io
 import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
@@ -12,15 +16,18 @@ from antiphon.types.errors import InvalidRequest
 from antiphon.types.limits import MediaAccess
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_SCHEME, _BASE64 = re.compile(r"\s{0,4096}(\w{1,5}):"), re.compile(";base64,", re.IGNORECASE)
+_PIECE_CHARS = 2**18
+_READERS = ThreadPoolExecutor(4, "fetch")  # Not the default threads, which encode speech
 
 
 async def fetch(url: str, access: MediaAccess, max_bytes: int) -> bytes:
-    scheme, _, rest = url.strip().partition(":")
-    match scheme.lower():
+    loop, scheme = asyncio.get_running_loop(), _SCHEME.match(url)
+    match scheme and scheme[1].lower():
         case "data":
-            data = await asyncio.to_thread(_decode_data_url, rest)
+            data = await loop.run_in_executor(_READERS, _decode_data_url, url)
         case "file":
-            data = await asyncio.to_thread(_read_file, url.strip(), access, max_bytes)
+            data = await loop.run_in_executor(_READERS, _read_file, url.strip(), access, max_bytes)
         case "http" | "https":
             data = await download(url.strip(), access.allowed_media_domains, max_bytes)
         case _:
@@ -31,23 +38,42 @@ async def fetch(url: str, access: MediaAccess, max_bytes: int) -> bytes:
 
 def decode_base64(text: str) -> bytes:
     """Accepts either alphabet, whitespace and missing padding."""
+    return _from_base64(_pieces(text, 0))
+
+
+def _pieces(text: str, start: int) -> Iterator[bytes]:
+    """One call on all of a large text would copy it, and hold the GIL while others' audio waits."""
+    while start < len(text):
+        end = start + _PIECE_CHARS
+        end = escape if (escape := text.find("%", end - 2, end)) > 0 else end
+        yield text[start:end].encode(errors="replace")
+        start = end
+
+
+def _from_base64(pieces: Iterable[bytes]) -> bytes:
+    data, held = io.BytesIO(), b""
     try:
-        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        for piece in pieces:
+            padded = held + piece.translate(_FROM_URL_SAFE, b" \t\r\n\f\v")
+            if b"=" in (digits := padded.rstrip(b"=")):
+                raise ValueError("Padding in the middle")
+            whole = len(digits) - len(digits) % 4
+            data.write(base64.b64decode(digits[:whole], validate=True))
+            held = padded[whole : len(digits) + 1]
+        held = held.rstrip(b"=")
+        data.write(base64.b64decode(held + b"=" * (-len(held) % 4), validate=True))
     except ValueError as error:
         raise InvalidRequest("The media data is not valid base64.") from error
+    return data.getvalue()
 
 
-def _decode_data_url(rest: str) -> bytes:
-    _, comma, payload = rest.partition(",")
+def _decode_data_url(url: str) -> bytes:
     # Browsers write a comma into the type itself: video/webm;codecs=vp8,opus;base64,...
-    marker = rest[:256].lower().find(";base64,")
-    if marker >= 0:
-        payload = rest[marker + len(";base64,") :]
-    elif not comma:
+    if marker := _BASE64.search(url, 0, url.find(":") + 257):
+        return _from_base64(map(unquote_to_bytes, _pieces(url, marker.end())))
+    if (comma := url.find(",")) < 0:
         raise InvalidRequest("A data: URL needs a comma before its data, as in data:image/png;base64,....")
-    data = unquote_to_bytes(payload.encode(errors="replace"))
-    return decode_base64(data.decode("latin-1")) if marker >= 0 else data
+    return b"".join(map(unquote_to_bytes, _pieces(url.rstrip(), comma + 1)))
 
 
 def _read_file(url: str, access: MediaAccess, max_bytes: int) -> bytes:
