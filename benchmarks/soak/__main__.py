@@ -6,30 +6,12 @@ python -m benchmarks.soak [--requests 10000] [--models qwen3-omni bagel ...]
 import argparse
 import asyncio
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.report import print_machine, print_table, progress
-from benchmarks.server import serve
+from benchmarks.soak.models import MODELS, add_model_arguments, serve_model
 from benchmarks.soak.run import Plan, Soak
 
-# A small cache, so that the warm-up fills it and requests are preempted
-SMALL = "--max-model-len 2048 --kv-cache-memory-bytes 12000000"
-# Each with its share of the requests
-MODELS = {
-    "qwen3-omni": (5, f"{{}}/qwen3-omni/tiny {SMALL}"),
-    "minicpm-o": (4, f"{{}}/minicpm-o/tiny {SMALL}"),
-    "bagel": (5, f"{{}}/bagel/tiny {SMALL}"),
-    "cascade": (
-        5,
-        f"{{}}/qwen3-think/tiny --asr-model openai/whisper-tiny --tts-voice en_US-ljspeech-medium {SMALL}",
-    ),
-    "smolvlm": (
-        1,
-        "HuggingFaceTB/SmolVLM-500M-Instruct --max-model-len 2048 --kv-cache-memory-bytes 100000000",
-    ),
-}
 _COUNTS = (
     "requests",
     "compared",
@@ -47,21 +29,15 @@ _NOTICE_SECONDS = 10
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000, help="over all the models")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--kills", type=int, default=4, help="for each model")
     parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--shared", type=Path, default=Path("../shared"), help="tiny checkpoints and media")
+    add_model_arguments(parser)
     flags = parser.parse_args()
     rows, problems, shares = [], [], sum(MODELS[name][0] for name in flags.models)
     for name in flags.models:
-        share, line = MODELS[name]
-        plan = Plan(-(-flags.requests * share // shares), flags.kills, flags.clients, seed=flags.seed)
-        arguments, began = [word.format(flags.shared / "models") for word in line.split()], time.monotonic()
-        with (
-            tempfile.TemporaryDirectory() as voices,
-            serve(*arguments, "--voices-dir", voices, "--disable-uvicorn-access-log") as server,
-        ):
+        count, began = -(-flags.requests * MODELS[name][0] // shares), time.monotonic()
+        plan = Plan(count, flags.kills, flags.clients, seed=flags.seed)
+        with serve_model(name, flags.shared) as server:
             outcome = asyncio.run(Soak(server.url, server.process, flags.shared / "media", plan).run())
         if outcome.slowest_notice > _NOTICE_SECONDS:
             outcome.problems.append(f"A lost worker went unnoticed for {outcome.slowest_notice:.1f} s.")

@@ -9,7 +9,17 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from antiphon.api import batches, chat, completions, images, page, speech, speech_stream, transcription
+from antiphon.api import (
+    batches,
+    chat,
+    completions,
+    images,
+    openapi,
+    page,
+    speech,
+    speech_stream,
+    transcription,
+)
 from antiphon.api.exchange import Current, error_response
 from antiphon.api.fields import Json
 from antiphon.api.guard import Guard
@@ -81,6 +91,6 @@ def build_app(service: Service) -> FastAPI:
     app.add_middleware(Journal, service=service)
     app.include_router(router)
     answering = chat, completions, responses, batches, images
-    for module in (*answering, speech, speech_stream, transcription, socket, calls, page):
+    for module in (*answering, speech, speech_stream, transcription, socket, calls, page, openapi):
         app.include_router(module.router)
     return app

@@ -52,6 +52,23 @@ class _Voice(speech._Upload):
     audio_sample: bytes
 
 
+class _Reasoning(items._Reasoning):
+    type: Literal["reasoning"]
+
+
+class _Call(items._Call):
+    type: Literal["function_call"]
+
+
+class _Result(items._Result):
+    type: Literal["function_call_output"]
+
+
+class _Reference(Fields):
+    type: Literal["item_reference"] = "item_reference"
+    id: str
+
+
 class _Offer(Fields):
     sdp: str
     session: str = Field("{}", description="The session's settings, as JSON")
@@ -66,9 +83,9 @@ _INNER: dict[tuple[type, str], Any] = {
     (completions._Body, "sampling_params_list"): _STAGES,
     (messages._Message, "content"): str | list[messages._Part] | None,
     (messages._Message, "tool_calls"): list[messages._Call],
-    (ResponseBody, "input"): str | list[items._Message | items._Reasoning | items._Call | items._Result],
+    (ResponseBody, "input"): str | list[items._Message | _Reasoning | _Call | _Result | _Reference],
     (items._Message, "content"): _CONTENT,
-    (items._Result, "output"): _CONTENT,
+    (_Result, "output"): _CONTENT,
     (batches._SpeechBatch, "items"): list[speech.SpeechItem],
     (keys._Body, "session"): Settings,
 }
