@@ -67,7 +67,8 @@ def cases_for(model: Json, media: Path, variants: int) -> Iterator[Case]:
             yield Case("/v1/audio/speech", speech | stream, weight=0.5)
         if model["voices"]:
             talker = {} if model["reads_aloud"] else {"sampling_params_list": [{}, {"max_tokens": 12}]}
-            audio = {"voice": model["voices"][seed % len(model["voices"])], "format": "pcm16"}
+            voices = model["voices"][: 1 if model["reads_aloud"] else None]  # The others would be downloaded.
+            audio = {"voice": voices[seed % len(voices)], "format": "pcm16"}
             yield Case(CHAT, chat(text, seed, audio=audio, **talker, **stream))
         if model["drawing_side"]:
             drawing = {"prompt": text, "seed": seed, "size": "64x64", "num_inference_steps": 3}

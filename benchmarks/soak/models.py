@@ -35,5 +35,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def serve_model(name: str, shared: Path, *flags: str) -> Iterator[Server]:
     line = [word.format(shared / "models") for word in MODELS[name][1].split()]
+    line.append("--disable-uvicorn-access-log")
     with tempfile.TemporaryDirectory() as voices, serve(*line, "--voices-dir", voices, *flags) as server:
         yield server
