@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Literal
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter
 from fastapi.responses import Response
 from pydantic import Field
 from starlette.datastructures import UploadFile
@@ -14,7 +14,6 @@ from antiphon.api.attachments import Attachments
 from antiphon.api.chat_request import AudioFormat, VoiceId, voice_name
 from antiphon.api.exchange import ByteStream, Current
 from antiphon.api.fields import Fields, Json, read_json_body
-from antiphon.api.realtime.origins import check_origin
 from antiphon.api.service import Service
 from antiphon.api.speech_output import Broadcast, Recording, to_base64
 from antiphon.media.encode import FORMATS
@@ -135,7 +134,7 @@ async def voices(exchange: Current) -> Json:
     return {"voices": [*service.info.voices, *(voice["name"] for voice in saved)], "uploaded_voices": saved}
 
 
-@router.post("/v1/audio/voices", dependencies=[Depends(check_origin)])
+@router.post("/v1/audio/voices")
 async def save_voice(exchange: Current) -> Json:
     service = exchange.service
     async with exchange.http.form() as form:

@@ -12,6 +12,7 @@ from antiphon.api.fields import Json
 from antiphon.api.realtime.conversation import read_event
 from antiphon.api.service import Service
 from antiphon.api.speech import SpeechOptions, check_speech_size
+from antiphon.runtime.logs import explained
 from antiphon.text.speakable import ABBREVIATION
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
@@ -58,8 +59,10 @@ class _Reading:
             except TimeoutError:
                 await self._send("error", message="No message came in time (--max-idle-seconds).")
                 break
-            except AntiphonError as error:
-                await self._send("error", message=error.message)
+            except WebSocketDisconnect:
+                return
+            except Exception as error:
+                await self._send("error", message=explained(error).message)
                 if not self._config:
                     break
         await self._socket.close()

@@ -52,7 +52,7 @@ NEEDLESS = _by_name(
         "no code from a checkpoint is ever run": "trust_remote_code",
         "loading has no time limit": "init_timeout stage_init_timeout init_sleep_seconds",
         "the worker inherits the server's environment, so set them there": "env",
-        "give a seed in a request, or in default_sampling_params": "seed",
+        "a seed belongs in a request, or in default_sampling_params": "seed",
         "--step-cache is the one setting of step caching": "cache_config",
     }
 )

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _JSON_FLAGS = re.compile(r"stage_overrides|override_generation_config|.+_(kwargs|params|per_prompt)")
 _STAGE_FLAG = re.compile(r"stage_(\d+)_(.+)")
-_ASKS_NOTHING = (None, False, "0", "", "auto", "none", "fcfs", {}, [])
+_ASKS_NOTHING: tuple[Any, ...] = (None, False, "0", "", "auto", "none", "fcfs", {}, [])
 _SHARES = ("gpu_memory_utilization", "kv_cache_memory_bytes")  # The stages' shares add up to our one pool.
 _FROM_ANY_STAGE = ("cache_backend", "step_cache", "async_chunk", "max_generated_image_size")
 _STEP_CACHE = 0.1
@@ -130,13 +130,13 @@ def resolve(given: Mapping[str, Any]) -> dict[str, Any]:
         if key not in KNOWN and not _STAGE_FLAG.fullmatch(key):
             if meant := nearest(key, [*OURS, *SOURCES], _TYPO_LIKENESS):
                 raise LoadError(f"`{key}` is not a known flag; the nearest is `{meant}`.")
-            stages.needless["they are not flags of Antiphon's"][key] = None
+            stages.needless["they are not flags, and are left to your script"][key] = None
     for setting in _settings(flags):
         stages.add(*setting)
     ours = stages.joined()
     stages.translate(ours)
     for reason, names in stages.needless.items():
-        logger.warning("No effect here, as %s: %s.", reason, ", ".join(names))
+        logger.warning("Not needed here: %s (%s).", ", ".join(names), reason)
     if ours.get("enable_prefix_caching") is False and "enable_prefix_caching" not in flags:
         logger.warning("The prefix cache is off. With --enable-prefix-caching, later turns begin sooner.")
     return ours

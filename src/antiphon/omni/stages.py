@@ -36,7 +36,7 @@ Sampling = Stage | Sequence[Stage] | None
 
 
 def as_stages(sampling: Sampling) -> Sequence[Stage]:
-    stages = sampling if isinstance(sampling, list | tuple) else [sampling] if sampling else []
+    stages: Sequence[Any] = sampling if isinstance(sampling, list | tuple) else [sampling] if sampling else []
     if not all(isinstance(stage, Stage) for stage in stages):
         raise InvalidRequest("Sampling must be given as `SamplingParams`.", "sampling_params_list")
     return stages
