@@ -3,18 +3,27 @@
 import json
 import shutil
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
-from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
 
 QUESTION = "Describe the small garden, please, and say what is near the old market."
 
 
 def samples_for(frames: int) -> int:
     return 1920 * frames - 555
+
+
+def spoken_body(letter: int, tokens: int, frames: int) -> dict[str, Any]:
+    """A request for just so much speech."""
+    return {
+        "messages": [{"role": "user", "content": QUESTION}],
+        "audio": {"voice": "ethan", "format": "pcm16"},
+        "logit_bias": {letter: 100},  # A random model would choose ids that the small tokenizer lacks.
+        "sampling_params_list": [{"min_tokens": count, "max_tokens": count} for count in (tokens, frames)],
+        "cache_salt": uuid.uuid4().hex,
+    }
 
 
 def real_settings(source: Path, divisors: Mapping[str, int]) -> dict[str, Any]:
@@ -44,7 +53,10 @@ def copy_tokenizer(source: Path, folder: Path) -> None:
         shutil.copyfile(source / "tiny" / name, folder / name)
 
 
-def random_model(settings: dict[str, Any], device: str = "cpu") -> Qwen3OmniMoeForConditionalGeneration:
+def random_model(settings: dict[str, Any], device: str = "cpu") -> Any:
+    import torch  # Only here, since a server at full size leaves no memory for a client that holds it.
+    from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
+
     torch.manual_seed(0)
     with torch.device(device):
         model = Qwen3OmniMoeForConditionalGeneration._from_config(
@@ -56,9 +68,7 @@ def random_model(settings: dict[str, Any], device: str = "cpu") -> Qwen3OmniMoeF
     return model.to(device).eval()
 
 
-def peer_seconds(
-    model: Qwen3OmniMoeForConditionalGeneration, tokenizer: Any, tokens: int, frames: int
-) -> float:
+def peer_seconds(model: Any, tokenizer: Any, tokens: int, frames: int) -> float:
     text = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
     prompt = tokenizer.encode(text, return_tensors="pt").to(model.device)
     # It never speaks its last token, and it drops its last frame.
@@ -69,7 +79,7 @@ def peer_seconds(
     start = time.perf_counter()
     _, sound = model.generate(
         prompt,
-        attention_mask=torch.ones_like(prompt),
+        attention_mask=prompt.new_ones(prompt.shape),
         thinker_eos_token_id=model.config.im_end_token_id,
         **options,
     )

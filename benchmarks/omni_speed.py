@@ -8,7 +8,6 @@ import argparse
 import base64
 import statistics
 import time
-import uuid
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +17,12 @@ from transformers import AutoTokenizer, Qwen3OmniMoeForConditionalGeneration
 
 from benchmarks.cache import cached
 from benchmarks.omni_peer import (
-    QUESTION,
     copy_tokenizer,
     peer_seconds,
     random_model,
     real_settings,
     samples_for,
+    spoken_body,
 )
 from benchmarks.report import print_machine, print_table, progress
 from benchmarks.server import PeakMemory, connect, serve
@@ -51,13 +50,7 @@ def write_checkpoint(source: Path, folder: Path) -> None:
 
 
 def our_seconds(client: httpx.Client, letter: int) -> float:
-    body = {
-        "messages": [{"role": "user", "content": QUESTION}],
-        "audio": {"voice": "ethan", "format": "pcm16"},
-        "logit_bias": {letter: 100},  # A random model would choose ids that the small tokenizer lacks.
-        "sampling_params_list": [{"min_tokens": count, "max_tokens": count} for count in (TOKENS, FRAMES)],
-        "cache_salt": uuid.uuid4().hex,
-    }
+    body = spoken_body(letter, TOKENS, FRAMES)
     start = time.perf_counter()
     reply = client.post("/v1/chat/completions", json=body).json()
     if (count := len(base64.b64decode(reply["choices"][0]["message"]["audio"]["data"])) // 2) != SAMPLES:

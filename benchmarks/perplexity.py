@@ -1,6 +1,7 @@
-"""What int8 costs: the server's perplexity and top tokens against its own float32."""
+"""What int8 and int4 cost: the server's perplexity and top tokens against its own float32."""
 
 import argparse
+import contextlib
 import math
 import platform
 import uuid
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import torch
 from transformers import AutoTokenizer
 
 from benchmarks import texts
@@ -24,6 +26,9 @@ Windows = dict[str, list[list[int]]]  # By kind of text.
 class Prediction:
     logprob: float  # Of the token that really came next.
     top_token: str
+
+
+Predictions = dict[str, list[Prediction]]
 
 
 def load_windows(model: str, per_kind: int) -> Windows:
@@ -43,8 +48,8 @@ def load_windows(model: str, per_kind: int) -> Windows:
     return windows
 
 
-def predict(windows: Windows, *server_args: str) -> dict[str, list[Prediction]]:
-    predictions: dict[str, list[Prediction]] = {kind: [] for kind in windows}
+def predict(windows: Windows, *server_args: str) -> Predictions:
+    predictions: Predictions = {kind: [] for kind in windows}
     with serve(*server_args) as server, connect(server.url) as client:
         model = served_model(client)
         for kind, prompts in windows.items():
@@ -66,7 +71,25 @@ def predict(windows: Windows, *server_args: str) -> dict[str, list[Prediction]]:
                     scores["token_logprobs"][1:], scores["top_logprobs"][1:], strict=True
                 ):
                     predictions[kind].append(Prediction(logprob, max(top, key=top.get)))
-    return predictions | {"All": [one for some in predictions.values() for one in some]}
+    return predictions
+
+
+def predict_in_llama_cpp(windows: Windows, model: str) -> Predictions:
+    from benchmarks import convert, llama_peer  # These need the bench extra.
+
+    predictions: Predictions = {kind: [] for kind in windows}
+    with (
+        contextlib.closing(llama_peer.Model(convert.smollm_q4(model))) as peer,
+        contextlib.closing(llama_peer.Context(peer, llama_peer.Settings(), tokens=WINDOW)) as context,
+    ):
+        for kind, prompts in windows.items():
+            for prompt in prompts:
+                logprobs = torch.from_numpy(context.logits(prompt)).log_softmax(dim=1)
+                predictions[kind] += [
+                    Prediction(float(row[token]), f"token_id:{int(row.argmax())}")
+                    for row, token in zip(logprobs, prompt[1:], strict=False)
+                ]
+    return predictions
 
 
 def perplexity(predictions: Sequence[Prediction]) -> float:
@@ -83,15 +106,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--windows", type=int, default=3, help=f"of {WINDOW} tokens, for each kind of text")
+    parser.add_argument("--quantization", nargs="+", choices=("int8", "int4"), default=["int8", "int4"])
+    parser.add_argument("--peer", action="store_true", help="score llama.cpp's Q4_0 too")
     args = parser.parse_args()
 
     windows = load_windows(args.model, args.windows)
     exact = predict(windows, args.model, "--dtype", "float32", "--quantization", "none")
-    rounded = predict(windows, args.model, "--quantization", "int8")
-    rows = [[kind, *compare(exact[kind], rounded[kind])] for kind in exact]
-    print_table(["Text", "Tokens", "float32", "int8", "Change", "Same top token"], rows)
+    rounded = {name: predict(windows, args.model, "--quantization", name) for name in args.quantization}
+    if args.peer:
+        rounded["llama.cpp Q4_0"] = predict_in_llama_cpp(windows, args.model)
+    for each in (exact, *rounded.values()):
+        each["All"] = [one for some in each.values() for one in some]
+    for name, predictions in rounded.items():
+        rows = [[kind, *compare(exact[kind], predictions[kind])] for kind in exact]
+        print_table(["Text", "Tokens", "float32", name, "Change", "Same top token"], rows)
     print(f"{args.model}, with texts from Python {platform.python_version()}.")
-    print_machine("antiphon", "torch")
+    print_machine("antiphon", "torch", *["llama-cpp-python"] * args.peer)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from antiphon.engine.span import Span
 from antiphon.kernels.gpu import graphs
 from antiphon.kernels.gpu.backend import GpuBackend
 from antiphon.kernels.ops import private_store
+from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import PAGE, KvStore, Layout, Run, pages_for
 from antiphon.kernels.twins import TorchBackend
 from antiphon.kernels.weights import Experts, Norm
@@ -31,30 +33,28 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
-@pytest.fixture(autouse=True)
-def quick_calls(monkeypatch):
-    """The interpreter patches the whole language again for each call such as `tl.sum`. Once is enough."""
-    call, seen = interpreter.InterpretedFunction.__call__, set()
+@pytest.fixture(autouse=True, scope="module")
+def quick_interpreter():
+    """It patches the whole language at each call, and works out overflow checks that it never makes."""
+    patch_language, patch_tensor, seen = interpreter._patch_lang, interpreter._patch_lang_tensor, set()
+    builder = interpreter.interpreter_builder
 
-    def quick(self, *args, **kwargs):
-        if self in seen:
-            return self.rewrite()(*args, **kwargs)
-        seen.add(self)
-        return call(self, *args, **kwargs)
+    def patch_once(function):
+        if function.__module__ not in seen:
+            seen.add(function.__module__)
+            patch_language(function)
+        return SimpleNamespace(restore=lambda: None)
 
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", quick)
-
-
-@pytest.fixture(autouse=True)
-def loop_bounds(monkeypatch):
-    """Triton 3.6's interpreter reads a loop's bound in a way that NumPy 2.4 refuses."""
-    patch = interpreter._patch_lang_tensor
-
-    def mended(tensor, scope):
-        patch(tensor, scope)
+    def mend_loop_bounds(tensor, scope):
+        """Triton 3.6 reads them in a way that NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(interpreter, "_patch_lang_tensor", mend_loop_bounds)
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        yield
 
 
 @pytest.fixture
@@ -109,11 +109,36 @@ def test_rotate(gpu, heads, size, normed):
     check(gpu, lambda ops, x: ops.rotate(x, 3, heads, size, norm), randn(3, heads * size + 5), layout)
 
 
-def mixture(gpu, width, inner, count, top_k, renormalise=True):
+PACKINGS = {"int8": (8, 128), "int4": (4, 32), "int4 in long groups": (4, 128)}
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "biased"), [(3, 300, 21, True), (70, 45, 70, False)])
+def test_packed_linear(gpu, packing, rows, inputs, outputs, biased):
+    bias = randn(outputs) if biased else None
+    linear = pack(randn(1, outputs, inputs) / inputs**0.5, 1, bias, gpu.allocate, *PACKINGS[packing])
+    check(
+        gpu,
+        lambda ops, x: ops.linear(x[:, 1:], linear, ops.linear(x[:, 1:], linear)),
+        randn(rows, inputs + 1),
+    )
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_packed_experts(gpu, packing):
+    experts, x = mixture(gpu, 150, 21, 3, 2, packing=packing), randn(2, 150)
+    check(gpu, lambda ops, x: ops.experts(x, experts, x / 8), x)
+
+
+def mixture(gpu, width, inner, count, top_k, renormalise=True, packing=None):
     """Its router's logits are the first inputs."""
     gate_up, down = randn(count, 2 * inner, width) / width**0.5, randn(count, width, inner) / inner**0.5
     router = torch.eye(count, width, device=DEVICE, dtype=gpu.dtype)
-    return Experts(router, gpu.linear(gate_up), gpu.linear(down), top_k, renormalise)
+    linears = (
+        pack(each, count, None, gpu.allocate, *PACKINGS[packing]) if packing else gpu.linear(each)
+        for each in (gate_up, down)
+    )
+    return Experts(router, *linears, top_k, renormalise)
 
 
 @pytest.mark.parametrize(
@@ -248,10 +273,14 @@ def test_golden(shared, monkeypatch, replays):
         hardware, "choose_backend", lambda *_: GpuBackend(DEVICE, torch.float32, records=True)
     )
     request = chat(case["messages"][0]["content"], voice=case["voice"], max_tokens=case["max_tokens"])
+    # Enough for a second chunk of sound. The vocoder is causal, so the rest would not change these.
+    talking = SamplingParams(temperature=0, max_tokens=5)
     flags = FLOAT32 | {"device": DEVICE.type}
     with Served(folder / "tiny", **flags) as served:
-        reply = served.one(replace(request, later_stages=(SamplingParams(temperature=0),)))
+        reply = served.one(replace(request, later_stages=(talking,)))
     assert (reply.prompt, reply.tokens) == (case["prompt_ids"], case["thinker_ids"])
-    assert len(replays) >= 2 * case["num_frames"]  # The talker's step, and the rest of its frame
-    expected = load_file(folder / "golden/tensors.safetensors")["one_token.waveform"].ravel()
+    assert len(replays) >= 2 * 5  # The talker's step, and the rest of its frame
+    expected = load_file(folder / "golden/tensors.safetensors")["one_token.waveform"].ravel()[
+        : 5 * 1920 - 555
+    ]
     np.testing.assert_allclose(reply.samples, expected, rtol=0, atol=1e-4)

@@ -24,10 +24,10 @@ def choose(monkeypatch):
     return choose
 
 
-def test_a_gpu_gets_the_kernels_unless_it_quantises(choose):
+def test_a_gpu_gets_the_kernels_at_any_precision(choose):
     pytest.importorskip("triton", reason="needs Triton")
     assert choose() == ("GpuBackend", torch.bfloat16)
-    assert choose(quantization="int8") == ("TorchBackend", torch.bfloat16)
+    assert choose(quantization="int8") == choose(quantization="int4") == ("GpuBackend", torch.bfloat16)
     assert choose(kernels="torch") == ("TorchBackend", torch.bfloat16)
     assert choose(dtype="float32") == ("GpuBackend", torch.float32)
     assert not torch.backends.cudnn.allow_tf32

@@ -13,10 +13,11 @@ triton = pytest.importorskip("triton", reason="needs Triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from antiphon.kernels.gpu import attention, experts, rowwise  # noqa: E402
+from antiphon.kernels.gpu import attention, experts, matmul, rowwise  # noqa: E402
 from antiphon.kernels.gpu.backend import GpuBackend  # noqa: E402
 from antiphon.kernels.gpu.step import Step  # noqa: E402
 from antiphon.kernels.ops import private_store  # noqa: E402
+from antiphon.kernels.packing import blank  # noqa: E402
 from antiphon.kernels.paged import Layout, Run, pages_for  # noqa: E402
 from antiphon.kernels.weights import Experts, Norm  # noqa: E402
 from antiphon.nn.layer import Attention, GatedMlp, GeluMlp, Heads, Layer, SharedExpert  # noqa: E402
@@ -52,7 +53,7 @@ def launches(monkeypatch):
     return seen
 
 
-def stepper(name, dtype):
+def stepper(name, dtype, bits=None):
     """Runs two layers of this stack, each a piece of its own, on runs that start at index `start`."""
     width, heads, inner, top_k, pages, _ = STACKS[name]
     backend, is_encoder = GpuBackend(META, dtype), name in ("vision", "audio")
@@ -61,7 +62,9 @@ def stepper(name, dtype):
         return torch.empty(shape, dtype=dtype, device=META)
 
     def linear(*shape):
-        return backend.linear(empty(*shape))
+        if not bits:
+            return backend.linear(empty(*shape))
+        return blank(*(1, *shape)[-3:], bits, 128 if len(shape) == 3 else 32, backend.allocate)
 
     def gated(inner):
         return GatedMlp(linear(2 * inner, width), linear(width, inner))
@@ -96,19 +99,22 @@ def test_every_kernel_compiles(launches, dtype):
     for name, (*_, steps) in STACKS.items():
         for rows in steps:
             stepper(name, dtype)(rows)
+    stepper("thinker", dtype, bits=4)(1)
+    stepper("thinker", dtype, bits=4)(4096)
+    stepper("thinker", dtype, bits=8)(1)
     kernels = {kernel for kernel, _ in launches}
     assert {kernel.name for kernel in kernels} == {
         name
-        for module in (attention, experts, rowwise)
+        for module in (attention, experts, matmul, rowwise)
         for name, value in vars(module).items()
-        if isinstance(value, triton.JITFunction)
+        if isinstance(value, triton.JITFunction) and value is not matmul.weight_tile
     }
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
         assert ".target sm_90" in ptx and kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY, kernel.name
         # Tensor cores would round float32.
-        on_tensor_cores = dtype == torch.bfloat16 and kernel.name in ("_attend", "_multiply")
+        on_tensor_cores = dtype == torch.bfloat16 and kernel.name in ("_attend", "_multiply", "_linear")
         assert ("mma.sync" in ptx or "wgmma.mma_async" in ptx) == on_tensor_cores, kernel.name
 
 

@@ -80,14 +80,14 @@ def choose_backend(config: EngineConfig, threads: int) -> Backend:
     dtype = torch.bfloat16 if is_bfloat16 else torch.float32
     if not on_cpu and not is_bfloat16:
         torch.backends.cudnn.allow_tf32 = False  # Convolutions would otherwise keep only 10 bits.
-    if on_cpu or quantized or config.kernels == "torch":
+    if on_cpu or config.kernels == "torch":
         return TorchBackend(device, dtype, quantized, bits)
     if not find_spec("triton"):
         logging.getLogger(__name__).warning("Triton is not installed, so the GPU runs slower, plain torch.")
         return TorchBackend(device, dtype, quantized, bits)
     from antiphon.kernels.gpu.backend import GpuBackend  # Imports Triton, which a CPU has no use for.
 
-    return GpuBackend(device, dtype, records=not config.enforce_eager)
+    return GpuBackend(device, dtype, not config.enforce_eager, quantized, bits)
 
 
 def on_all_cores(network: Callable[[In], Out]) -> Callable[[In], Out]:

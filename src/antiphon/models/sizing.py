@@ -1,13 +1,20 @@
-"""Decides, before anything large is downloaded, whether the models fit and how large their caches are."""
+"""Decides, before anything large is downloaded, at what precision the models fit, and their caches' sizes."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
 
 from antiphon.kernels.ops import Backend
-from antiphon.kernels.weights import GROUP
+from antiphon.kernels.packing import bytes_a_weight
+from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, GROUP
+from antiphon.models import hardware
 from antiphon.models.roles import Footprint
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
+
+logger = logging.getLogger(__name__)
 
 _WORKING_BYTES = 400 * 2**20  # Activations, media and a voice
 CPU_CACHE_BYTES = 512 * 2**20  # A laptop has other uses for its memory.
@@ -24,19 +31,63 @@ def _gigabytes(count: float) -> str:
     return f"{count / 1e9:.1f} GB"
 
 
+class _TooLarge(LoadError):
+    """Fewer bits might fit."""
+
+
+def weight_bytes(footprint: Footprint, backend: Backend, published_group: int | None = None) -> float:
+    wide = bytes_a_weight(8, GROUP) if backend.quantized else backend.dtype.itemsize
+    total = footprint.multiplied_parameters * wide + footprint.embedding_parameters * 2
+    if backend.quantized and backend.bits == 4:
+        experts = footprint.expert_parameters
+        for count, group in ((footprint.int4_parameters - experts, BLOCK), (experts, EXPERT_GROUP)):
+            total -= count * (wide - bytes_a_weight(4, published_group or group))
+    return total + footprint.unquantised_parameters * backend.dtype.itemsize
+
+
+def choose(
+    name: str, footprints: Sequence[Footprint], config: EngineConfig, threads: int,
+    published_groups: Sequence[int | None],
+) -> tuple[Backend, list[Size]]:  # fmt: skip
+    """The best precision that fits. A checkpoint that was published in int4 has a group."""
+    group = min(filter(None, published_groups), default=None)
+    allowed, note = hardware.precisions(config, came_as_int4=bool(group)), ""
+    while True:
+        precision = allowed.pop(0)
+        backend = hardware.choose_backend(replace(config, quantization=precision), threads)
+        try:
+            sizes = plan(name, footprints, config, backend, hardware.free_memory(backend.device), group)
+        except _TooLarge as error:
+            if not allowed:  # As a class that the API's process can receive without importing torch
+                raise LoadError(str(error)) from None
+            note = f", since {error}"
+            continue
+        gigabytes = _gigabytes(sum(weight_bytes(each, backend, group) for each in footprints))
+        level = logging.WARNING if note else logging.INFO
+        if any(each.multiplied_parameters for each in footprints):  # Or else transformers holds them.
+            logger.log(level, "Weights take %s in %s%s", gigabytes, _named(backend), note)
+        return backend, sizes
+
+
+def _named(backend: Backend) -> str:
+    return f"int{backend.bits}" if backend.quantized else str(backend.dtype).removeprefix("torch.")
+
+
 def plan(
-    name: str, footprints: Sequence[Footprint], config: EngineConfig, backend: Backend, free: int
-) -> list[Size]:
-    weight_bytes = 1 + 4 / GROUP if backend.quantized else backend.dtype.itemsize
+    name: str, footprints: Sequence[Footprint], config: EngineConfig, backend: Backend, free: int,
+    published_group: int | None = None,
+) -> list[Size]:  # fmt: skip
+    where = "." if backend.device.type == "cpu" else " on the GPU; --device cpu may have more."
+    if config.gpu_memory_utilization and backend.device.type == "cuda":
+        allowed = int(config.gpu_memory_utilization * torch.cuda.mem_get_info(backend.device)[1])
+        if allowed < free:
+            free, where = allowed, " within --gpu-memory-utilization."
 
     def cache_bytes(footprint: Footprint, tokens: int) -> int:
         return tokens * footprint.cache_values_per_token * backend.cache_dtype.itemsize
 
     fixed = _WORKING_BYTES + sum(
-        each.multiplied_parameters * weight_bytes
-        + each.embedding_parameters * 2
-        + each.unquantised_parameters * backend.dtype.itemsize
-        + cache_bytes(each, each.fixed_cache_tokens)
+        weight_bytes(each, backend, published_group) + cache_bytes(each, each.fixed_cache_tokens)
         for each in footprints
     )
     flexible = [each for each in footprints if not each.fixed_cache_tokens]
@@ -45,10 +96,9 @@ def plan(
     )
     needed = fixed + (config.kv_cache_memory_bytes or least)
     if needed > free:
-        raise LoadError(
-            f"{name} does not fit: it needs {_gigabytes(needed)} of memory "
-            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free"
-            + ("." if backend.device.type == "cpu" else " on the GPU; --device cpu may have more.")
+        raise _TooLarge(
+            f"{name} does not fit: it needs {_gigabytes(needed)} of memory in {_named(backend)} "
+            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free{where}"
         )
     spare = free - fixed - max((each.media_values for each in footprints), default=0) * backend.dtype.itemsize
     room = (config.kv_cache_memory_bytes or max(least, 0.8 * spare)) / max(len(flexible), 1)

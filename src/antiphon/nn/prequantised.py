@@ -84,7 +84,7 @@ class Stored:
 
     def weight(self) -> Tensor:
         zeros, scales = (each.float()[:, self.groups] for each in (self.zeros, self.scales))
-        return self.values.float().sub_(zeros).mul_(scales)
+        return torch.empty(self.values.shape).copy_(self.values).sub_(zeros).mul_(scales)
 
     def codes(self) -> Codes | None:
         """The same weights for the int4 kernels, if those can hold them."""

@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from antiphon.kernels.gpu import attention, graphs, rowwise
+from antiphon.kernels.gpu import attention, graphs, matmul, rowwise
 from antiphon.kernels.gpu.experts import experts as mix_experts
 from antiphon.kernels.gpu.step import Step
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Compiled, Network, Replayable
 from antiphon.kernels.paged import KvStore, Layout
 from antiphon.kernels.twins import TorchBackend, TorchOps
-from antiphon.kernels.weights import Experts, Linear, Norm
+from antiphon.kernels.weights import Experts, Linear, Norm, PackedLinear
 
 
 @dataclass
@@ -21,6 +21,11 @@ class GpuOps(TorchOps):
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.norm(x.contiguous(), norm)
+
+    def linear(self, x: Tensor, linear: Linear, residual: Tensor | None = None, expert: int = 0) -> Tensor:
+        if not isinstance(linear, PackedLinear):
+            return super().linear(x, linear, residual)
+        return matmul.linear(x.contiguous(), linear, None if residual is None else residual.contiguous())
 
     def gated_silu(self, x: Tensor) -> Tensor:
         return rowwise.gated_silu(x.contiguous())
@@ -45,15 +50,22 @@ class GpuOps(TorchOps):
 
 
 class GpuBackend(TorchBackend):
-    def __init__(self, device: torch.device, dtype: torch.dtype, records: bool = False) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        records: bool = False,
+        quantized: bool = False,
+        bits: int = 8,
+    ) -> None:
+        super().__init__(device, dtype, quantized, bits)
         self.runs_behind = True
         self._recorder = graphs.Recorder(device) if records else None
         # A stack's pieces are separate networks that are given the same layout.
         self._steps: WeakKeyDictionary[Layout, Step] = WeakKeyDictionary()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return super().linear(weight.contiguous(), bias)
+        return super().linear(weight if self.quantized else weight.contiguous(), bias)
 
     def replaying(self, function: Replayable, most_rows: int = MAX_REPLAYED_ROWS) -> Replayable:
         return (

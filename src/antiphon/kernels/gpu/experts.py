@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from antiphon.kernels.weights import Experts, FloatLinear, Linear
+from antiphon.kernels.gpu.matmul import tile_arguments, weight_tile
+from antiphon.kernels.weights import Experts, Linear
 
 _BLOCK = 1024
 _FEW_PAIRS = 16  # The shortest matrix that tensor cores multiply
@@ -67,11 +68,13 @@ def _sort(
 def _multiply(
     x: tl.tensor,
     y: tl.tensor,
-    weights: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
-    COUNT: tl.constexpr,
+    values: tl.tensor,
+    scales: tl.tensor,
     INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    COUNT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
     GATED: tl.constexpr,
@@ -96,19 +99,17 @@ def _multiply(
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     depth = tl.arange(0, DEPTH)
     rows = x + (pair // PAIRS_A_ROW * INPUTS)[:, None] + depth[None, :]
-    matrix = weights + expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS * INPUTS
-    matrix += column[None, :] * INPUTS + depth[:, None]
+    which = expert.to(tl.int64)
+    ALL: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
     result = tl.full([PAIRS, COLUMNS], 0, tl.float32)
     up = tl.full([PAIRS, COLUMNS], 0, tl.float32)
     for start in range(0, INPUTS, DEPTH):
-        is_input = depth < INPUTS - start
-        inside = is_input[:, None] & (column < OUTPUTS)[None, :]
-        a = tl.load(rows + start, is_real[:, None] & is_input[None, :], 0.0)
-        result = tl.dot(a, tl.load(matrix + start, inside, 0.0), result, input_precision="ieee")
+        a = tl.load(rows + start, is_real[:, None] & (depth < INPUTS - start)[None, :], 0.0)
+        b = weight_tile(values, scales, which, column, start, INPUTS, ALL, GROUP, DEPTH)
+        result = tl.dot(a, b.to(a.dtype), result, input_precision="ieee")
         if GATED:
-            up = tl.dot(
-                a, tl.load(matrix + OUTPUTS * INPUTS + start, inside, 0.0), up, input_precision="ieee"
-            )
+            b = weight_tile(values, scales, which, column + OUTPUTS, start, INPUTS, ALL, GROUP, DEPTH)
+            up = tl.dot(a, b.to(a.dtype), up, input_precision="ieee")
     if GATED:
         result *= tl.sigmoid(result) * up
     inside = is_real[:, None] & (column < OUTPUTS)[None, :]
@@ -137,7 +138,7 @@ def _mix(
 
 def _grouped(x: Tensor, linear: Linear, order: Tensor, counts: Tensor, gated: bool) -> Tensor:
     """For each pair, its row of `x` times its expert's matrix."""
-    assert isinstance(linear, FloatLinear) and linear.bias is None
+    assert linear.bias is None
     pairs, count, outputs = len(order), len(counts), linear.outputs // (2 if gated else 1)
     if pairs <= _FEW_PAIRS * count:
         # Bound by reading the weights: narrow tiles give every multiprocessor some to read.
@@ -149,11 +150,10 @@ def _grouped(x: Tensor, linear: Linear, order: Tensor, counts: Tensor, gated: bo
     _multiply[triton.cdiv(outputs, columns), most_tiles](
         x,
         y,
-        linear.weight,
         order,
         counts,
+        **tile_arguments(linear),
         COUNT=count,
-        INPUTS=linear.inputs,
         OUTPUTS=outputs,
         PAIRS_A_ROW=pairs // len(x),
         GATED=gated,

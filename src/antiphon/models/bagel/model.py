@@ -35,6 +35,7 @@ def footprint(config: Any) -> Footprint:
     decoder = decoder_footprint(config, others)
     return replace(
         decoder,
+        int4_parameters=2 * decoder.int4_parameters,
         unquantised_parameters=sum(counts.values())
         - decoder.multiplied_parameters
         - decoder.embedding_parameters,

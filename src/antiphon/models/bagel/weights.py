@@ -25,6 +25,7 @@ def vision_config(config: Any) -> Any:
 
 
 def _drawing_layer(layer: Checkpoint, config: Any) -> Layer:
+    layer = layer.narrowed()
     eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / f"mlp{_DRAWING}"
     return Layer(
         llama.heads_of(config),
