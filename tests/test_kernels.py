@@ -209,6 +209,31 @@ def test_attention(cpu, lengths, heads, size, mode):
     assert_twins(cpu, network, 2 * randn(sum(lengths), (queries + 2 * keys) * size), layout)
 
 
+@pytest.mark.parametrize("mode", [{}, {"window": 600}, {"window": 5}, {"memory": True}], ids=str)
+@pytest.mark.parametrize(("queries", "keys", "size"), [(6, 2, 64), (5, 1, 72)])
+def test_a_long_decode_shared_between_threads_equals_its_prefill(any_cpu, queries, keys, size, mode):
+    pages, store = (
+        np.random.default_rng(0).permutation(110).tolist(),
+        private_store(any_cpu, 1, 110, keys, size),
+    )
+    store.keys.copy_(3 * randn(*store.keys.shape))
+    store.values.copy_(randn(*store.values.shape).flip(1))
+
+    def network(ops, x):
+        return ops.attend(x, queries, store, 0, **mode)
+
+    def layout_of(runs):
+        stop = np.concatenate([np.arange(run.start, run.start + run.rows) + 1 for run in runs])
+        return Layout(runs, stop // 2, stop)
+
+    x, run = randn(20, queries * size), any_cpu.compile(network)
+    prefill = layout_of([Run(pages, 1525, 20)])  # It crosses into a fourth segment.
+    assert_twins(any_cpu, network, x, prefill)
+    for rows in (20, 100):  # The second has more segments than are shared out.
+        decodes = layout_of([Run(pages, 1525 + row % 20, 1) for row in range(rows)])
+        assert torch.equal(run(x.repeat(rows // 20, 1), decodes)[-20:], run(x, prefill))
+
+
 @few
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(0, 50), st.sampled_from([2, 10, 64]))
 def test_moving_and_turning_the_cache(cpu, source, target, count, size):

@@ -2,19 +2,33 @@
 
 A page holds each head's keys as (head size, PAGE), then its values as (PAGE, padded head size). Both products
 then add one term at a time into lanes, in an order set by cache indices alone, so a query's result does
-not depend on which others share its tile.
+not depend on which others share its tile. Each segment of keys is summed afresh and then merged, so
+neither does it depend on how many threads share its segments.
 """
 
-from llvmlite import ir
-
-from antiphon.kernels.cpu.emit import Emitter, fold
-from antiphon.kernels.cpu.rowwise import exp, task_rows
-from antiphon.kernels.cpu.values import F32, I32, LANES, Bytes, Floats, Halves, Int, Ints, Pointer, Value
+from antiphon.kernels.cpu.emit import Emitter, Variable, fold
+from antiphon.kernels.cpu.rowwise import task_rows
+from antiphon.kernels.cpu.softmax import UNSEEN, Softmax, weight_of
+from antiphon.kernels.cpu.values import (
+    F32,
+    I32,
+    LANES,
+    Bytes,
+    Floats,
+    Halves,
+    Int,
+    Ints,
+    Pointer,
+    Value,
+    lane_numbers,
+)
 from antiphon.kernels.paged import PAGE
 
 TILE_ROWS = 12
 _BLOCK = 8 * PAGE  # Keys between two rescalings of the running softmax.
-_UNSEEN = -1e30
+SEGMENT = 4 * _BLOCK
+TILE_WORDS = 4  # First row, rows, where its pages start in the table, and its one segment, or -1 for all
+_HEIGHTS = (1, 2, 3, 4, 6, 8, 12)  # Code is unrolled for these counts of queries.
 _HALF_MAX = 65504.0
 
 
@@ -40,113 +54,136 @@ def store(
                 page_values[at] = value.load(at, lanes).min(_HALF_MAX).max(-_HALF_MAX)
 
 
+def _add_products(sums: list[list[Variable]], factors: Floats, stride: int, vectors: list[Pointer]) -> None:
+    """Each query's factor times each vector. In this order, only one factor takes a register."""
+    loaded = [each.load(0).to(F32) for each in vectors]
+    for slot, slot_sums in enumerate(sums):
+        factor = factors[slot * stride]
+        for total, each in zip(slot_sums, loaded, strict=True):
+            total.value = each.fma(factor, total.value)
+
+
 def attend(
     emit: Emitter, task: Value, tiles: Ints, page_table: Ints, first: Ints, stop: Ints,
-    x: Floats, stride: Int, out: Floats, out_stride: Int,
+    x: Floats, stride: Int, out: Floats, out_stride: Int, parts: Floats,
     keys: Bytes, values: Bytes, page_stride: Int,
     heads: Int, kv_heads: Int, size: Int, window: Int, memory: Int,
 ) -> None:  # fmt: skip
-    """A task is one KV head for one tile: (first row, rows, where its pages start in the table)."""
+    """A task is one KV head for one tile."""
     most = emit.target.float_tile
     padded, group = size.ceil_div(LANES) * LANES, heads // kv_heads
-    tile, kv_head = tiles + task // kv_heads * 3, task % kv_heads
-    pages, head_offset = page_table + tile[2], kv_head * (size + padded) * PAGE
+    tile, kv_head = tiles + task // kv_heads * TILE_WORDS, task % kv_heads
+    pages, head_offset, is_whole = page_table + tile[2], kv_head * (size + padded) * PAGE, tile[3] < 0
     queries, scores = emit.scratch(Floats, size * most), emit.scratch(Floats, most * _BLOCK)
-    sums, masses = emit.scratch(Floats, padded * most), emit.scratch(Floats, most * LANES)
-    peaks, decays = emit.scratch(Floats, most), emit.scratch(Floats, most)
-    lows, highs = emit.scratch(Ints, most), emit.scratch(Ints, most)
-    lane_numbers = Value(emit.builder, ir.Constant(ir.VectorType(I32, LANES), list(range(LANES))))
+    states, totals = (emit.scratch(Floats, (padded + Softmax.SPARE) * most) for _ in range(2))
+    decays, lows, highs = emit.scratch(Floats, most), emit.scratch(Ints, most), emit.scratch(Ints, most)
+    heights = [height for height in _HEIGHTS if height <= most]
 
-    def page_keys(index: Value) -> Pointer:
-        return as_cache(emit, keys) + (pages[index // PAGE] * page_stride + head_offset)
+    def page_of(cache: Bytes, index: Value) -> Pointer:
+        return as_cache(emit, cache) + (pages[index // PAGE] * page_stride + head_offset)
 
-    def page_values(index: Value) -> Pointer:
-        return as_cache(emit, values) + (pages[index // PAGE] * page_stride + head_offset)
+    def breadth(count: int) -> int:
+        """Vectors taken side by side. With few queries, each sum would otherwise wait for its last term."""
+        return next((each for each in (4, 2) if each * count <= emit.target.float_sums), 1)
 
     def locate(query: Value) -> tuple[Value, Value]:
-        return tile[0] + query // group, (kv_head * group + query % group) * size
+        return tile[0] + query // group, kv_head * group + query % group
 
     def begin(slot: Value, query: Value) -> None:
-        row, column = locate(query)
+        row, head = locate(query)
         windowed = (window > 0).select(first[row].max(stop[row] - window), first[row])
         lows[slot] = (memory > 0).select(emit.number(0), windowed)
         highs[slot] = (memory > 0).select(first[row], stop[row])
         scale = 1.0 / size.to(F32).sqrt()
         for at in emit.range(0, size):
-            queries[at * most + slot] = x[row * stride + column + at] * scale
-        for at in emit.range(0, padded, LANES):
-            sums[slot * padded + at] = emit.number(0.0, LANES)
-        masses[slot * LANES] = emit.number(0.0, LANES)
-        peaks[slot] = _UNSEEN
+            queries[at * most + slot] = x[row * stride + head * size + at] * scale
+        Softmax(emit, totals, slot, padded).clear()
 
-    def score(count: int, block: Value, low: Value, high: Value, end: Value) -> None:
-        for index in emit.range(low // PAGE * PAGE, high, PAGE):
-            current, following, matching = (
-                page_keys(index),
-                page_keys((index + PAGE).min(end - 1)),
-                page_values(index),
-            )
-            dots = [emit.variable(0.0, LANES) for _ in range(count)]
+    def score(count: int, block: Value, low: Value, high: Value) -> None:
+        """Meanwhile, memory fetches the same pages' values."""
+        span = breadth(count) * PAGE
+        for start in emit.range(low // span * span, high, span):
+            indices = [(start + at).max(low).min(high - 1) for at in range(0, span, PAGE)]
+            sources = [(page_of(keys, index), page_of(values, index)) for index in indices]
+            dots = [[emit.variable(0.0, LANES) for _ in sources] for _ in range(count)]
             for at in emit.range(0, size):
-                if count <= 4:  # Few queries wait for memory; many hide it by themselves.
-                    (following + at * PAGE).prefetch()
-                    (matching + at * PAGE).prefetch()
-                key = current.load(at * PAGE).to(F32)
-                for slot, dot in enumerate(dots):
-                    dot.value = key.fma(queries[at * most + slot], dot.value)
-            for slot, dot in enumerate(dots):
-                scores[index - block + slot * _BLOCK] = dot.value
+                for _, later in sources:
+                    (later + at * PAGE).prefetch()
+                _add_products(dots, queries + at * most, 1, [page + at * PAGE for page, _ in sources])
+            for slot, slot_dots in enumerate(dots):
+                for number, dot in enumerate(slot_dots):
+                    scores[start - block + (slot * _BLOCK + number * PAGE)] = dot.value
 
     def soften(slot: Value, block: Value, low: Value, high: Value) -> None:
-        line = scores + (slot * _BLOCK - block)
-        peak = emit.variable(peaks[slot].splat(LANES))
+        line, state = scores + (slot * _BLOCK - block), Softmax(emit, states, slot, padded)
+        peak = emit.variable(state.peak[0].splat(LANES))
         for index in emit.range(low // PAGE * PAGE, high, PAGE):
-            place = lane_numbers + index.to(I32)
+            place = lane_numbers(emit.builder) + index.to(I32)
             seen = (place >= lows[slot].to(I32)) & (place < highs[slot].to(I32))
-            line[index] = seen.select(line.load(index), _UNSEEN)
+            line[index] = seen.select(line.load(index), UNSEEN)
             peak.value = peak.value.max(line.load(index))
         top = fold(peak.value, Value.max)
-        decays[slot], peaks[slot] = exp(peaks[slot] - top), top
-        mass = emit.variable(masses.load(slot * LANES) * decays[slot])
+        decays[slot], state.peak[0] = weight_of(state.peak[0], top), top
+        mass = emit.variable(state.mass.load(0) * decays[slot])
         for index in emit.range(low // PAGE * PAGE, high, PAGE):
-            raw = line.load(index)
-            # The floor keeps later products clear of denormal numbers, which are slow.
-            weight = (raw > (top - 60.0).max(_UNSEEN)).select(exp(raw - top), 0.0)
-            line[index] = weight
+            line[index] = weight = weight_of(line.load(index), top)
             mass.value += weight
-        masses[slot * LANES] = mass.value
+        state.mass[0] = mass.value
 
-    def gather(count: int, block: Value, low: Value, high: Value) -> None:
-        for at in emit.range(0, padded, LANES):
-            totals = [emit.variable(sums.load(padded * slot + at) * decays[slot]) for slot in range(count)]
+    def gather(count: int, block: Value, low: Value, high: Value, end: Value) -> None:
+        """Meanwhile, memory fetches the next block's keys."""
+        span, lines = (
+            breadth(count) * LANES,
+            [Softmax(emit, states, slot, padded).sums for slot in range(count)],
+        )
+        for left in emit.range(0, padded, span):
+            columns = [(left + at).min(padded - LANES) for at in range(0, span, LANES)]
+            sums = [
+                [emit.variable(line.load(at) * decays[slot]) for at in columns]
+                for slot, line in enumerate(lines)
+            ]
             for start in emit.range(low // PAGE * PAGE, high, PAGE):
-                page = page_values(start) + at
-                for index in emit.range(start.max(low), (start + PAGE).min(high)):
-                    value = page.load((index - start) * padded).to(F32)
-                    for slot, total in enumerate(totals):
-                        total.value = value.fma(scores[index - block + slot * _BLOCK], total.value)
-            for slot, total in enumerate(totals):
-                sums[padded * slot + at] = total.value
+                page, later = page_of(values, start), page_of(keys, (start + _BLOCK).min(end - 1))
+                for index in emit.range(start.max(low) - start, (high - start).min(PAGE)):
+                    for at in columns[::2]:
+                        (later + (index * padded + at)).prefetch()
+                    vectors = [page + (index * padded + at) for at in columns]
+                    _add_products(sums, scores + (start - block + index), _BLOCK, vectors)
+            for line, line_sums in zip(lines, sums, strict=True):
+                for at, total in zip(columns, line_sums, strict=True):
+                    line[at] = total.value
 
-    def finish(slot: Value, query: Value) -> None:
-        row, column = locate(query)
-        mass = fold(masses.load(slot * LANES), Value.__add__)
-        for at, lanes in emit.sweep(size):
-            out[row * out_stride + column + at] = sums.load(slot * padded + at, lanes) / mass
-
-    for query in emit.range(0, tile[1] * group, most):
-        height = (tile[1] * group - query).min(most)
-        lowest, highest = emit.variable(2**62), emit.variable(0)
+    def add_segment(height: Value, lowest: Value, highest: Value, end: Value) -> None:
         for slot in emit.range(0, height):
-            begin(slot, query + slot)
-            lowest.value, highest.value = lowest.value.min(lows[slot]), highest.value.max(highs[slot])
-        for block in emit.range(lowest.value // _BLOCK * _BLOCK, highest.value, _BLOCK):
-            low, high = block.max(lowest.value), (block + _BLOCK).min(highest.value)
-            for count in emit.cases(height, most):
-                score(count, block, low, high, highest.value)
+            Softmax(emit, states, slot, padded).clear()
+        for block in emit.range(lowest // _BLOCK * _BLOCK, highest, _BLOCK):
+            low, high = block.max(lowest), (block + _BLOCK).min(highest)
+            for count in emit.cases(height, heights):
+                score(count, block, low, high)
             for slot in emit.range(0, height):
                 soften(slot, block, low, high)
-            for count in emit.cases(height, most):
-                gather(count, block, low, high)
+            for count in emit.cases(height, heights):
+                gather(count, block, low, high, end)
         for slot in emit.range(0, height):
-            finish(slot, query + slot)
+            Softmax(emit, totals, slot, padded).merge(Softmax(emit, states, slot, padded))
+
+    for query in emit.range(0, tile[1] * group, most):
+        real, height = (tile[1] * group - query).min(most), emit.number(most)
+        for each in reversed(heights):
+            height = (real > each).select(height, each)
+        lowest, highest = emit.variable(2**62), emit.variable(0)
+        for slot in emit.range(0, height):
+            begin(slot, query + slot.min(real - 1))  # Spare ones repeat the last.
+            lowest.value, highest.value = lowest.value.min(lows[slot]), highest.value.max(highs[slot])
+        low = lowest.value.max(tile[3] * SEGMENT)
+        high = is_whole.select(highest.value, highest.value.min((tile[3] + 1) * SEGMENT))
+        for start in emit.range((low < high).select(low // SEGMENT * SEGMENT, high), high, SEGMENT):
+            add_segment(height, start.max(low), (start + SEGMENT).min(high), high)
+        for slot in emit.range(0, real):
+            (row, head), total = locate(query + slot), Softmax(emit, totals, slot, padded)
+            with emit.when(is_whole):
+                total.write(out + (row * out_stride + head * size), size)
+            with emit.when(tile[3] >= 0):
+                part = Softmax(emit, parts, task // kv_heads * heads + head, padded)
+                part.clear()
+                part.merge(total)

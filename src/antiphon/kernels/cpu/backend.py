@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.cpu import editing
-from antiphon.kernels.cpu.attention import TILE_ROWS
+from antiphon.kernels.cpu.attention import SEGMENT, TILE_ROWS
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel
 from antiphon.kernels.cpu.machine import Machine, machine_for
 from antiphon.kernels.cpu.recorder import Recorder, Scratch, run_once
@@ -22,16 +22,26 @@ _ROW_GRAIN = 256  # Capacity grows in steps, since each growth records again. Un
 
 
 def _layout_arrays(layout: Layout) -> dict[str, np.ndarray]:
-    tiles: list[tuple[int, int, int]] = []
+    tiles: list[tuple[int, int, int, int]] = []
+    segments: list[tuple[int, int, int, int]] = []
+    splits: list[tuple[int, int, int]] = []
     page_table: list[int] = []
     row = 0
     for run in layout.runs:
-        end = row + run.rows
-        tiles += [(top, min(TILE_ROWS, end - top), len(page_table)) for top in range(row, end, TILE_ROWS)]
+        end, count = row + run.rows, -(-int(layout.stop[row]) // SEGMENT) if run.rows == 1 else 1
+        # A decoding row has too few KV heads to keep the threads evenly busy, so they share its keys.
+        if 1 < count <= _ROW_GRAIN - len(segments):
+            splits.append((row, len(segments), len(segments) + count))
+            segments += [(row, 1, len(page_table), segment) for segment in range(count)]
+        else:
+            tiles += [
+                (top, min(TILE_ROWS, end - top), len(page_table), -1) for top in range(row, end, TILE_ROWS)
+            ]
         page_table += run.pages
         row = end
     arrays = {
-        "tiles": np.array(tiles[::-1], dtype=np.int64),  # Late rows see most, so they start first.
+        "tiles": np.array(segments + tiles[::-1], dtype=np.int64),  # Late rows see most, so they start first.
+        "splits": np.array(splits, dtype=np.int64),
         "page_table": np.array(page_table, dtype=np.int64),
         "slots": layout.slots,
         "first": layout.first,
@@ -73,6 +83,7 @@ class _Program:
         arrays = _layout_arrays(layout) if layout else {}
         fields = {name: array.ctypes.data for name, array in arrays.items()}
         fields |= {"one": 1, "rows": rows, "tile_count": len(arrays.get("tiles", ()))}
+        fields["split_count"] = len(arrays.get("splits", ()))
         self._machine.run(
             self._table, np.array([fields.get(name, 0) for name in STEP_FIELDS], dtype=np.int64)
         )

@@ -5,7 +5,7 @@ unrolls, while `for i in emit.range(0, n)` is a loop in the machine code.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -30,7 +30,10 @@ Kernel = Callable[..., None]
 Kind = TypeVar("Kind", bound=Pointer)
 
 # A parameter with one of these names changes with every step. The others are fixed when recorded.
-STEP_FIELDS = ("one", "rows", "tile_count", "tiles", "page_table", "slots", "first", "stop", "rotation")
+STEP_FIELDS = (
+    "one", "rows", "tile_count", "tiles", "split_count", "splits",
+    "page_table", "slots", "first", "stop", "rotation",
+)  # fmt: skip
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, I64])  # Arguments, step fields, task
 
 
@@ -93,9 +96,9 @@ class Emitter:
             yield index
             counter.value = index + step
 
-    def cases(self, count: Value, most: int) -> Iterator[int]:
-        """Emit the body once for each count from 1 to `most`, so that it can unroll over it."""
-        for case in range(1, most + 1):
+    def cases(self, count: Value, possible: Iterable[int]) -> Iterator[int]:
+        """Emit the body once for each possible count, so that it can unroll over it."""
+        for case in possible:
             with self.when(count.equals(case)):
                 yield case
 

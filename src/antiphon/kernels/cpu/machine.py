@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 from antiphon.cache import remembered
-from antiphon.kernels.cpu import attention, editing, experts, matmul, nibbles, rounding, rowwise
+from antiphon.kernels.cpu import attention, editing, experts, matmul, nibbles, rounding, rowwise, softmax
 from antiphon.kernels.cpu.emit import KERNEL_TYPE, Emitter, Kernel, emit_kernel
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import I32, I64, POINTER, Ints, Value, intrinsic
@@ -26,7 +26,7 @@ from antiphon.kernels.paged import Indices
 KERNELS: tuple[Kernel, ...] = (
     rowwise.norm, rowwise.rotate, rowwise.gated_silu, rowwise.gelu_tanh, rowwise.gelu_erf,
     rowwise.quantize_rows, matmul.matmul, nibbles.quantize_blocks, nibbles.matmul4,
-    attention.store, attention.attend, rounding.round_weights,
+    attention.store, attention.attend, softmax.join, rounding.round_weights,
     experts.route, experts.gate, experts.sort_by_expert, experts.combine, editing.move, editing.turn,
 )  # fmt: skip
 

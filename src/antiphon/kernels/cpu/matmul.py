@@ -100,7 +100,7 @@ def matmul(
         ahead = emit.variable(prefetch_start)
         for top in emit.range(start, stop, tile_rows):
             height = tile_rows.min(stop - top)
-            for count in emit.cases(height, most):
+            for count in emit.cases(height, range(1, most + 1)):
                 lines = [rounded + (top + row) * rounded_stride for row in range(count)]
                 for row in range(count):
                     totals[row * PANEL] = emit.number(0.0, PANEL)

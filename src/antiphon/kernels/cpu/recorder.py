@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.cpu import attention, matmul, nibbles, rowwise
+from antiphon.kernels.cpu import attention, matmul, nibbles, rowwise, softmax
 from antiphon.kernels.cpu import experts as routing
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
 from antiphon.kernels.cpu.machine import ROW_WORDS, Machine
@@ -188,12 +188,16 @@ class Recorder:
         self, x: Buffer, heads: int, store: KvStore, layer: int, window: int = 0, memory: bool = False
     ) -> Buffer:
         _, _, kv_heads, _, size = store.keys.shape
-        out = self.buffer(heads * size)
+        out, parts = self.buffer(heads * size), self.buffer(softmax.part_width(heads, size))
         self.call(
             attention.attend, ("tile_count", 1, kv_heads),
-            x=x, stride=x.stride, out=out, out_stride=out.stride,
+            x=x, stride=x.stride, out=out, out_stride=out.stride, parts=parts,
             keys=store.keys[layer], values=store.values[layer], page_stride=store.keys.stride(1),
             heads=heads, kv_heads=kv_heads, size=size, window=window, memory=memory,
+        )  # fmt: skip
+        self.call(
+            softmax.join, ("split_count", 1, 1),
+            parts=parts, out=out, out_stride=out.stride, heads=heads, size=size,
         )  # fmt: skip
         return out
 

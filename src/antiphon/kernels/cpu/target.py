@@ -54,6 +54,11 @@ class Target:
         return 6 if self.has("avx") or self.is_arm else 2
 
     @property
+    def float_sums(self) -> int:
+        """As `float_tile`, for a loop that needs few registers besides."""
+        return 24 if self.has("avx512bw") else self.float_tile
+
+    @property
     def int_tile(self) -> int:
         """As `float_tile`. The portable dot product needs accumulators twice as wide."""
         if self.has("avx2"):
