@@ -75,6 +75,8 @@ class Puppet:
                     pass
             case "raise":
                 raise KeyError(argument)
+            case "vanish":
+                raise asyncio.CancelledError
             case "allocate":
                 bytearray(2**60)
         await out.send(Finished(0, "stop"))

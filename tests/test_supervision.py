@@ -79,8 +79,8 @@ def test_a_step_may_take_longer_than_a_hang_is_borne(client):
 
 
 def test_a_failure_in_one_request_spares_the_others(client):
-    raised, starved, spared = ask(client, "raise secret", "allocate", "step 0.1")
-    assert type(raised) is AntiphonError and "secret" not in raised.message
+    raised, vanished, starved, spared = ask(client, "raise secret", "vanish", "allocate", "step 0.1")
+    assert type(raised) is type(vanished) is AntiphonError and "secret" not in raised.message
     assert isinstance(starved, OutOfMemory) and isinstance(spared, Finished) and not client.restarts
 
 

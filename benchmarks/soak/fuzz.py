@@ -5,6 +5,7 @@ python -m benchmarks.soak.fuzz --schemathesis path/to/bin/schemathesis
 
 import argparse
 import asyncio
+import os
 import random
 import subprocess
 import sys
@@ -45,22 +46,26 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=50, help="for each route")
     parser.add_argument("--sequences", type=int, default=100, help="of 40 events each")
     parser.add_argument("--paths", default=".", metavar="REGEX", help="the routes to try")
+    parser.add_argument("--phases", default="coverage,fuzzing,stateful", help="as Schemathesis names them")
     flags, problems = parser.parse_args(), []
+    media = (flags.shared / "media").resolve()
+    hooks = Path(__file__).with_name("hooks.py").resolve()
+    environment = os.environ | {"SCHEMATHESIS_HOOKS": str(hooks), "ANTIPHON_FUZZ_MEDIA": str(media)}
     for name in flags.models:
         with (
-            serve_model(name, flags.shared, *_BOUNDS.split()) as server,
+            serve_model(
+                name, flags.shared, *_BOUNDS.split(), "--allowed-local-media-path", str(media)
+            ) as server,
             tempfile.TemporaryDirectory() as folder,
         ):
             options = f"""run {server.url}/openapi.json --checks {_CHECKS} --seed {flags.seed}
             --max-examples {flags.examples} --request-timeout {_PATIENCE} --suppress-health-check all
-            --continue-on-failure --include-path-regex {flags.paths}"""
-            if (
-                flags.examples
-                and subprocess.run([flags.schemathesis, *options.split()], cwd=folder).returncode
-            ):
+            --continue-on-failure --include-path-regex {flags.paths} --phases {flags.phases}"""
+            command = [flags.schemathesis, *options.split()]
+            if flags.examples and subprocess.run(command, cwd=folder, env=environment).returncode:
                 problems.append(f"{name}: Schemathesis found the faults above.")
             seeds = range(flags.seed, flags.seed + flags.sequences)
-            found = asyncio.run(_babble(server.url, flags.shared / "media", seeds))
+            found = asyncio.run(_babble(server.url, media, seeds))
             progress(f"{name}: {len(found)} of {len(seeds)} sequences of events failed.")
             problems += [f"{name}: {problem}" for problem in found]
     sys.exit("\n".join(problems) or None)

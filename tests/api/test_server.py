@@ -7,6 +7,7 @@ import struct
 import openai
 import pytest
 
+from benchmarks.server import resident_bytes
 from tests.api.served import HELLO, checked, refusal, token, wait_until
 
 # Far more than the sockets between a server and its client can hold.
@@ -120,3 +121,19 @@ def test_a_client_that_stops_reading_holds_up_no_one(tiny):
         connection.recv(1)
         wait_until(others_are_answered_and_it_has_stalled)
         assert tiny.metrics()["vllm:num_requests_running"] == 1
+
+
+@pytest.mark.slow
+def test_memory_levels_off_over_200_hang_ups_after_the_first_audio(thinker):
+    body = {"input": STORY[:200], "stream": True}
+
+    def hang_up(times):
+        for _ in range(times):
+            with thinker.http.stream("POST", "/v1/audio/speech", json=body) as reply:
+                assert "speech.audio.delta" in next(reply.iter_lines())
+        thinker.wait_until_idle()
+        return resident_bytes(thinker.process)
+
+    warm = hang_up(50)
+    assert hang_up(150) - warm < 20e6
+    assert thinker.new_output() == ""

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.utils import ClientDisconnected
 
 from antiphon.api.exchange import error_response
 from antiphon.api.service import Service
@@ -43,6 +44,8 @@ class Journal:
         token = REQUEST_ID.set(request_id)
         try:
             await self._app(scope, receive, labelling)
+        except ClientDisconnected:
+            pass  # Before a socket's handshake was answered
         except Exception as error:
             response = error_response(explained(error), self._service.omni)
             if status is None:

@@ -112,7 +112,9 @@ class Host:
 
     def _end(self, request_id: int, task: asyncio.Task[None]) -> None:
         del self._jobs[request_id]
-        error = None if task.cancelled() else task.exception()
+        error: BaseException | None = None if task.cancelled() else task.exception()
+        if task.cancelled() and not task.cancelling():  # By a fault in a stage, and not by its client
+            error = asyncio.CancelledError()
         self._post(Ended(request_id, explained(error) if error else None))
 
     def _post(self, message: object) -> None:

@@ -14,6 +14,7 @@ from antiphon.types.config import EngineConfig
 
 # Not multiprocessing, which would import the user's script again. -P keeps their folder off the path.
 COMMAND = [sys.executable, "-P", "-m", "antiphon.worker"]
+_RUNNABLE = psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP
 
 
 class WorkerProcess:
@@ -39,7 +40,9 @@ class WorkerProcess:
             worker = psutil.Process(self._process.pid)
             for member in (worker, *worker.children(recursive=True)):  # It may be waiting for a compiler.
                 seconds += sum(member.cpu_times()[:4])
-                is_runnable |= member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            # On Linux each thread has a status, and the main one may be waiting for another.
+            ids = [thread.id for thread in worker.threads()] if psutil.LINUX else [worker.pid]
+            is_runnable = any(psutil.Process(each).status() in _RUNNABLE for each in ids)
         return seconds, is_runnable
 
     def stop(self) -> int:
