@@ -15,7 +15,6 @@ import torch
 
 from benchmarks.gpu import bagel, goldens, minicpm, speed
 from benchmarks.omni_peer import copy_tokenizer, real_settings
-from benchmarks.report import print_table, progress
 
 PARTS = ("kernels", "goldens", "speed", "minicpm-goldens", "minicpm-speed", "bagel-goldens", "bagel-speed")
 
@@ -39,17 +38,7 @@ def _time(flags: argparse.Namespace) -> None:
             json.dumps(tiny if flags.tiny else real_settings(flags.source, {}))
         )
         copy_tokenizer(flags.source, folder)
-        progress("transformers")
-        peer = _apart(speed.theirs, folder, flags.device, flags.seconds)
-        progress(f"transformers took {peer:.1f} s. Now Antiphon")
-        mine = _apart(speed.ours, folder, flags.device, flags.seconds, flags.rounds)
-    rows = [
-        ["First audio, one request", f"{1000 * mine['first']:.0f} ms", "200 ms"],
-        ["First audio, ten at once", f"{1000 * mine['first of ten']:.0f} ms", "500 ms"],
-        ["Real-time factor, one request", f"{mine['factor']:.3f}", "0.10"],
-        ["Whole request against transformers", f"{peer / mine['whole']:.1f}×", "15×"],
-    ]
-    print_table([f"{flags.seconds:g} s of speech", "Measured", "Goal"], rows)
+        speed.report(folder, flags.device, flags.seconds, flags.rounds, _apart)
     print(
         torch.cuda.get_device_name(flags.device) if flags.device != "cpu" else "CPU",
         "torch",

@@ -34,6 +34,8 @@ def decoder_footprint(config: Any, other_parameters: int = 0) -> Footprint:
         config.vocab_size * config.hidden_size,
         2 * config.num_hidden_layers * heads.keys * heads.size,
         positions,
+        int4_parameters=llama.layer_parameters(config),
+        expert_parameters=llama.expert_parameters(config),
     )
 
 
