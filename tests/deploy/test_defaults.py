@@ -14,6 +14,7 @@ from antiphon.types.errors import LimitExceeded
 from antiphon.types.requests import ChatRequest
 from antiphon.types.sampling import SamplingParams
 from tests.deploy.test_flags import FILES
+from tests.models.served import FLOAT32, Served, chat
 
 INFO = ModelInfo("m", 100, False, None, ("voice",))
 
@@ -59,3 +60,11 @@ def test_switches():
     assert filled(flags, reasoning_effort="high").template_arguments == {"a": 1}
     sight, config = Sight(9, 9, 2.0, 64), configured({"deploy_config": FILES / "speaking.yaml"})
     assert config.narrow(sight) == replace(sight, video_fps=0.5, video_frames=12)
+
+
+def test_a_thinker_only_pipeline_loads_no_voice(shared):
+    with Served(
+        shared / "models/qwen3-omni/tiny", pipeline="qwen3_omni_moe_thinker_only", **FLOAT32
+    ) as served:
+        assert not served.model.info.voices and len(served.engine.schedulers) == 1
+        assert served.one(chat("Hello", max_tokens=2)).tokens

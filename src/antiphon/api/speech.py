@@ -30,8 +30,9 @@ class SpeechOptions(Fields):
 
     unsupported = {  # noqa: RUF012
         "language": ("auto", "Auto"),
+        "task_type": ("CustomVoice",),  # A voice by its name
         **dict.fromkeys(
-            """instructions ref_audio ref_text task_type max_new_tokens speaker_embedding x_vector_only_mode
+            """instructions ref_audio ref_text max_new_tokens speaker_embedding x_vector_only_mode
             extra_params word_timestamps initial_codec_chunk_frames non_streaming_mode""".split(),  # noqa: SIM905
             (False, {}),
         ),
