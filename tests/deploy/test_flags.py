@@ -107,7 +107,7 @@ def test_a_whole_launch_line(caplog):
         step_cache=0.1,
     )
     assert len(caplog.records) == 6
-    assert configured("--model m").model == "m"
+    assert configured("--model m -q awq") == EngineConfig("m")
 
 
 def test_each_name_has_one_fate():

@@ -17,6 +17,7 @@ SOURCES = ("deploy_config", "stage_configs_path", "stage_overrides")
 TRANSLATED = ("cache_backend", "override_generation_config", "max_sessions", "idle_ttl_s")
 HONOURED = (*OURS, *SOURCES, *TRANSLATED)
 ALIASES = {"max_batch_size": "max_num_seqs", "quantization_config": "quantization"}
+STORED_QUANTIZATIONS = ("awq", "awq_marlin", "compressed-tensors")  # A checkpoint announces these itself.
 
 NEEDLESS = _by_name(
     {

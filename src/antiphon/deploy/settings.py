@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from antiphon.deploy.files import STAGES, Key, Setting, read_deploy_file, stage_number, stage_settings
-from antiphon.deploy.keys import ALIASES, KNOWN, NEEDLESS, OURS, REFUSED, SOURCES, nearest
+from antiphon.deploy.keys import (
+    ALIASES,
+    KNOWN,
+    NEEDLESS,
+    OURS,
+    REFUSED,
+    SOURCES,
+    STORED_QUANTIZATIONS,
+    nearest,
+)
 from antiphon.deploy.values import checked, sampling
 from antiphon.types.errors import LoadError
 from antiphon.types.limits import Limits
@@ -74,6 +83,9 @@ class _Stages:
         elif name in REFUSED:
             if name == "stage_id" or value not in _ASKS_NOTHING:
                 raise key.fault(f"is not supported: {REFUSED[name]}")
+        elif name == "quantization" and value in STORED_QUANTIZATIONS:
+            self.needless["a checkpoint says how it was quantised"][name] = None
+            self.add(stage, key, "auto")
         elif name in SOURCES:
             raise key.fault("can only be a flag; `base_config` builds on another file")
         elif name == "default_sampling_params" and stage is None:

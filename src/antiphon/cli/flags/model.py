@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import get_args
 
+from antiphon.deploy.keys import STORED_QUANTIZATIONS
 from antiphon.types.config import (
     ContentFormat,
     Dtype,
@@ -74,7 +75,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     engine.add_argument(
         "--quantization",
         "-q",
-        choices=get_args(Quantization),
+        choices=(*get_args(Quantization), *STORED_QUANTIZATIONS),
         help="auto: int8 on a CPU, unless --dtype is given",
     )
     engine.add_argument(

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from antiphon.engine.kv import Context
-from antiphon.kernels.twins import TorchBackend
 from antiphon.models.answering import Narrator, answer
 from antiphon.models.hardware import on_all_cores
 from antiphon.models.language import decoder_footprint
@@ -74,9 +73,9 @@ class _Voice:
         self._waits_for_text = not materials.flags.async_chunk
         self.talker = Talker(materials, thinker.scheduler.decoder)
         root, most_chunks = materials.checkpoint / "code2wav", _VOCODER_BATCH
-        if backend.quantized:  # That path repeats bit for bit, and sums of floats change with their batch.
-            root, most_chunks = root.on(TorchBackend(backend.device, backend.dtype)), 1
-        self._vocoder = Vocoder(root, materials.config.code2wav_config)
+        if backend.quantized and not backend.runs_behind:
+            most_chunks = 1  # That path repeats bit for bit, and sums of floats change with their batch.
+        self._vocoder = Vocoder(root.on(backend.unquantised()), materials.config.code2wav_config)
         self._decode = materials.engine.add_network(on_all_cores(self._vocoder), most_chunks)
 
     async def narrator(
