@@ -39,6 +39,8 @@ def test_a_request_outranks_each_stages_defaults():
     asked = {"sampling": SamplingParams(presence_penalty=0), "later_stages": (SamplingParams(max_tokens=5),)}
     request = filled(flags, voice="voice", **asked)
     assert (request.sampling.presence_penalty, request.later_stages[0].min_tokens) == (0, 5)
+    request = filled(flags | {"default_sampling_params": {"1": {"max_tokens": 4}}}, voice="voice")
+    assert request.later_stages[0].min_tokens == 4
 
 
 def test_defaults_for_pictures():

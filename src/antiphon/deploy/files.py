@@ -82,9 +82,9 @@ def _load(path: Path, named_by: Key) -> dict[Key, Any]:
         raise LoadError(f"{path} is not text in UTF-8, or in UTF-16 with a BOM.") from error
     except ValueError as error:  # From what looks like a date or a number
         raise LoadError(f"{path} is not valid YAML: {error}.") from error
-    if not isinstance(document, dict | None):
-        raise LoadError(f"{path} must hold keys and their values.")
-    return document or {}
+    if not isinstance(document, dict):
+        raise LoadError(f"{path} {'is empty' if document is None else 'must hold keys and their values'}.")
+    return document
 
 
 def stage_number(key: Key, value: Any) -> int:

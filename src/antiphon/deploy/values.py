@@ -20,7 +20,7 @@ _ONLY_FOR_TEXT = ("logit_bias", "ignore_eos", "stop")
 _TYPES: dict[str, Any] = {
     **{name: PositiveInt if kind in (int, int | None) else kind for name, kind in OURS.items()},
     "gpu_memory_utilization": Annotated[float, Field(gt=0, le=1)],
-    "limit_mm_per_prompt": dict.fromkeys(("audio", "image", "video", "img2img"), NonNegativeInt),
+    "limit_mm_per_prompt": dict.fromkeys(("audio", "image", "video"), NonNegativeInt),
     "media_io_kwargs": {"video": {"fps": Annotated[float, Field(le=60)], "num_frames": int}},
     "mm_processor_kwargs": {
         "use_audio_in_video": bool,

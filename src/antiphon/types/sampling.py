@@ -91,8 +91,8 @@ class SamplingParams:
             return value is None or (value == getattr(plain, name) and name not in vars(self)["_named"])
 
         values = {name: value for name, value in defaults.items() if is_open(name)}
-        if "min_tokens" in values and self.max_tokens is not None:  # A default yields to what was asked.
-            values["min_tokens"] = min(values["min_tokens"], self.max_tokens)
-        if values.get("max_tokens") is not None:
+        if values.get("max_tokens") is not None:  # A default yields to what was asked.
             values["max_tokens"] = max(values["max_tokens"], self.min_tokens)
+        if "min_tokens" in values and (most := values.get("max_tokens", self.max_tokens)) is not None:
+            values["min_tokens"] = min(values["min_tokens"], most)
         return replace(self, **values)
