@@ -41,7 +41,9 @@ class RandomTensors:
         return _plain(name) in self._shapes
 
     def read(self, name: str) -> Tensor:
-        tensor = torch.empty(self._shapes[_plain(name)], dtype=torch.bfloat16, device=self._random.device)
+        shape = self._shapes[_plain(name)]
+        drawn = shape[1:] if ".experts." in name and len(shape) == 3 else shape  # One expert stands for all.
+        tensor = torch.empty(drawn, dtype=torch.bfloat16, device=self._random.device)
         if tensor.dim() == 1 and name.endswith("weight"):  # A norm's
             return tensor.fill_(1)
-        return tensor.uniform_(-0.03, 0.03, generator=self._random)
+        return tensor.uniform_(-0.03, 0.03, generator=self._random).expand(shape)
