@@ -324,6 +324,13 @@ def test_a_seed_is_answered_in_silence_and_then_the_model_listens(served, seed):
     )
 
 
+def test_a_seed_is_answered_though_its_commit_holds_no_unit(served):
+    with Duplex(served, initial_user_text="Tell me about tea to me.", **TEXT) as line:
+        line.append(np.zeros(RATE // 10))
+        line.send("input_audio_buffer.commit")
+        assert line.units(1) != [None]
+
+
 def test_overlapping_sound_and_turn_signals(served, cases):
     def overlap(samples, **hints):
         line.send("input_audio_buffer.append", audio=encoded(pcm(samples)), **hints)
@@ -387,6 +394,12 @@ def test_cancelling_ends_the_models_turn(served):
         assert line.until("response.done")[-1]["response"]["status"] == "cancelled"
         line.append(np.zeros(2 * RATE))
         assert line.units(2) == [None, None]
+
+
+def test_the_protocol_has_a_second_address(served):
+    with connect(socket_url(served).replace("realtime", "duplex?model=gpt-realtime"), proxy=None) as socket:
+        assert "resume_token" in json.loads(socket.recv(60))
+        socket.send(json.dumps({"type": "session.close"}))
 
 
 def test_a_close_that_is_not_waited_for_ends_the_session(served):

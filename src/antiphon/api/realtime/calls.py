@@ -7,6 +7,7 @@ from fastapi.responses import Response
 
 from antiphon.api.exchange import Current
 from antiphon.api.fields import Json, blaming, read_json_body
+from antiphon.api.guard import offered_key
 from antiphon.api.realtime.keys import MAX_SETTINGS_BYTES, create_key, settings_for
 from antiphon.api.realtime.origins import check_origin
 from antiphon.api.realtime.outbox import new_id
@@ -52,9 +53,7 @@ async def _read_form(http: Request) -> dict[str, bytes]:
 async def create_call(exchange: Current) -> Response:
     http, service = exchange.http, exchange.service
     service.check_model(http.query_params.get("model"))
-    settings = Settings.initial(
-        service, settings_for(http.headers.get("authorization", "").partition(" ")[2].strip())
-    )
+    settings = Settings.initial(service, settings_for(offered_key(http)))
     form = await _read_form(http)
     if not (offer := form.get("sdp")):
         raise InvalidRequest("Send an SDP offer as the body, or as the field `sdp` of a form.", "sdp")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from antiphon.api.fields import Json
+from antiphon.api.guard import offered_key
 from antiphon.api.realtime.calls import join
 from antiphon.api.realtime.conversation import Conversation, read_event
 from antiphon.api.realtime.dialects import Beta, Dialect, TurnMode
@@ -20,7 +21,6 @@ from antiphon.types.errors import AntiphonError
 router = APIRouter()
 _NORMAL, _REFUSED, _TRY_LATER = 1000, 1008, 1013
 _CLOSING_SECONDS = 5
-_KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 class _Line:
@@ -30,7 +30,10 @@ class _Line:
         beta = socket.headers.get("openai-beta", "")
         is_beta = "realtime=v1" in beta or "openai-beta.realtime-v1" in self._protocols
         self._dialect = Beta() if is_beta else Dialect()
-        self._asks_for_duplex = socket.query_params.get("duplex") in ("1", "true", "on")
+        is_openai = is_beta or "realtime" in self._protocols or "intent" in socket.query_params
+        is_usual = socket.app.state.service.worker.config.session_mode == "duplex" and not is_openai
+        is_usual |= socket.scope["path"] == "/v1/duplex"
+        self._asks_for_duplex = socket.query_params.get("duplex", "1" * is_usual) in ("1", "true", "on")
 
     async def serve(self) -> None:
         socket = self._socket
@@ -65,14 +68,7 @@ class _Line:
             settings["type"] = "transcription"
         elif isinstance(self._dialect, Beta) and self._socket.app.state.service.info.max_model_len:
             settings["type"] = "realtime"
-        return settings | settings_for(self._key())
-
-    def _key(self) -> str | None:
-        """A browser can set no header, so it sends its key as a subprotocol."""
-        offered = (
-            name.removeprefix(_KEY_PROTOCOL) for name in self._protocols if name.startswith(_KEY_PROTOCOL)
-        )
-        return next(offered, self._socket.headers.get("authorization", "").partition(" ")[2].strip() or None)
+        return settings | settings_for(offered_key(self._socket))
 
     async def _listen(self, conversation: Conversation | Sideband) -> None:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
@@ -98,6 +94,7 @@ class _Line:
 
 
 @router.websocket("/v1/realtime")
+@router.websocket("/v1/duplex")
 async def realtime(socket: WebSocket) -> None:
     with suppress(WebSocketDisconnect):
         try:

@@ -37,7 +37,7 @@ class Floor:
         self._overlap = Overlap(session, responder)
         # A number asks for a turn, unless more than that have begun.
         self._waiting: deque[Unit | int] = deque()
-        self._waiting_bytes = self._turns = 0
+        self._waiting_bytes = self.turns = 0
         self._added, self._taken = asyncio.Event(), asyncio.Event()
         self._turn: Turn | None = None
         self._must_stop = False  # The model is in a turn that nobody is hearing.
@@ -63,8 +63,8 @@ class Floor:
 
     def ask(self) -> None:
         """Make the model speak once it has heard all that waits, unless it does so by itself."""
-        if not self._responder.current and not (self._waiting and self._waiting[-1] == self._turns):
-            self._waiting.append(self._turns)
+        if not self._responder.current and not (self._waiting and self._waiting[-1] == self.turns):
+            self._waiting.append(self.turns)
             self._added.set()
 
     def withdraw(self) -> bool:
@@ -99,6 +99,8 @@ class Floor:
 
     async def _arrival(self) -> Unit:
         self._reason = "forced_listen"
+        if self._input_due:  # A client may wait for each unit's answer, however long that takes.
+            self._input_due = max(self._input_due, time.monotonic() + _LATENESS)
         while True:
             self._notice_cancellation()
             if self._waiting:
@@ -107,13 +109,13 @@ class Floor:
                     self._taken.set()
                     self._overlap.judge(unit)
                     return unit
-                if unit == self._turns:
+                if unit == self.turns:
                     return replace(_SILENCE, must_speak=True)
                 continue
             left = max(self._input_due, self._fed_at + 1) - time.monotonic()
             if self._turn and left <= 0:
                 self._turn.silent_units += 1
-                self._reason = "continuation_limit"
+                self._reason, self._input_due = "continuation_limit", 0
                 most = _SILENT_UNITS[self._session.settings.auto_response]
                 return replace(_SILENCE, must_listen=self._turn.silent_units >= most)
             self._added.clear()
@@ -135,7 +137,7 @@ class Floor:
             self._make_room()
             order = Order(session.settings, list(session.history.items), began=self._fed_at)
             self._responder.start(order, Turn)
-            self._turn, self._turns = cast(Turn, self._responder.current), self._turns + 1
+            self._turn, self.turns = cast(Turn, self._responder.current), self.turns + 1
         if self._turn:
             await self._turn.add(reaction)
             if reaction.ends_turn or reaction.decision != "speak":

@@ -170,6 +170,9 @@ class Duplex:
         units = self._seconds.flush()
         if self._floor:
             await self._pass_on([] if hints.is_speech is False else units)
+            settings = self._session.settings
+            if settings.auto_response and settings.initial_user_text.strip() and not self._floor.turns:
+                self._floor.ask()  # The opening text needs a unit to be answered in, and no more may come.
         self._committed = len(self._held)
         self._turns.commit(shortest=1e-6)
         if hints.response_create and not self._session.settings.auto_response:
