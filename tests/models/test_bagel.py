@@ -186,6 +186,13 @@ def test_under_omni_the_thought_stays_in_the_text_and_the_defaults_are_theirs(ca
             assert_holds(cases, case, served.one(replace(request, drawing=sized)))
         brief = replace(cases.request(cases.all["text2text_think"]), thinking_budget=3)
         assert served.one(brief).tokens == cases.all["text2text_think"]["output_ids"][:3]
+        plain = served.one(replace(brief, thinking_budget=10**6, sampling=SamplingParams(stop=" ")))
+        assert plain.prompt == cases.all["text2text_think"]["prompt"]["ids"]
+        request = cases.request(case := cases.all["img2text_think"])
+        picture, text = request.messages[0].parts
+        turns = f"<|im_start|>system\n{REASON_FIRST}<|im_end|>\n<|im_start|>user\n<|image_pad|>\n{text}"
+        wrapped = chat(f"{turns}<|im_end|>\n<|im_start|>assistant\n", picture, max_tokens=1)
+        assert served.one(wrapped).prompt == case["prompt"]["ids"]
         script = iter(served.model.thinker.tokenizer.encode("<think>Red.</think> Here.<|im_end|>") * 2)
         monkeypatch.setattr(Sampler, "sample", lambda *_: next(script))
         for request in (planned := draw("A fox", think=True), replace(planned, drawing=None)):
@@ -206,7 +213,9 @@ def test_a_templated_prompt_draws_what_its_chat_does(cases, bagel):
         prompt=prompt, media=(picture,), sampling=request.sampling, drawing=request.drawing
     )
     wrapped = replace(request, messages=(Message("user", (picture, f"<|im_start|>{text}<|im_end|>")),))
-    for reply in bagel.all([raw, wrapped]):
+    whole = replace(request, messages=(Message("user", (prompt, picture)),), template_arguments={})
+    told = replace(whole, messages=(Message("system", (PLAN_FIRST,)), *request.messages))
+    for reply in bagel.all([raw, wrapped, whole, told]):
         assert_holds(cases, case, reply)
 
 

@@ -15,7 +15,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "cfg_img_scale": (0, 100),
     "cfg_renorm_min": (0, 1),
     "timestep_shift": (0.01, 100),
-    "partial_images": (0, 200),
+    "partial_images": (0, 10),  # Each takes megabytes until a slow client has read it.
     "step_cache": (0, 1),
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from antiphon.models.answering import answer
 from antiphon.models.bagel.painter import Painter, limited
-from antiphon.models.bagel.prompts import thinks
+from antiphon.models.bagel.prompts import thinks, without_wrappers
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import VAE_WIDTHS, shapes
@@ -47,6 +47,7 @@ class Bagel:
     def __init__(self, materials: Materials) -> None:
         self.thinker = Thinker(materials)
         self.painter = Painter(self.thinker, materials.flags)
+        self._omni = materials.flags.omni
         self.info = ModelInfo(
             materials.name,
             materials.context,
@@ -62,18 +63,21 @@ class Bagel:
         if not isinstance(request, GenerationRequest) or request.voice:
             raise InvalidRequest("This model neither hears nor speaks.", "model")
         request = answerable(request)
+        if isinstance(request, ChatRequest) and (request.drawing or self._omni):
+            request = without_wrappers(request)
         if request.drawing:
             return await self.painter.draw(scope, request, request.drawing, out)
         if isinstance(request, ChatRequest) and thinks(request) and not self.thinker.chat.turn.reasoning:
             # With no parser the thought is part of the answer, so its limit is the answer's.
-            request = replace(request, sampling=limited(request.sampling, request.thinking_budget))
+            most = request.sampling.max_tokens or self.thinker.default_max_tokens or self.thinker.context
+            if (budget := request.thinking_budget) is not None and budget < most:
+                request = replace(request, sampling=limited(request.sampling, budget))
         await answer(scope, self.thinker, request, out, None)
 
     async def warm_up(self, scope: Scope) -> None:
         await rehearse(self, scope, self.thinker.tokenizer, ("Hello",))
-        if (
-            self.thinker.blocks.device.type == "cuda" and self.info.max_model_len >= 4096
-        ):  # To compile kernels
+        # An edit compiles the other kernels.
+        if self.thinker.blocks.device.type == "cuda" and self.info.max_model_len >= 4096:
             message = Message("user", (Picture(np.zeros((STRIDE, STRIDE, 3), np.uint8)), "Hello"))
             await self.run(
                 scope, ChatRequest(messages=(message,), drawing=Drawing(num_inference_steps=2)), Discard()

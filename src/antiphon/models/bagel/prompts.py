@@ -17,6 +17,13 @@ TEMPLATE = (
     "{% for each in messages %}{{ '<|im_start|>' + each.role + '\\n' + each.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# vLLM-Omni's clients write the markers themselves, around the text of a user's message.
+_WRAPPED = re.compile(
+    rf"(<\|im_start\|>(system\n)?(?P<prompt>{re.escape(PLAN_FIRST)}|{re.escape(REASON_FIRST)})<\|im_end\|>\n?)?"
+    r"(<\|fim_middle\|>)?<\|im_start\|>(user\n(<\|image_pad\|>\n){0,32})?(?P<text>.*)<\|im_end\|>"
+    r"(\n<\|im_start\|>assistant\n)?",
+    re.DOTALL,
+)
 
 
 def token_of(tokenizer: Tokenizer, text: str) -> int:
@@ -50,9 +57,27 @@ def only_pictures(parts: list[Part]) -> list[Picture]:
 
 
 def unwrapped(text: str) -> str:
-    """vLLM-Omni's clients write the markers themselves."""
-    inner = text.removeprefix(LATENT_MARK)
-    return inner[len(OPENER) : -len(CLOSER)] if inner.startswith(OPENER) and inner.endswith(CLOSER) else text
+    return match["text"] if (match := _WRAPPED.fullmatch(text)) else text
+
+
+def without_wrappers(request: ChatRequest) -> ChatRequest:
+    """The think prompt, before a wrapper or as a system message, asks for thinking."""
+    messages, prompts = list[Message](), list[Part]()
+    for message in request.messages:
+        if message.role == "system":
+            prompts += message.parts
+        elif message.role == "user":
+            matches = [isinstance(part, str) and _WRAPPED.fullmatch(part) for part in message.parts]
+            prompts += [match["prompt"] for match in matches if match and match["prompt"]]
+            parts = (
+                match["text"] if match else part for match, part in zip(matches, message.parts, strict=True)
+            )
+            message = replace(message, parts=tuple(parts))
+        messages.append(message)
+    arguments = template_arguments(request)
+    if any(_is_prompt(each, PLAN_FIRST if request.drawing else REASON_FIRST) for each in prompts):
+        arguments.setdefault("enable_thinking", True)
+    return replace(request, messages=tuple(messages), template_arguments=arguments)
 
 
 @dataclass(frozen=True)
@@ -70,17 +95,15 @@ class Commission:
             parts = [(message.role, part) for message in request.messages for part in message.parts]
             texts = [(role, part) for role, part in parts if isinstance(part, str)]
             system = [text for role, text in texts if role == "system"]
-            text = unwrapped(" ".join(text for role, text in texts if role == "user"))
+            text = " ".join(text for role, text in texts if role == "user")
             pictures, plans = only_pictures([part for _, part in parts]), thinks(request)
         elif isinstance(request.prompt, str):
             turns = re.split(
                 "|".join(map(re.escape, (OPENER, CLOSER, PICTURE_MARK, LATENT_MARK))), request.prompt
             )
             *system, text = [turn for turn in turns if turn.strip()] or [""]
-            pictures, plans = (
-                only_pictures([*request.media]),
-                any(_is_prompt(each, PLAN_FIRST) for each in system),
-            )
+            pictures = only_pictures([*request.media])
+            plans = any(_is_prompt(each, PLAN_FIRST) for each in system)
         else:
             raise InvalidRequest("The prompt for a picture must be text, not token ids.", "prompt")
         if plans:

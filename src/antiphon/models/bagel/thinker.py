@@ -24,7 +24,7 @@ from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import Media, Part
 from antiphon.types.requests import ChatRequest, CompletionRequest
 
-_DECODED_SIDE = 8192  # Up to this, a picture is resampled only once, as the authors do it.
+_DECODED_SIDE = 4096  # Up to this, a picture is resampled only once, as the authors do it.
 
 
 class Thinker(LanguageModel):
@@ -65,9 +65,8 @@ class Thinker(LanguageModel):
             message = f"The prompt has {len(marks)} {PICTURE_MARK} marks for {len(pictures)} pictures."
             raise InvalidRequest(message, "prompt")
         spans, start = list[Span](), 0
-        for mark, picture in zip(
-            marks, pictures, strict=True
-        ):  # A block takes one position, as its mark did.
+        for mark, picture in zip(marks, pictures, strict=True):
+            # A block takes one position, as its mark did.
             spans += Span(tokens[start:mark]), self.blocks.seen(scope, picture.pixels, mark)
             start = mark + 1
         return [*spans, Span(tokens[start:])]
