@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -34,7 +34,7 @@ _PLAN_TEMPERATURE = 0.3  # For `do_sample` alone: a model that draws is otherwis
 
 class DrawingFields(Fields):
     unsupported = UNSUPPORTED_DRAWING
-    nests = ("extra_body", "extra_args", "extra_params")
+    nests: ClassVar[tuple[str, ...]] = ("extra_body", "extra_args", "extra_params")
 
     size: str | None = None
     width: int | None = None
