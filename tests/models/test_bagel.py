@@ -276,8 +276,9 @@ def test_any_shape_of_picture_fits_the_position_tables():
 def test_an_early_copy_with_an_invalid_config_loads(cases, tmp_path):
     for name in ("llm_config.json", "vit_config.json"):
         shutil.copy(cases.tiny / name, tmp_path)
-    (tmp_path / "config.json").write_text('{"name": ["BAGEL-7B-MoT"],}')
-    assert Source(str(tmp_path)).kind == "bagel"
+    for text in ('{"name": ["BAGEL-7B-MoT"],}', '{"name": ["BAGEL-7B-MoT"]}'):
+        (tmp_path / "config.json").write_text(text)
+        assert Source(str(tmp_path)).kind == "bagel"
 
 
 def test_the_published_layout_is_read_whole_and_once(cases, tmp_path, monkeypatch):

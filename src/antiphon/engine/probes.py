@@ -10,6 +10,7 @@ from antiphon.engine.scheduler import Feed, Scheduler
 
 # A pause after each batch, as a share of its time. Requests that came meanwhile use it to ask for their work.
 _PAUSE_SHARE, _LONGEST_PAUSE = 0.02, 0.05
+_POLL_SECONDS = 0.001
 
 
 class Probes:
@@ -19,6 +20,7 @@ class Probes:
         self._scheduler = scheduler
         self._max_rows = max_rows
         self._resumes = self._due = 0.0
+        self._launched: torch.cuda.Event | None = None
 
     def pending(self) -> list[Feed]:
         feeds = self._scheduler.pending(probes=True)
@@ -27,14 +29,19 @@ class Probes:
         return feeds
 
     def step(self) -> bool:
-        if (started := time.monotonic()) < self._resumes:
-            asyncio.get_running_loop().call_later(self._resumes - started, self._scheduler.wake)
+        # On a GPU, a batch that was launched behind the last would keep a newcomer waiting for both.
+        is_running = bool(self._launched and not self._launched.query())
+        if (started := time.monotonic()) < self._resumes or is_running:
+            wait = max(self._resumes - started, _POLL_SECONDS)
+            asyncio.get_running_loop().call_later(wait, self._scheduler.wake)
             return False
         is_awaited, device = bool(self._scheduler.pending()), self._scheduler.decoder.device
         if not self._scheduler.run_whole(self._choose(0 if is_awaited else self._max_rows)):
             return False
-        if is_awaited and device.type == "cuda":
-            torch.cuda.synchronize(device)  # So far, the batch has only been launched.
+        if device.type == "cuda":
+            self._launched = torch.cuda.current_stream(device).record_event()
+            if is_awaited:
+                self._launched.synchronize()  # To learn how long it took
         now = time.monotonic()
         self._due = now + (now - started)  # Other work may have as long as this took.
         self._resumes = now + min(_PAUSE_SHARE * (now - started), _LONGEST_PAUSE)

@@ -70,7 +70,8 @@ class _Chunk:
 
 def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
     rows = sequence.rows[sequence.computed :]
-    return list({row.embeds: None for row in rows if row.embeds and row.embeds.rows is None})
+    distinct = dict.fromkeys(row.embeds for row in rows)
+    return [embeds for embeds in distinct if embeds and embeds.rows is None and not embeds.make]
 
 
 class Scheduler:
@@ -217,12 +218,13 @@ class Scheduler:
             if embeds is None:
                 pieces.append(self.decoder.embed(sources))
             else:
-                assert embeds.rows is not None
+                table = embeds.make() if embeds.make else embeds.rows
+                assert table is not None
                 is_whole = sources[-1] - sources[0] == len(sources) - 1  # Unless rows were cut from it
                 index = (
                     slice(sources[0], sources[-1] + 1) if is_whole else upload(sources, self.decoder.device)
                 )
-                pieces.append(embeds.rows[index])
+                pieces.append(table[index])
         widest = max(piece.shape[1] for piece in pieces)
         return torch.cat(
             [

@@ -47,6 +47,7 @@ class Embeds:
     rows: Tensor | None = None
     compute: Callable[[], Awaitable[Tensor]] | None = None
     digest: bytes | None = None
+    make: Callable[[], Tensor] | None = None  # For cheap rows: made at each use, so none are held in a queue
 
 
 @dataclass(frozen=True, eq=False)

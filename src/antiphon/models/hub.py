@@ -104,6 +104,9 @@ class Source:
             with suppress(LoadError):
                 return self._split_configuration()
             raise
+        if "model_type" not in settings:
+            with suppress(LoadError):
+                return self._split_configuration()
         return self._split_configuration() if settings.get("model_type") == "bagel" else settings
 
     def _split_configuration(self) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Blocks:
 
     def noisy(self, latent: Tensor, time: float, positions: Sequence[int]) -> list[Span]:
         """The same rows at each of these positions."""
-        embeds, count = Embeds(self.latent_rows(latent, time)), math.prod(latent.shape[:2])
+        embeds, count = Embeds(make=lambda: self.latent_rows(latent, time)), math.prod(latent.shape[:2])
         return [self._block(self._latent_id, count, embeds, position) for position in positions]
 
     def velocity(self, states: Tensor) -> Tensor:
