@@ -17,10 +17,14 @@ from benchmarks.report import cores, progress
 MAX_TOKENS = 128
 
 
+def load_ears() -> WhisperModel:
+    folder = convert.whisper_int8("openai/whisper-base")
+    return WhisperModel(str(folder), device="cpu", compute_type="int8", cpu_threads=cores())
+
+
 class CascadePeer:
     def __init__(self, context: llama_peer.Context, tokenizer: PreTrainedTokenizerBase) -> None:
-        ears = convert.whisper_int8("openai/whisper-base")
-        self._ears = WhisperModel(str(ears), device="cpu", compute_type="int8", cpu_threads=cores())
+        self._ears = load_ears()
         self._context = context
         self._tokenizer = tokenizer
         self._voice = load_voice("en_US-ljspeech-medium")

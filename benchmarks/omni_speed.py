@@ -26,7 +26,7 @@ from benchmarks.omni_peer import (
 )
 from benchmarks.report import print_machine, print_table, progress
 from benchmarks.server import PeakMemory, connect, serve
-from benchmarks.speed import take_turns
+from benchmarks.turns import take_turns
 
 TOKENS, FRAMES = 20, 63  # Five seconds, at an ordinary pace
 SAMPLES = samples_for(FRAMES)

@@ -36,9 +36,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print(flush=True)
 
 
-def print_machine(*packages: str) -> None:
+def machine(*packages: str) -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    print(f"{cpu_name()}, {cores()} cores, {platform.system()}; {versions}")
+    return f"{cpu_name()}, {cores()} cores, {platform.system()}; {versions}"
+
+
+def print_machine(*packages: str) -> None:
+    print(machine(*packages))
 
 
 def progress(message: str) -> None:

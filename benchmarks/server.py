@@ -99,7 +99,7 @@ def _wait_until_healthy(server: Server) -> None:
             with contextlib.suppress(httpx.TransportError):
                 if client.get("/health").status_code == 200:
                     return
-            time.sleep(0.25)
+            time.sleep(0.1)
     raise TimeoutError(f"The server was not healthy after {START_SECONDS} s.")
 
 

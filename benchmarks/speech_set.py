@@ -47,6 +47,16 @@ def load_clips(media: Path = DEFAULT_MEDIA) -> list[Clip]:
     return _real(media) + _synthetic()
 
 
+def five_minutes(media: Path = DEFAULT_MEDIA) -> Clip:
+    """The real recordings, then stories and paragraphs in two voices."""
+    said = [(clip.text, clip.samples) for clip in _real(media)[: len(RECORDINGS)]]
+    for index, text in enumerate(texts.STORIES + texts.PARAGRAPHS):
+        if sum(len(samples) for _, samples in said) < 295 * RATE:
+            said.append((text, synthesise(text, VOICES[index % 2])))
+    samples = np.concatenate([np.pad(samples, (0, RATE // 2)) for _, samples in said])
+    return Clip("five-minutes", "joined", samples, " ".join(text for text, _ in said))
+
+
 def _real(media: Path) -> list[Clip]:
     clean = [
         Clip(Path(file).stem, "real", decode((media / file).read_bytes()), text)

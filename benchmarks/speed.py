@@ -1,170 +1,103 @@
-"""Antiphon over HTTP against llama.cpp, faster-whisper and Piper in this process.
+"""Antiphon over HTTP against llama.cpp, faster-whisper, Piper and transformers.
 
-Whole uncached requests, the same for both sides, taken in turns. The figures are medians.
+The same requests for both sides, taken in turns. The figures are medians.
 """
 
 import argparse
-import contextlib
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from itertools import groupby
+from pathlib import Path
 
-import numpy as np
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
-
-from benchmarks import convert, llama_peer, texts
-from benchmarks.audio import synthesise
-from benchmarks.cascade_peer import CascadePeer
-from benchmarks.report import print_machine, print_table, progress
+from antiphon.bench.plot import drawing, text
+from benchmarks import convert, llama_peer
+from benchmarks.audio import add_media_argument
+from benchmarks.report import machine, print_table, progress
 from benchmarks.server import connect, serve
+from benchmarks.speech_set import five_minutes
+from benchmarks.speed_speech import first_speech, spoken_question, transcription
+from benchmarks.speed_start import second_start
+from benchmarks.speed_text import MODEL, TextWork
 from benchmarks.timed_requests import TimedRequests
+from benchmarks.turns import Row
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PAUSE_SECONDS = 0.5  # Idle thread pools spin for a while before they sleep.
-MANNERS = [
-    "Helpfully", "Kindly", "Politely", "Calmly", "Patiently", "Warmly",
-    "Honestly", "Clearly", "Carefully", "Plainly", "Simply", "Directly",
-]  # fmt: skip
+INT8, INT4 = ((MODEL, "--quantization", kind) for kind in ("int8", "int4"))
+ROWS = ("one", "eight", "prefill", "long", "int4", "speech", "transcribe", "same-speech", "start")
+PACKAGES = ("antiphon", "llama-cpp-python", "faster-whisper", "ctranslate2", "piper-tts", "transformers")
 
 
-@dataclass(frozen=True)
-class TextWork:
-    title: str
-    streams: int
-    prompt_tokens: int
-    new_tokens: int
-    target: float
-
-    @property
-    def counted_tokens(self) -> int:
-        return self.streams * (self.prompt_tokens if self.new_tokens == 1 else self.new_tokens)
-
-
-TEXT_WORK = {
-    "one": TextWork("SmolLM2-360M, one stream", 1, 16, 128, target=1.0),
-    "eight": TextWork("Eight streams", 8, 16, 128, target=2.0),
-    "prefill": TextWork("Prefill of 500 tokens", 1, 500, 1, target=2.0),
-}
-SPEECH_TARGET = 1.5
-# The default model's answers differ from the peer's, so one row gives both sides the same words to speak.
-SPEECH_WORK = {
-    "speech": ("Spoken question to first audible speech", ()),
-    "same-speech": ("The same, with the peer's LLM on both sides", ("--text-model", MODEL)),
-}
-ROWS = [*TEXT_WORK, *SPEECH_WORK]
+def measure(names: list[str], rounds: int, media: Path) -> Iterator[tuple[str, Row]]:
+    served: dict[str, tuple[tuple[str, ...], Callable[[TimedRequests, int], Row]]] = {
+        "one": (INT8, TextWork("SmolLM2-360M int8, one stream", 1, 16, 128, 1.4)),
+        "eight": (INT8, TextWork("Eight streams", 8, 16, 128, 3.5)),
+        "prefill": (INT8, TextWork("Prefill of 500 tokens", 1, 500, 1, 3.5)),
+        "long": (INT8, TextWork("Decode at 4,000 tokens", 1, 4000, 64, 1.2, is_prompt_cached=True)),
+        "int4": (INT4, TextWork("int4, one stream", 1, 16, 128, 1.2, "int4")),
+        "speech": ((), partial(first_speech, "Spoken question to first audible speech")),
+        "transcribe": ((), partial(transcription, media)),
+        # The default model's answers differ from the peer's, so this gives both the same words to speak.
+        "same-speech": (("--text-model", MODEL), partial(first_speech, "The same, with the peer's LLM")),
+    }
+    for flags, group in groupby((name for name in served if name in names), lambda name: served[name][0]):
+        with serve(*flags, "--disable-uvicorn-access-log") as server, connect(server.url) as client:
+            for name in group:
+                progress(f"Measuring {name}")
+                yield name, served[name][1](TimedRequests(client), rounds)
+    if "start" in names:
+        yield "start", second_start(rounds)
 
 
-@dataclass(frozen=True)
-class Timings:
-    peer: list[float]
-    ours: list[float]  # Empty without a server.
-
-    def cells(self, figure: Callable[[float], float], unit: str, target: float) -> list[str]:
-        def show(seconds: list[float]) -> str:
-            values = [figure(value) for value in seconds]
-            return f"{statistics.median(values):,.1f} {unit} ({min(values):,.0f}-{max(values):,.0f})"
-
-        if not self.ours:
-            return ["", show(self.peer), "", f"{target}×"]
-        ratio = statistics.median(self.peer) / statistics.median(self.ours)
-        return [show(self.ours), show(self.peer), f"{ratio:.2f}×", f"{target}×"]
-
-
-def take_turns(
-    peer: Callable[..., float], ours: Callable[..., float] | None, rounds: Sequence[tuple[Any, ...]]
-) -> Timings:
-    """Time both sides on each round's arguments. The first round only warms them up."""
-    timings = Timings([], [])
-    sides = [(peer, timings.peer), (ours, timings.ours)] if ours else [(peer, timings.peer)]
-    for number, arguments in enumerate(rounds):
-        for run, results in sides:
-            time.sleep(PAUSE_SECONDS)
-            seconds = run(*arguments)
-            if number:
-                results.append(seconds)
-        sides.reverse()
-    return timings
-
-
-def distinct_prompts(tokenizer: PreTrainedTokenizerBase, length: int) -> Iterator[list[int]]:
-    """Stretches of prose, no two with the same first token."""
-    tokens = tokenizer.encode(" ".join(texts.STORIES + texts.PARAGRAPHS), add_special_tokens=False)
-    for start in {token: index for index, token in enumerate(tokens)}.values():
-        yield (tokens[start:] + tokens[:start])[:length]
-
-
-def spoken_question(number: int) -> tuple[str, np.ndarray]:
-    """A system message and a recording. When the questions run out, they return a little faster."""
-    lap, index = divmod(number, len(texts.QUESTIONS))
-    system = f"{MANNERS[number % len(MANNERS)]} answer the user's questions in full sentences."
-    return system, synthesise(texts.QUESTIONS[index], "en_US-john-medium", speed=1 + 0.02 * lap)
-
-
-def text_row(
-    work: TextWork,
-    model: llama_peer.Model,
-    tokenizer: PreTrainedTokenizerBase,
-    ours: TimedRequests | None,
-    rounds: int,
-) -> list[str]:
-    progress(work.title)
-    source = distinct_prompts(tokenizer, work.prompt_tokens)
-    inputs = [([next(source) for _ in range(work.streams)], work.new_tokens) for _ in range(rounds + 1)]
-    with contextlib.closing(llama_peer.fastest_context(model, *inputs[0])) as peer:
-        timings = take_turns(peer.seconds, ours.seconds if ours else None, inputs)
-    cells = timings.cells(lambda seconds: work.counted_tokens / seconds, "tokens/s", work.target)
-    return [work.title, *cells, str(peer.settings)]
-
-
-def speech_row(
-    title: str,
-    model: llama_peer.Model,
-    tokenizer: PreTrainedTokenizerBase,
-    ours: TimedRequests | None,
-    rounds: int,
-) -> list[str]:
-    progress(title)
-    inputs = [spoken_question(number) for number in range(rounds + 1)]
-    typical_prompt = next(distinct_prompts(tokenizer, 36))
-    with contextlib.closing(llama_peer.fastest_context(model, [typical_prompt], 10)) as context:
-        peer = CascadePeer(context, tokenizer)
-        timings = take_turns(peer.seconds_to_speech, ours.seconds_to_speech if ours else None, inputs)
-    return [title, *timings.cells(lambda seconds: 1000 * seconds, "ms", SPEECH_TARGET), str(context.settings)]
-
-
-@contextlib.contextmanager
-def our_side(*args: str, skip: bool) -> Iterator[TimedRequests | None]:
-    if skip:
-        yield None
-        return
-    with serve(*args) as server, connect(server.url) as client:
-        yield TimedRequests(client)
+def plot(rows: list[Row]) -> str:
+    """A bar for each ratio, with a mark at its goal."""
+    left, top, width = 270, 62, 400
+    scale, bottom = width / max(max(row.ratio, row.target) for row in rows), top + 30 * len(rows)
+    shapes = [text(12, 22, "Times as fast as the peer (bar), and the goal (black mark)", "start")]
+    shapes.append(text(12, 42, rows[0].machine.partition(";")[0], "start", "#666"))
+    for index, row in enumerate(rows):
+        y, end = top + 30 * index, left + scale * row.ratio
+        shapes += [
+            text(left - 8, y + 15, row.title, "end"),
+            f'<path d="M{left} {y + 10}H{end:.0f}" stroke="#6aa5d8" stroke-width="18"/>',
+            f'<path d="M{left + scale * row.target:.0f} {y - 2}v24" stroke="black" stroke-width="2"/>',
+            text(left + width + 56, y + 15, f"{row.ratio:.2f}×", "end"),
+        ]
+    shapes.append(f'<path d="M{left + scale:.0f} {top - 6}V{bottom}" stroke="#666" stroke-dasharray="3"/>')
+    return drawing(left + width + 70, bottom + 26, [*shapes, text(left + scale, bottom + 15, "The peer")])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds, after one to warm up")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--peers-only", action="store_true", help="start no server")
+    parser.add_argument("--prepare", action="store_true", help="only make the peers' files and the speech")
+    parser.add_argument(
+        "--save", type=Path, metavar="FILE", help="JSON to put these rows in; an SVG is drawn beside it"
+    )
+    add_media_argument(parser)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.prepare:
+        convert.smollm_q8(MODEL), convert.smollm_q4(MODEL), convert.whisper_int8("openai/whisper-base")
+        five_minutes(args.media), [spoken_question(number) for number in range(args.rounds + 1)]
+        return
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    rows = []
-    with contextlib.closing(llama_peer.Model(convert.smollm_q8(MODEL))) as model:
-        if chosen := [work for name, work in TEXT_WORK.items() if name in args.only]:
-            with our_side(MODEL, skip=args.peers_only) as ours:
-                rows += [text_row(work, model, tokenizer, ours, args.rounds) for work in chosen]
-        for title, flags in (work for name, work in SPEECH_WORK.items() if name in args.only):
-            with our_side(*flags, skip=args.peers_only) as ours:
-                rows.append(speech_row(title, model, tokenizer, ours, args.rounds))
-
-    print_table(["Work", "Antiphon", "Peer", "Ratio", "Target", "llama.cpp's fastest settings"], rows)
-    print(f"Median (range) of {args.rounds} rounds. llama.cpp Q8_0, built for {llama_peer.build_features()}.")
-    print_machine("antiphon", "llama-cpp-python", "faster-whisper", "ctranslate2", "piper-tts")
+    saved = json.loads(args.save.read_text()) if args.save and args.save.exists() else {}
+    rows = {name: Row(**fields) for name, fields in saved.items()}
+    for name, row in measure(args.only, args.rounds, args.media):
+        row.machine = machine(*PACKAGES)
+        progress(" | ".join(row.cells()))
+        rows = dict(sorted((rows | {name: row}).items(), key=lambda item: ROWS.index(item[0])))
+        if args.save:
+            args.save.write_text(
+                json.dumps({key: asdict(each) for key, each in rows.items()}, indent=1) + "\n"
+            )
+            args.save.with_suffix(".svg").write_text(plot(list(rows.values())), "utf-8")
+    print_table(["Work", "Antiphon", "Peer", "Ratio", "Goal", "Notes"], map(Row.cells, rows.values()))
+    print(f"Medians, and ranges. llama.cpp is built for {llama_peer.build_features()}.")
+    print(*{row.machine for row in rows.values()}, sep="\n")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,19 @@ class TimedRequests:
                 raise RuntimeError(f"Expected {len(prompt)} uncached tokens and {new_tokens} new: {usage}")
         return elapsed
 
+    def seconds_after(self, prompt: Sequence[int], new_tokens: int) -> float:
+        """To decode after a long prompt, which every call but the first finds in the prefix cache."""
+        start = time.perf_counter()
+        usage = self._complete(prompt, new_tokens, cache_salt="kept")
+        elapsed, cached = time.perf_counter() - start, usage["prompt_tokens_details"]["cached_tokens"]
+        if usage["completion_tokens"] != new_tokens or cached not in (0, len(prompt) - 1):
+            raise RuntimeError(f"Expected a cached prompt and {new_tokens} new tokens: {usage}")
+        return elapsed
+
+    def transcribe(self, samples: np.ndarray) -> str:
+        files, fields = {"file": ("long.wav", to_wav(samples), "audio/wav")}, {"language": "en"}
+        return self._client.post("/v1/audio/transcriptions", data=fields, files=files).json()["text"]
+
     def seconds_to_speech(self, system: str, samples: np.ndarray) -> float:
         question = {"data": base64.b64encode(to_wav(samples)).decode(), "format": "wav"}
         body = self._body(
@@ -67,8 +80,8 @@ class TimedRequests:
     def _body(self, **fields: object) -> dict[str, object]:
         return {"model": self._model, "temperature": 0, "cache_salt": uuid.uuid4().hex, **fields}
 
-    def _complete(self, prompt: Sequence[int], new_tokens: int) -> dict[str, Any]:
-        body = self._body(prompt=prompt, max_tokens=new_tokens, ignore_eos=True)
+    def _complete(self, prompt: Sequence[int], new_tokens: int, **fields: object) -> dict[str, Any]:
+        body = self._body(prompt=prompt, max_tokens=new_tokens, ignore_eos=True, **fields)
         if new_tokens == 1:
             return self._client.post("/v1/completions", json=body).json()["usage"]
         body |= {"stream": True, "stream_options": {"include_usage": True}}
