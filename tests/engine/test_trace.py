@@ -16,7 +16,7 @@ def test_a_trace_shows_each_step_and_is_valid_without_being_closed(tiny_llama, t
         events = json.loads(path.read_text())
     [track] = [event for event in events if event["name"] == "thread_name"]
     steps = [event for event in events if event["ph"] == "X"]
-    assert track["args"]["name"] == "LanguageModel decoder"
+    assert track["args"]["name"] == "language model"
     assert {(step["name"], step["tid"]) for step in steps} == {
         ("prefill", track["tid"]),
         ("decode", track["tid"]),

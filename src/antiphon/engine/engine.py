@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -107,12 +106,11 @@ class Engine:
         self._queues: dict[_Queue, str] = {}  # With their names in a trace
         self._work = asyncio.Event()
 
-    def add_decoder(self, decoder: Decoder) -> Scheduler:
+    def add_decoder(self, decoder: Decoder, name: str = "decoder") -> Scheduler:
         most = (self._talker_sequences if self.schedulers else None) or self._max_sequences
         scheduler = Scheduler(decoder, self.schedulers, most, self.chunk_rows, self._work.set)
         self.schedulers.append(scheduler)
-        self._add(scheduler, "decoder")
-        self._add(Probes(scheduler, _PROBE_CHUNKS * self.chunk_rows), "probes")
+        self._queues |= {scheduler: name, Probes(scheduler, _PROBE_CHUNKS * self.chunk_rows): "probes"}
         return scheduler
 
     def add_network(
@@ -120,17 +118,12 @@ class Engine:
         run: Callable[[list[In]], Sequence[Out]],
         max_batch: int = 1,
         size: Callable[[In], int] = lambda _: 1,
+        name: str = "network",
     ) -> Batcher[In, Out]:
         """A batch is one item, or several whose sizes add up to at most `max_batch`."""
         batcher = Batcher(run, max_batch, size, self._work.set)
-        self._add(batcher, "network")
+        self._queues[batcher] = name
         return batcher
-
-    def _add(self, queue: _Queue, kind: str) -> None:
-        """Named, as a log's line is, after the caller: the class that is building this stage."""
-        name = f"{type(sys._getframe(2).f_locals.get('self', self)).__name__} {kind}"
-        alike = sum(other.startswith(name) for other in self._queues.values())
-        self._queues[queue] = f"{name} {alike + 1}" if alike else name
 
     def allocate(self) -> None:
         """Give the decoders their cache, once all have been added."""

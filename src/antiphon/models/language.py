@@ -52,7 +52,7 @@ class LanguageModel:
 
     def __init__(self, materials: Materials, weights: DecoderWeights) -> None:
         self.scheduler = materials.engine.add_decoder(
-            Decoder(weights, materials.checkpoint.backend, materials.pages)
+            Decoder(weights, materials.checkpoint.backend, materials.pages), name="language model"
         )
         self.set_up_text(materials, len(weights.embeddings))
 

@@ -42,7 +42,7 @@ class Blocks:
             lambda ops, x: ops.linear(ops.gelu(ops.linear(x, up), True), down)
         )
         self._patch_places = _square(checkpoint.tensor("vit_pos_embed.pos_embed"))
-        self._see = materials.engine.add_network(self._see_each)
+        self._see = materials.engine.add_network(self._see_each, name="vision encoder")
 
         self.vae = Vae(checkpoint, materials.engine)
         self._latent_places = _square(checkpoint.tensor("latent_pos_embed.pos_embed"))

@@ -90,7 +90,7 @@ class Vae:
             _half(checkpoint / "encoder", "down"),
             _half(checkpoint / "decoder", "up"),
         )
-        self._advance = engine.add_network(on_all_cores(self._apply))
+        self._advance = engine.add_network(on_all_cores(self._apply), name="VAE")
         self._turn = asyncio.Lock()  # A large picture's activations take gigabytes.
 
     @staticmethod

@@ -121,7 +121,7 @@ class Borrowed(LanguageModel):
         self._max_sequences = materials.flags.max_num_seqs
         self.sequences: list[_Sequence] = []  # The oldest first
         self.step: Batcher[tuple[_Sequence, int], Tensor | None] = materials.engine.add_network(
-            on_all_cores(lambda steps: [self._step(*steps[0])])
+            on_all_cores(lambda steps: [self._step(*steps[0])]), name="language model"
         )
         self.set_up_text(materials, first.logits.shape[-1])
 

@@ -36,7 +36,7 @@ class Ears:
         layers, norm = load_encoder_layers(root, config), root.norm("layer_norm", NORM_EPS)
         weights = DecoderWeights(positions[:0], positions, layers, norm, head=None)
         self.scheduler = materials.engine.add_decoder(
-            Decoder(weights, root.backend, pages_for(len(positions)) + 1)
+            Decoder(weights, root.backend, pages_for(len(positions)) + 1), name="audio encoder"
         )
         self.log_mel = LogMel(config.num_mel_bins)
         self._convolve = Convolutions(root)

@@ -106,7 +106,7 @@ class Eyes:
         self._buckets = vision.image_size // vision.patch_size
         self._tower = Siglip(materials.checkpoint / "vpm", vision)
         self._resample = _Resampler(materials.checkpoint / "resampler")
-        self._encode = materials.engine.add_network(self._encode_pieces)
+        self._encode = materials.engine.add_network(self._encode_pieces, name="vision encoder")
         self._spell = materials.tokenizer.encode
         self._placeholders = self._spell("<unk>") * len(self._resample.queries)
 

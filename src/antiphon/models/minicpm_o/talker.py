@@ -69,7 +69,9 @@ class Talker:
             root.norm("model.norm", config.rms_norm_eps),
             backend.linear(unnormed(head.read("original0"), head.read("original1"))),
         )
-        self.scheduler = materials.engine.add_decoder(Decoder(weights, backend, pages_for(positions) + 1))
+        self.scheduler = materials.engine.add_decoder(
+            Decoder(weights, backend, pages_for(positions) + 1), name="talker"
+        )
         self._text = root.table("emb_text")
         self._first, self._second = (root.projection(f"projector_semantic.linear{index}") for index in (1, 2))
         self._is_normalised = tts.get("normalize_projected_hidden", False)

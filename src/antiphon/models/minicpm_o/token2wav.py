@@ -64,10 +64,12 @@ class Token2Wav:
         self.voices = Voices(folder.parent, device, is_dummy)
         self._filter_usual = backend.replaying(self.hift.filter, MAX_STREAMS)
         self._fades = torch.hamming_window(2 * _OVERLAP, periodic=False, device=device).chunk(2)
-        self._whole = engine.add_network(hardware.on_all_cores(self._run_whole))
+        self._whole = engine.add_network(hardware.on_all_cores(self._run_whole), name="vocoder")
         # On a CPU a batch is no faster, and its sums would depend on who else is speaking.
         most_streams = 1 if device.type == "cpu" else MAX_STREAMS
-        self.advance = engine.add_network(hardware.on_all_cores(self._run_calls), most_streams)
+        self.advance = engine.add_network(
+            hardware.on_all_cores(self._run_calls), most_streams, name="streaming vocoder"
+        )
 
     async def whole(self, scope: Scope, voice: Voice, codes: Sequence[int]) -> Samples:
         return await self._whole(scope, (voice, codes)) if codes else NO_SOUND

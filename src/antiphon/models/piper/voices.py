@@ -91,7 +91,7 @@ class PiperVoices:
         self._load_other = lru_cache(_OTHER_VOICES_KEPT)(self._load)
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._synthesize: Batcher[_Utterance, Samples] = engine.add_network(
-            lambda utterances: [_synthesize(*each) for each in utterances]
+            lambda utterances: [_synthesize(*each) for each in utterances], name="voice"
         )
 
     def _load(self, name: str) -> PiperVoice:

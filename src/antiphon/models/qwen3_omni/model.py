@@ -76,7 +76,7 @@ class _Voice:
         if backend.quantized and not backend.runs_behind:
             most_chunks = 1  # That path repeats bit for bit, and sums of floats change with their batch.
         self._vocoder = Vocoder(root.on(backend.unquantised()), materials.config.code2wav_config)
-        self._decode = materials.engine.add_network(on_all_cores(self._vocoder), most_chunks)
+        self._decode = materials.engine.add_network(on_all_cores(self._vocoder), most_chunks, name="vocoder")
 
     async def narrator(
         self,

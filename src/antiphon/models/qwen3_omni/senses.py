@@ -96,11 +96,12 @@ class Senses:
         batch = _CHUNKS_OF_PATCHES * materials.engine.chunk_rows
         largest = 2 * max(most, _VIDEO_AREAS[1]) // vision.patch_size**2
         self._vision = VisionEncoder(thinker / "visual", vision, max(largest, batch))
-        self._hear = materials.engine.add_network(on_all_cores(self._audio), MAX_BATCH)
+        self._hear = materials.engine.add_network(on_all_cores(self._audio), MAX_BATCH, name="audio encoder")
         self._see = materials.engine.add_network(
             self._encode_pairs,
             batch,
             lambda pair: round_up(pair[0, :, :, 0].size // vision.patch_size**2, PAGE),
+            name="vision encoder",
         )
 
     def block(self, scope: Scope, part: Audio | Picture | Video) -> Block:

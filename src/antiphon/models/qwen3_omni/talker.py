@@ -68,7 +68,7 @@ class Talker:
             head="codec_head",
         )
         self._decoder = Decoder(weights, root.backend, materials.pages + pages_for(own_rows))
-        self._scheduler = materials.engine.add_decoder(self._decoder)
+        self._scheduler = materials.engine.add_decoder(self._decoder, name="talker")
         self._predict = materials.engine.add_network(
             Predictor(
                 root / "code_predictor",
@@ -77,6 +77,7 @@ class Talker:
                 config.codec_eos_token_id,
             ),
             MAX_BATCH,
+            name="code predictor",
         )
         self._thinker = thinker
         [self._newline] = materials.tokenizer.encode("\n")

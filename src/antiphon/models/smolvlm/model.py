@@ -42,7 +42,7 @@ class SmolVlm(LanguageModel):
         )
         self._vision = Siglip(checkpoint / "model.vision_model", config.vision_config)
         self._project = checkpoint.projection("model.connector.modality_projection.proj")
-        self._encode = materials.engine.add_network(self._encode_tiles)
+        self._encode = materials.engine.add_network(self._encode_tiles, name="vision encoder")
 
         settings, side = (
             read_json(materials.folder / "preprocessor_config.json"),

@@ -1,8 +1,9 @@
 """Loads Whisper, and transcribes a recording piece by piece."""
 
-import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,23 +14,25 @@ from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Sampler, log_softmax
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
 from antiphon.models.roles import Footprint, Materials
-from antiphon.models.whisper.pieces import WINDOW, Piece, next_piece
+from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
 from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP, Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
 from antiphon.runtime.scope import Scope
+from antiphon.runtime.stream import Sink, Stream
 from antiphon.runtime.writing import next_logits
 from antiphon.types.events import Segment
 from antiphon.types.parts import INPUT_RATE, Samples
 from antiphon.types.requests import TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 
-_WINDOWS_CACHED = 4
+_WINDOWS_CACHED = 4  # As many pieces of one recording are read at once, and share the decoder's steps.
 _LONGEST_UNTIMED = 10 * INPUT_RATE
 
 # The encoder's cost follows its window, so the int8 path tries a short one first. The model was
 # trained on 30 s, and when a short window confuses it, it repeats itself or loses confidence.
 _SHORTEST_WINDOW, _SILENCE_AFTER = 8 * INPUT_RATE, 2 * INPUT_RATE
+_NEARLY_WHOLE = WINDOW * 2 // 3  # From here, low confidence is the recording's doing, and only a loop counts.
 _CONFIDENT_LOGPROB = -0.6
 _LOOP_TEMPERATURES = (0.4, 0.8)
 
@@ -61,10 +64,10 @@ class _Reading:
         return self.no_speech_probability > 0.6 and self.mean_logprob < -1
 
     @property
-    def is_doubtful(self) -> bool:
+    def is_looping(self) -> bool:
         triples = list(zip(self.tokens, self.tokens[1:], self.tokens[2:], strict=False))
         repeats = len(set(triples)) < 0.85 * len(triples)
-        return repeats or not self.ended or self.mean_logprob < _CONFIDENT_LOGPROB
+        return repeats or not self.ended
 
 
 class Whisper:
@@ -74,7 +77,7 @@ class Whisper:
         self._controls = Controls(materials.folder)
         self._log_mel = LogMel(config.num_mel_bins)
         self._encoder = WhisperEncoder(root / "model.encoder", config)
-        self._encode = materials.engine.add_network(self._encode_windows)
+        self._encode = materials.engine.add_network(self._encode_windows, name="audio encoder")
         decoder = root / "model.decoder"
         weights = DecoderWeights(
             decoder.table("embed_tokens"),
@@ -86,7 +89,9 @@ class Whisper:
             decoder.norm("layer_norm", NORM_EPS),
             root.linear("proj_out") if "proj_out.weight" in root else decoder.linear("embed_tokens"),
         )
-        self._scheduler = materials.engine.add_decoder(Decoder(weights, backend, materials.pages))
+        self._scheduler = materials.engine.add_decoder(
+            Decoder(weights, backend, materials.pages), name="transcriber"
+        )
         self._positions: int = config.max_target_positions
         self._takes_shortcuts = backend.quantized
 
@@ -95,30 +100,47 @@ class Whisper:
         return self._transcribe(scope, replace(request, language=language))
 
     async def _transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
-        recording, start = request.audio.samples, 0
-        while piece := await asyncio.to_thread(next_piece, recording, start, self._takes_shortcuts):
-            # The model may stop at a pause or a new speaker. Timestamps show it, and we go on from there.
-            is_long = len(recording) > WINDOW or (
-                self._takes_shortcuts and len(piece.samples) > _LONGEST_UNTIMED
-            )
-            timed = replace(request, timestamps=request.timestamps or is_long)
-            reading, start = await self._read_well(scope, timed, piece.samples), piece.end
-            if reading.is_silence:
-                continue
-            request = replace(request, language=reading.language)
-            segments = self._segments(reading, piece)
-            for segment in segments:
+        under_way: deque[Stream[Segment]] = deque()
+        async for piece in pieces(request.audio.samples, 0, self._takes_shortcuts):
+            under_way.append(scope.stream(partial(self._hear, scope, request, piece)))
+            # The first speech goes alone if it has to show the language.
+            if len(under_way) == _WINDOWS_CACHED or not request.language:
+                async for segment in under_way.popleft():
+                    request = replace(
+                        request, language=request.language or self._controls.language_code(segment.language)
+                    )
+                    yield segment
+        for stream in under_way:
+            async for segment in stream:
                 yield segment
-            reached = int(segments[-1].end * INPUT_RATE) if segments else piece.end
-            if piece.start + INPUT_RATE < reached < piece.speech_end - INPUT_RATE:
-                start = reached
+
+    async def _hear(
+        self, scope: Scope, request: TranscriptionRequest, piece: Piece, out: Sink[Segment]
+    ) -> None:
+        recording, trim = request.audio.samples, self._takes_shortcuts
+        rest: Piece | None = piece
+        while rest:
+            # The model may stop at a pause or a new speaker. Timestamps show it, and we go on from there.
+            is_long = len(recording) > WINDOW or (trim and len(rest.samples) > _LONGEST_UNTIMED)
+            timed = replace(request, timestamps=request.timestamps or is_long)
+            if (reading := await self._read_well(scope, timed, rest.samples)).is_silence:
+                return
+            request = replace(request, language=reading.language)
+            segments = self._segments(reading, rest)
+            for segment in segments:
+                await out.send(segment)
+            reached = int(segments[-1].end * INPUT_RATE) if segments else rest.end
+            if not rest.start + INPUT_RATE < reached < rest.speech_end - INPUT_RATE:
+                return
+            rest = await anext(pieces(recording[: piece.end], reached, trim), None)
 
     async def _read_well(self, scope: Scope, request: TranscriptionRequest, samples: Samples) -> _Reading:
         window = max(_SHORTEST_WINDOW, len(samples) + _SILENCE_AFTER)
-        if self._takes_shortcuts and window < WINDOW // 2:
-            most_tokens = 24 + 8 * len(samples) // INPUT_RATE
+        if self._takes_shortcuts and window < WINDOW:
+            is_short = window < _NEARLY_WHOLE
+            most_tokens = 24 + 8 * len(samples) // INPUT_RATE if is_short else self._positions
             reading = await self._read(scope, request, self._memory(scope, samples, window), most_tokens)
-            if not reading.is_doubtful:
+            if not (reading.is_looping or (is_short and reading.mean_logprob < _CONFIDENT_LOGPROB)):
                 return reading
         memory = self._memory(scope, samples, WINDOW)
         reading = await self._read(scope, request, memory, self._positions)

@@ -1,5 +1,7 @@
 """Chooses the stretches of a recording to transcribe: those with speech, cut at pauses."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,30 +35,33 @@ def _level(samples: Samples) -> Samples:
     return np.clip(samples * np.float32(0.3 / peak), -1, 1)
 
 
-def next_piece(recording: Samples, start: int, trim: bool) -> Piece | None:
-    """The next window's worth of speech from `start` on. Without `trim`, a short recording stays whole."""
-    while start < len(recording):
-        samples = _level(recording[start : start + WINDOW])
-        chances = VoiceActivity()(samples)
-        lasting = np.convolve(chances > _SPEECH_CHANCE, np.ones(_SHORTEST_SPEECH)) >= _SHORTEST_SPEECH
-        speech = np.flatnonzero(lasting)
-        is_last = start + WINDOW >= len(recording)
-        if not len(speech):
-            if is_last:
-                return None
-            start += WINDOW - _MARGIN
-            continue
-        if not trim and len(recording) <= WINDOW:
-            return Piece(start, samples, start + (speech[-1] + 1) * FRAME)
-        lead = max(0, (speech[0] + 1 - _SHORTEST_SPEECH) * FRAME - _MARGIN)
-        if lead > INPUT_RATE and not is_last:
-            start += lead
-            continue
-        cut = len(samples)
-        if not is_last:  # End at the clearest pause of the last third.
-            calm = np.convolve(chances, np.hanning(11), "same")
-            earliest = len(chances) * 2 // 3
-            cut = (earliest + int(calm[earliest:-5].argmin())) * FRAME
-        speech_end = min(cut, (speech[speech * FRAME < cut][-1] + 1) * FRAME)
-        return Piece(start + lead, samples[lead : min(cut, speech_end + _MARGIN)], start + speech_end)
-    return None
+def _look(recording: Samples, start: int, trim: bool) -> Piece | int:
+    """The speech in the window at `start`, or else where to look next."""
+    samples = _level(recording[start : start + WINDOW])
+    chances = VoiceActivity()(samples)
+    lasting = np.convolve(chances > _SPEECH_CHANCE, np.ones(_SHORTEST_SPEECH)) >= _SHORTEST_SPEECH
+    speech = np.flatnonzero(lasting)
+    is_last = start + WINDOW >= len(recording)
+    if not len(speech):
+        return len(recording) if is_last else start + WINDOW - _MARGIN
+    if not trim and len(recording) <= WINDOW:
+        return Piece(start, samples, start + (speech[-1] + 1) * FRAME)
+    lead = max(0, int(speech[0] + 1 - _SHORTEST_SPEECH) * FRAME - _MARGIN)
+    if lead > INPUT_RATE and not is_last:
+        return start + lead
+    cut = len(samples)
+    if not is_last:  # End at the clearest pause of the last third.
+        calm = np.convolve(chances, np.hanning(11), "same")
+        earliest = len(chances) * 2 // 3
+        cut = (earliest + int(calm[earliest:-5].argmin())) * FRAME
+    speech_end = min(cut, (speech[speech * FRAME < cut][-1] + 1) * FRAME)
+    return Piece(start + lead, samples[lead : min(cut, speech_end + _MARGIN)], start + speech_end)
+
+
+async def pieces(recording: Samples, start: int, trim: bool) -> AsyncIterator[Piece]:
+    """A window's worth of speech at a time. Without `trim`, a short recording stays whole."""
+    while start < len(recording):  # A thread gets one window, so that a long silence can be cancelled.
+        found = await asyncio.to_thread(_look, recording, start, trim)
+        if isinstance(found, Piece):
+            yield found
+        start = found.end if isinstance(found, Piece) else found
