@@ -70,10 +70,7 @@ class Source:
         self._is_local = self._folder.is_dir()
         self._given = settings = self._configuration()
         self.kind: str = str(settings.get("family") or settings.get("model_type", "unknown"))
-        if settings.get("quantization_config"):
-            raise LoadError(
-                f"{name} is already quantised, which is not supported: use the original checkpoint."
-            )
+        self.quantization = settings.pop("quantization_config", None)
 
     @cached_property
     def config(self) -> Any:

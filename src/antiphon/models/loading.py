@@ -22,6 +22,7 @@ from antiphon.models.hub import Source, explaining, read_json, weight_files
 from antiphon.models.roles import Materials
 from antiphon.nn import llama
 from antiphon.nn.checkpoint import Checkpoint, Files
+from antiphon.nn.prequantised import int4_group
 from antiphon.runtime.host import Model
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.config import EngineConfig
@@ -73,6 +74,10 @@ def _family(source: Source, roles: Collection[str], flags: EngineConfig) -> tupl
     others = "text_model" in roles and flags.model_impl != "antiphon"
     if others and _import("borrowed").can_run(source.config):
         reason = f"our decoder lacks {lack}" if lack else "--model-impl asks for it"
+        if source.quantization:
+            raise LoadError(
+                f"{source.name} is already quantised, and so cannot run on transformers ({reason})."
+            )
         logger.info("%s runs on transformers, unquantised and unbatched: %s", source.name, reason)
         return "text_model", "borrowed"
     raise LoadError(
@@ -143,6 +148,7 @@ def _load_part(
 def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     transformers.logging.set_verbosity_error()
     name, sources, threads = config.model or DEFAULT_NAME, _find_parts(config), hardware.compute_threads()
+    groups = [int4_group(source.name, source.quantization) for source, *_ in sources.values()]
     footprints = [family.footprint(settings) for _, family, settings in sources.values()]
     voice, catalogue = _choose_part(config, "tts_voice"), None
     if "whole" in sources and (voice or len(sources) > 1):
@@ -153,8 +159,7 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
         catalogue = piper.Catalogue(voice)
     elif not sources:
         raise LoadError("Every part is set to none, which leaves nothing to serve.")
-    backend = hardware.choose_backend(config, threads)
-    sizes = sizing.plan(name, footprints, config, backend, hardware.free_memory(backend.device))
+    backend, sizes = sizing.choose(name, footprints, config, threads, groups)
 
     torch.set_num_threads(threads)
     is_frugal = backend.device.type == "cpu" and not config.kv_cache_memory_bytes
