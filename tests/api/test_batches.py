@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosedOK
 from websockets.sync.client import connect
 
-from tests.api.served import HELLO, refusal
+from tests.api.served import HELLO, SENTENCE, refusal, wait_until
 
 OTHER = [{"role": "user", "content": "Something else"}]
 
@@ -115,3 +115,16 @@ def test_a_bad_opening_closes_the_socket(tiny, kind, cause):
         assert cause in json.loads(socket.recv(60))["message"]
         with pytest.raises(ConnectionClosedOK):
             socket.recv(60)
+
+
+def test_a_hang_up_stops_the_speech(cascade):
+    finished = cascade.metrics()["vllm_omni:e2e_request_latency_s_count"]
+    with dial(cascade) as socket:
+        line = Line(socket)
+        line.send("session.config")
+        line.send("input.text", text=f"{SENTENCE} " * 300)
+        line.send("input.done")
+        wait_until(lambda: cascade.metrics()["vllm_omni:num_requests_running"])
+    cascade.wait_until_idle()
+    after = cascade.metrics()
+    assert (after["vllm_omni:e2e_request_latency_s_count"], after["antiphon:conversations"]) == (finished, 0)

@@ -32,7 +32,7 @@ def each(kind: str, value: Any) -> list[Any]:
 
 async def _video(attachments: Attachments, source: Any) -> Video:
     is_described = isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Mapping)
-    frames, facts = source if is_described else (source, {})
+    frames, facts = source if is_described else (source, dict[str, Any]())
     video, seconds = await attachments.video(frames), facts.get("duration")
     return (
         replace(video, seconds=float(seconds)) if isinstance(seconds, int | float) and seconds > 0 else video

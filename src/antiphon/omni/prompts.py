@@ -72,7 +72,7 @@ class _Diffusion(DrawingFields, SamplingSwitch):
     max_think_tokens: int | None = Field(None, ge=1)
 
     def sampling(self, service: Service, first: SamplingParams, draws: bool) -> SamplingParams:
-        values = self.switched_sampling(service) | {"max_tokens": self.max_think_tokens}
+        values: dict[str, Any] = self.switched_sampling(service) | {"max_tokens": self.max_think_tokens}
         if draws:
             values |= {"seed": self.seed, "n": self.num_outputs_per_prompt and self.picture_count()}
         values = {name: value for name, value in values.items() if value is not None}
