@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
@@ -39,9 +40,9 @@ class Metrics:
         self._totals: defaultdict[str, float] = defaultdict(float)
         for kind, labels, meanings in METRICS:
             labels = {"model_name": model_name, **labels}
-            make, options = (Histogram, {"buckets": kind}) if isinstance(kind, tuple) else (kind, {})
+            make: Any = partial(Histogram, buckets=kind) if isinstance(kind, tuple) else kind
             for name, meaning in meanings.items():
-                family = make(name, meaning, list(labels), registry=self._registry, **options)
+                family = make(name, meaning, list(labels), registry=self._registry)
                 self._families[name] = family, labels
                 if None not in labels.values():
                     family.labels(**labels)  # A rate needs the series to begin at 0.
