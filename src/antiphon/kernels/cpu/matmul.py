@@ -4,9 +4,9 @@ Sums within a scale group are exact integers and groups are added in order, so a
 not depend on the tile that it falls in. That is what makes batching invisible.
 """
 
-from collections.abc import Iterator
+from itertools import product
 
-from antiphon.kernels.cpu.emit import Emitter
+from antiphon.kernels.cpu.emit import Emitter, Variable
 from antiphon.kernels.cpu.values import (
     F32,
     I16,
@@ -25,7 +25,7 @@ from antiphon.kernels.cpu.values import (
 from antiphon.kernels.weights import DEPTH_STEP, GROUP, PANEL
 
 ROW_BLOCK = 96  # Rows whose activations stay in cache while weights stream past.
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 4096
 
 
 def _multiply_pairs(emit: Emitter, weights: Value, pair: Value) -> Value:
@@ -53,18 +53,20 @@ def _sum_by_column(sums: Value) -> Value:
 
 def share_of(
     emit: Emitter, task: Value, rows: Value, expert_starts: Ints, chunks: Value, panels: Value
-) -> tuple[Value, Value, Value, Iterator[Value]]:
+) -> tuple[Value, Value, Value, Value, Value]:
     """A task is one chunk of the panels, for one block of rows or, given `expert_starts`, one expert.
 
-    Returns its first row, the end of its rows, the count of earlier experts' panels, and its own panels.
+    Returns the bounds of its rows, the count of earlier experts' panels, and the bounds of its own.
     """
     block, chunk = task // chunks, task % chunks
     start, expert = emit.variable(block * ROW_BLOCK), emit.variable(0)
     stop = emit.variable((start.value + ROW_BLOCK).min(rows))
     with emit.when(expert_starts.is_given()):
         start.value, stop.value, expert.value = expert_starts[block], expert_starts[block + 1], block
-    end = (start.value < stop.value).select(panels * (chunk + 1) // chunks, 0)
-    return start.value, stop.value, expert.value * panels, emit.range(panels * chunk // chunks, end)
+    breadth = emit.target.panels_abreast
+    begin, end = (panels.ceil_div(breadth) * each // chunks * breadth for each in (chunk, chunk + 1))
+    end = (start.value < stop.value).select(end.min(panels), 0)
+    return start.value, stop.value, expert.value * panels, begin, end
 
 
 def finish(emit: Emitter, products: Value, bias: Floats, residual: Floats, column: Value, at: Value) -> Value:
@@ -77,52 +79,59 @@ def finish(emit: Emitter, products: Value, bias: Floats, residual: Floats, colum
 
 
 def matmul(
-    emit: Emitter, task: Value, rows: Int, expert_starts: Ints, chunks: Int,
-    rounded: Shorts, rounded_stride: Int, x_scales: Floats,
-    weights: Bytes, scales: Floats, panels: Int, depth: Int, bias: Floats,
+    emit: Emitter, task: Value, rows: Int, fan: Int, expert_starts: Ints, chunks: Int,
+    rounded: Shorts, x_scales: Floats, weights: Bytes, scales: Floats, panels: Int, depth: Int, bias: Floats,
     residual: Floats, residual_stride: Int, out: Floats, out_stride: Int,
 ) -> None:  # fmt: skip
-    most = emit.target.int_tile
+    """Activations lie group by group, so that a tile's rows are at fixed distances from one address."""
+    most, breadth = emit.target.int_tile, emit.target.panels_abreast
     sum_lanes = PANEL if emit.target.has("avx2") else 2 * PANEL
-    totals = emit.scratch(Floats, most * PANEL)
-    start, stop, earlier, own_panels = share_of(emit, task, rows, expert_starts, chunks, panels)
+    totals = emit.scratch(Floats, breadth * most * PANEL)
+    start, stop, earlier, begin, end = share_of(emit, task, rows, expert_starts, chunks, panels)
     tiles = (stop - start).ceil_div(most).max(1)
-    tile_rows = (stop - start).ceil_div(tiles)
-    groups = depth.ceil_div(GROUP)
-    # With several tiles, each fetches its share of the next panel, so memory works while they compute.
-    step_bytes = DEPTH_STEP * PANEL
-    prefetch_step = emit.number(step_bytes).ceil_div(tiles)
+    tile_rows, groups = (stop - start).ceil_div(tiles), depth.ceil_div(GROUP)
+    # With several tiles, each fetches its share of the next panels, so memory works while they compute.
+    prefetch_step = emit.number(DEPTH_STEP * PANEL).ceil_div(tiles)
     prefetch_start = (tiles > 1).select(depth * PANEL, _PREFETCH_BYTES)
 
-    for panel in own_panels:
-        panel_weights = weights + (earlier + panel) * depth * PANEL
-        panel_scales = scales + (earlier + panel) * groups * PANEL
+    def add_group(count: int, top: Value, group: Value, abreast: list[Value], ahead: Variable) -> None:
+        zero, first = constant(emit.builder, I32, 0, sum_lanes), group * GROUP
+        sums = [[emit.variable(zero) for _ in abreast] for _ in range(count)]
+        lines = rounded + (group * rows * fan + top) * GROUP
+        sources = [weights + (earlier + panel) * depth * PANEL for panel in abreast]
+        # Tall tiles fill the registers, and unrolling them as far would spill.
+        step = DEPTH_STEP if count <= 2 else 4 if count * breadth <= most else 2
+        for at in emit.range(0, (depth - first).min(GROUP), step):
+            for source, line in product(sources, range(0, step * PANEL, 64)):
+                (source + (ahead.value + line)).prefetch()
+            ahead.value += prefetch_step * step // DEPTH_STEP
+            for pair in range(0, step, 2):
+                packed = [
+                    (each + (first + at) * PANEL).load(pair * PANEL, 2 * PANEL).to(I16) for each in sources
+                ]
+                for row, row_sums in enumerate(sums):
+                    both = (lines + at).load(row * GROUP + pair, 1, I32)
+                    for total, each in zip(row_sums, packed, strict=True):
+                        total.value += _multiply_pairs(emit, each, both)
+        for side, panel in enumerate(abreast):
+            scale = scales.load(((earlier + panel) * groups + group) * PANEL)
+            for row, row_sums in enumerate(sums):
+                place, exact = (row * breadth + side) * PANEL, _sum_by_column(row_sums[side].value).to(F32)
+                totals[place] = exact.fma(scale, totals.load(place))
+
+    length = (end - begin).max(0).ceil_div(breadth)  # Each side reads one unbroken stretch of memory.
+    for left in emit.range(begin, begin + length):
+        abreast = [(left + length * side).min(end - 1) for side in range(breadth)]
         ahead = emit.variable(prefetch_start)
         for top in emit.range(start, stop, tile_rows):
             height = tile_rows.min(stop - top)
+            for place in emit.range(0, height * (breadth * PANEL), PANEL):
+                totals[place] = emit.number(0.0, PANEL)
             for count in emit.cases(height, range(1, most + 1)):
-                lines = [rounded + (top + row) * rounded_stride for row in range(count)]
-                for row in range(count):
-                    totals[row * PANEL] = emit.number(0.0, PANEL)
                 for group in emit.range(0, groups):
-                    sums = [emit.variable(constant(emit.builder, I32, 0, sum_lanes)) for _ in lines]
-                    # Tall tiles fill the registers, and unrolling them as far would spill.
-                    step = DEPTH_STEP if count <= 2 else 4
-                    for at in emit.range(group * GROUP, ((group + 1) * GROUP).min(depth), step):
-                        for line in range(0, step * PANEL, 64):
-                            (panel_weights + (ahead.value + line)).prefetch()
-                        ahead.value += prefetch_step * step // DEPTH_STEP
-                        for pair in range(0, step, 2):
-                            packed = panel_weights.load((at + pair) * PANEL, 2 * PANEL).to(I16)
-                            for line_start, total in zip(lines, sums, strict=True):
-                                total.value += _multiply_pairs(
-                                    emit, packed, line_start.load(at + pair, 1, I32)
-                                )
-                    scale = panel_scales.load(group * PANEL)
-                    for row, total in enumerate(sums):
-                        exact = _sum_by_column(total.value).to(F32)
-                        totals[row * PANEL] = exact.fma(scale, totals.load(row * PANEL))
-            for index in emit.range(0, height):
-                y, column = totals.load(index * PANEL) * x_scales[top + index], panel * PANEL
-                y = finish(emit, y, bias, residual, column, (top + index) * residual_stride)
-                out[(top + index) * out_stride + column] = y
+                    add_group(count, top, group, abreast, ahead)
+            for row in emit.range(0, height):
+                for side, panel in enumerate(abreast):
+                    y = totals.load((row * breadth + side) * PANEL) * x_scales[top + row]
+                    y = finish(emit, y, bias, residual, panel * PANEL, (top + row) * residual_stride)
+                    out[(top + row) * out_stride + panel * PANEL] = y

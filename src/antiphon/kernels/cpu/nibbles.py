@@ -30,7 +30,7 @@ from antiphon.kernels.weights import BLOCK, PANEL, SCALE_FLOOR
 
 RECORD_BYTES = BLOCK + 8
 _BLOCK_BYTES = BLOCK * PANEL // 2
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 
 
 def quantize_blocks(
@@ -90,7 +90,7 @@ def matmul4(
 ) -> None:  # fmt: skip
     """A block of weights is unpacked into registers once, and the rows stream past it."""
     lanes, totals = emit.target.register_lanes, emit.scratch(Floats, ROW_BLOCK * PANEL)
-    start, stop, earlier, own_panels = share_of(emit, task, rows, expert_starts, chunks, panels)
+    start, stop, earlier, begin, end = share_of(emit, task, rows, expert_starts, chunks, panels)
     groups = blocks.ceil_div(group_blocks)
 
     def add_block(packed: Bytes, numbers: Shorts, records: Bytes, height: Value) -> None:
@@ -112,7 +112,7 @@ def matmul4(
                 centred = _dot(emit, codes, record).to(F32).fma(scale, minus_zero * whole)
                 totals[at] = centred.fma(step, totals.load(at, lanes))
 
-    for panel in own_panels:
+    for panel in emit.range(begin, end):
         packed = weights + (earlier + panel) * groups * group_blocks * _BLOCK_BYTES
         for top in emit.range(start, stop, ROW_BLOCK):
             height = (stop - top).min(ROW_BLOCK)

@@ -15,7 +15,7 @@ from antiphon.kernels.cpu import experts as routing
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
 from antiphon.kernels.cpu.machine import ROW_WORDS, Machine
 from antiphon.kernels.paged import Indices, KvStore
-from antiphon.kernels.weights import BLOCK, PANEL, Experts, Linear, Norm, PackedLinear, round_up
+from antiphon.kernels.weights import BLOCK, GROUP, PANEL, Experts, Linear, Norm, PackedLinear, round_up
 
 _parameters = functools.cache(recorded_parameters)
 
@@ -119,8 +119,8 @@ class Recorder:
             own |= {"group_blocks": linear.group // BLOCK}
         else:
             rounding, product = rowwise.quantize_rows, matmul.matmul
-            rounded = self.buffer(x.width, fan, torch.int16)
-            own = {"rounded": rounded, "rounded_stride": rounded.stride, "x_scales": self.buffer(0, fan)}
+            rounded = self.buffer(round_up(x.width, GROUP), fan, torch.int16)
+            own = {"rounded": rounded, "x_scales": self.buffer(0, fan)}
             own |= {"depth": 2 * words}
         out = self.buffer(linear.outputs, fan)
         self.call(rounding, fan=fan, source_rows=source_rows, x=x, stride=x.stride, width=x.width, **own)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from antiphon.kernels.cpu.emit import Emitter
 from antiphon.kernels.cpu.values import F32, I32, Float, Floats, Int, Ints, Shorts, Value
+from antiphon.kernels.weights import GROUP
 
 ROWS_PER_TASK = 4
 ROUNDER = 1.5 * 2**23  # Adding this rounds a float and leaves the integer in its low bits.
@@ -116,7 +117,7 @@ def source_row(emit: Emitter, source_rows: Ints, row: Value) -> Value:
 
 def quantize_rows(
     emit: Emitter, task: Value, rows: Int, fan: Int, source_rows: Ints, x: Floats, stride: Int, width: Int,
-    rounded: Shorts, rounded_stride: Int, x_scales: Floats,
+    rounded: Shorts, x_scales: Floats,
 ) -> None:  # fmt: skip
     """Scale each row to int16. Sixteen bits leave room for outliers that would swamp eight."""
     for row in task_rows(emit, task, rows, fan):
@@ -126,4 +127,4 @@ def quantize_rows(
         factor = 32767.0 / peak
         for index, lanes in emit.sweep(width):
             nearest = line.load(index, lanes).fma(factor, ROUNDER)
-            rounded[row * rounded_stride + index] = nearest.reinterpret(I32)
+            rounded[(index // GROUP * rows * fan + row) * GROUP + index % GROUP] = nearest.reinterpret(I32)

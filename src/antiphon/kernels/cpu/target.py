@@ -59,6 +59,11 @@ class Target:
         return 24 if self.has("avx512bw") else self.float_tile
 
     @property
+    def panels_abreast(self) -> int:
+        """With registers to spare, one load of activations serves two panels."""
+        return 2 if self.has("avx512bw") else 1
+
+    @property
     def int_tile(self) -> int:
         """As `float_tile`. The portable dot product needs accumulators twice as wide."""
         if self.has("avx2"):
