@@ -103,7 +103,9 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def _awq(words: Tensor) -> Tensor:
-    return _unpack(words, 4).unflatten(1, (-1, 8))[:, :, _AWQ_NIBBLES].flatten(1).T
+    """From (inputs, outputs / 8). Words are transposed before they are unpacked, since they are fewer."""
+    words = words.T.contiguous()
+    return torch.stack([(words >> 4 * at).to(torch.uint8) & 15 for at in _AWQ_NIBBLES], dim=1).flatten(0, 1)
 
 
 def read_stored(names: Container[str], read: Callable[[str], Tensor]) -> Stored:

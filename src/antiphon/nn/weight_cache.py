@@ -118,6 +118,8 @@ class WeightCache:
         logger.info("Keeping quantised weights in %s (%s=off prevents it)", root, VARIABLE)
         self._folder.mkdir(parents=True, exist_ok=True)
         (self._folder / _MARK).write_text(json.dumps(self._sources))
+        for left_over in self._folder.glob("*.partial"):  # By a start that was killed
+            left_over.unlink(missing_ok=True)
         marks = sorted(root.glob(f"int[48]-*/{_MARK}"), key=lambda mark: mark.stat().st_mtime)
         others = []
         for mark in marks:
