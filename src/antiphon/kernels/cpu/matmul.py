@@ -4,6 +4,7 @@ Sums within a scale group are exact integers and groups are added in order, so a
 not depend on the tile that it falls in. That is what makes batching invisible.
 """
 
+from collections.abc import Iterator
 from itertools import product
 
 from antiphon.kernels.cpu.emit import Emitter, Variable
@@ -53,10 +54,10 @@ def _sum_by_column(sums: Value) -> Value:
 
 def share_of(
     emit: Emitter, task: Value, rows: Value, expert_starts: Ints, chunks: Value, panels: Value
-) -> tuple[Value, Value, Value, Value, Value]:
+) -> tuple[Value, Value, Value, Iterator[list[Value]]]:
     """A task is one chunk of the panels, for one block of rows or, given `expert_starts`, one expert.
 
-    Returns the bounds of its rows, the count of earlier experts' panels, and the bounds of its own.
+    Returns the bounds of its rows, the count of earlier experts' panels, and a loop over its own.
     """
     block, chunk = task // chunks, task % chunks
     start, expert = emit.variable(block * ROW_BLOCK), emit.variable(0)
@@ -66,7 +67,10 @@ def share_of(
     breadth = emit.target.panels_abreast
     begin, end = (panels.ceil_div(breadth) * each // chunks * breadth for each in (chunk, chunk + 1))
     end = (start.value < stop.value).select(end.min(panels), 0)
-    return start.value, stop.value, expert.value * panels, begin, end
+    length = (end - begin).max(0).ceil_div(breadth)  # Each side reads one unbroken stretch of memory.
+    lefts = emit.range(begin, begin + length)
+    abreast = ([(left + length * side).min(end - 1) for side in range(breadth)] for left in lefts)
+    return start.value, stop.value, expert.value * panels, abreast
 
 
 def finish(emit: Emitter, products: Value, bias: Floats, residual: Floats, column: Value, at: Value) -> Value:
@@ -87,7 +91,7 @@ def matmul(
     most, breadth = emit.target.int_tile, emit.target.panels_abreast
     sum_lanes = PANEL if emit.target.has("avx2") else 2 * PANEL
     totals = emit.scratch(Floats, breadth * most * PANEL)
-    start, stop, earlier, begin, end = share_of(emit, task, rows, expert_starts, chunks, panels)
+    start, stop, earlier, own_panels = share_of(emit, task, rows, expert_starts, chunks, panels)
     tiles = (stop - start).ceil_div(most).max(1)
     tile_rows, groups = (stop - start).ceil_div(tiles), depth.ceil_div(GROUP)
     # With several tiles, each fetches its share of the next panels, so memory works while they compute.
@@ -119,9 +123,7 @@ def matmul(
                 place, exact = (row * breadth + side) * PANEL, _sum_by_column(row_sums[side].value).to(F32)
                 totals[place] = exact.fma(scale, totals.load(place))
 
-    length = (end - begin).max(0).ceil_div(breadth)  # Each side reads one unbroken stretch of memory.
-    for left in emit.range(begin, begin + length):
-        abreast = [(left + length * side).min(end - 1) for side in range(breadth)]
+    for abreast in own_panels:
         ahead = emit.variable(prefetch_start)
         for top in emit.range(start, stop, tile_rows):
             height = tile_rows.min(stop - top)

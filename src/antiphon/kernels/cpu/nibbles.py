@@ -83,48 +83,54 @@ def _dot(emit: Emitter, codes: list[Value], record: Bytes) -> Value:
     return reduce(Value.__add__, (sums.pick(range(at, 4 * lanes, 4)) for at in range(4)))
 
 
+def _unpack(packed: Bytes, numbers: Shorts, column: int, lanes: int) -> tuple[list[Value], Value, Value]:
+    """A block's codes for a register of columns, the negative of their zeros, and their scales."""
+    words = (packed.load(at + 4 * column, lanes, I32) for at in range(0, _BLOCK_BYTES, 4 * PANEL))
+    codes = [(each & 0x0F0F0F0F).reinterpret(I8, 4 * lanes) for word in words for each in (word, word >> 4)]
+    both = numbers.load(column, lanes).to(I32)
+    return codes, (both & 15).to(F32) * -1.0, (((both & 0xFFF0) << 12) + (SCALE_FLOOR << 16)).reinterpret(F32)
+
+
 def matmul4(
     emit: Emitter, task: Value, rows: Int, fan: Int, expert_starts: Ints, chunks: Int,
     rounded: Bytes, blocks: Int, group_blocks: Int, weights: Bytes, scales: Shorts, panels: Int, bias: Floats,
     residual: Floats, residual_stride: Int, out: Floats, out_stride: Int,
 ) -> None:  # fmt: skip
     """A block of weights is unpacked into registers once, and the rows stream past it."""
-    lanes, totals = emit.target.register_lanes, emit.scratch(Floats, ROW_BLOCK * PANEL)
-    start, stop, earlier, begin, end = share_of(emit, task, rows, expert_starts, chunks, panels)
-    groups = blocks.ceil_div(group_blocks)
+    lanes, breadth = emit.target.register_lanes, emit.target.panels_abreast
+    totals, groups = emit.scratch(Floats, ROW_BLOCK * breadth * PANEL), blocks.ceil_div(group_blocks)
+    start, stop, earlier, own_panels = share_of(emit, task, rows, expert_starts, chunks, panels)
 
-    def add_block(packed: Bytes, numbers: Shorts, records: Bytes, height: Value) -> None:
-        for line in range(0, _BLOCK_BYTES, 64):
-            (packed + (_PREFETCH_BYTES + line)).prefetch()
+    def add_block(abreast: list[Value], group: Value, block: Value, top: Value, height: Value) -> None:
+        places = [(earlier + panel) * groups for panel in abreast]
+        packed = [weights + (place * group_blocks + block) * _BLOCK_BYTES for place in places]
+        numbers = [scales + (place + group) * PANEL for place in places]
+        for each, its_numbers in zip(packed, numbers, strict=True):
+            (its_numbers + _PREFETCH_BYTES // 16).prefetch()
+            for line in range(0, _BLOCK_BYTES, 64):
+                (each + (_PREFETCH_BYTES + line)).prefetch()
         for column in range(0, PANEL, lanes):
-            words = (packed.load(at + 4 * column, lanes, I32) for at in range(0, _BLOCK_BYTES, 4 * PANEL))
-            codes = [
-                (nibbles & 0x0F0F0F0F).reinterpret(I8, 4 * lanes)
-                for word in words
-                for nibbles in (word, word >> 4)
-            ]
-            both = numbers.load(column, lanes).to(I32)
-            step = (((both & 0xFFF0) << 12) + (SCALE_FLOOR << 16)).reinterpret(F32)
-            minus_zero = (both & 15).to(F32) * -1.0
+            sides = [_unpack(*side, column, lanes) for side in zip(packed, numbers, strict=True)]
             for row in emit.range(0, height):
-                record, at = records + row * RECORD_BYTES, row * PANEL + column
+                record = rounded + (block * rows * fan + top + row) * RECORD_BYTES
                 scale, whole = (record.load(BLOCK + offset, 1, F32) for offset in (0, 4))
-                centred = _dot(emit, codes, record).to(F32).fma(scale, minus_zero * whole)
-                totals[at] = centred.fma(step, totals.load(at, lanes))
+                centred = [
+                    _dot(emit, codes, record).to(F32).fma(scale, offset * whole) for codes, offset, _ in sides
+                ]
+                for side, (*_, step) in enumerate(sides):
+                    at = (row * breadth + side) * PANEL + column
+                    totals[at] = centred[side].fma(step, totals.load(at, lanes))
 
-    for panel in emit.range(begin, end):
-        packed = weights + (earlier + panel) * groups * group_blocks * _BLOCK_BYTES
+    for abreast in own_panels:
         for top in emit.range(start, stop, ROW_BLOCK):
             height = (stop - top).min(ROW_BLOCK)
-            for row in emit.range(0, height):
-                totals[row * PANEL] = emit.number(0.0, PANEL)
+            for place in emit.range(0, height * (breadth * PANEL), PANEL):
+                totals[place] = emit.number(0.0, PANEL)
             for group in emit.range(0, groups):
-                numbers = scales + ((earlier + panel) * groups + group) * PANEL
-                (numbers + _PREFETCH_BYTES // 8).prefetch()
                 for block in emit.range(group * group_blocks, ((group + 1) * group_blocks).min(blocks)):
-                    records = rounded + (block * rows * fan + top) * RECORD_BYTES
-                    add_block(packed + block * _BLOCK_BYTES, numbers, records, height)
+                    add_block(abreast, group, block, top, height)
             for row in emit.range(0, height):
-                y, column = totals.load(row * PANEL), panel * PANEL
-                y = finish(emit, y, bias, residual, column, (top + row) * residual_stride)
-                out[(top + row) * out_stride + column] = y
+                for side, panel in enumerate(abreast):
+                    y = totals.load((row * breadth + side) * PANEL)
+                    y = finish(emit, y, bias, residual, panel * PANEL, (top + row) * residual_stride)
+                    out[(top + row) * out_stride + panel * PANEL] = y
