@@ -90,6 +90,7 @@ async def _run(flags: argparse.Namespace) -> None:
             progress(f"{flags.minutes:g} minutes with the window {mode}")
             request = DuplexRequest(speaks=not flags.text_only, seed=0, window=Window(mode))
             _report(mode, await _hold(model, cases, request, round(60 * flags.minutes)))
+        gc.unfreeze()  # Or native modules report leaks at exit.
 
 
 def main() -> None:
