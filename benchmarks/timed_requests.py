@@ -17,6 +17,7 @@ from benchmarks.report import progress
 from benchmarks.server import served_model
 
 IDLE_SECONDS = 60
+_NO_REPEATS = 100.0
 
 
 class TimedRequests:
@@ -81,7 +82,10 @@ class TimedRequests:
         return {"model": self._model, "temperature": 0, "cache_salt": uuid.uuid4().hex, **fields}
 
     def _complete(self, prompt: Sequence[int], new_tokens: int, **fields: object) -> dict[str, Any]:
-        body = self._body(prompt=prompt, max_tokens=new_tokens, ignore_eos=True, **fields)
+        # With no token written twice, the server gains nothing from guessing that text will repeat.
+        body = self._body(
+            prompt=prompt, repetition_penalty=_NO_REPEATS, max_tokens=new_tokens, ignore_eos=True, **fields
+        )
         if new_tokens == 1:
             return self._client.post("/v1/completions", json=body).json()["usage"]
         body |= {"stream": True, "stream_options": {"include_usage": True}}

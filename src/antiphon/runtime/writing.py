@@ -9,6 +9,7 @@ import numpy as np
 from antiphon.engine.kv import Context
 from antiphon.engine.sampler import Logits, Sampler, likeliest, log_softmax
 from antiphon.engine.span import Span
+from antiphon.runtime.lookup import Lookup
 from antiphon.text.guide import Guide
 from antiphon.text.markup import Turn
 from antiphon.text.reading import Reading
@@ -92,6 +93,7 @@ class Writer:
         eos: Collection[int],
         choice: int,
         guide: Guide | None = None,
+        lookup: Lookup | None = None,
     ) -> None:
         self.reason: FinishReason = "length"
         self.reading = Reading(tokenizer, prompt.turn, params, prompt.drop_first_space)
@@ -103,6 +105,7 @@ class Writer:
         self._params = params
         self._choice = choice
         self._guide = guide
+        self._lookup = lookup
         self._possible_ends = list({*params.stop_token_ids, *eos})
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self._sampler = Sampler(params, prompt.tokens, self._end_tokens, choice)
@@ -137,7 +140,10 @@ class Writer:
             yield delta, heard.spoken
             if is_last:
                 return
-            logits = await next_logits(self._kv, Span([token]))
+            if self._lookup:
+                logits = await self._lookup.logits_after(token, params.max_tokens - count - 1)
+            else:
+                logits = await next_logits(self._kv, Span([token]))
 
     async def _choose(self, logits: Logits, may_stop: bool) -> tuple[int, bool]:
         """A token, and whether it is one that ends the answer."""
