@@ -107,8 +107,9 @@ def test_sockets_take_the_key_or_a_short_lived_one(keyed):
         with Line(keyed, **options) as line:
             assert line.first["type"] == "session.created"
     address = keyed.url.replace("http", "ws")
-    with connect(f"{address}/v1/realtime", additional_headers=SIGNED) as socket:
-        assert "session.created" in socket.recv(60)
+    for path, options in (("realtime", {"additional_headers": SIGNED}), ("duplex", offering(short))):
+        with connect(f"{address}/v1/{path}", **options) as socket:
+            assert "session.created" in socket.recv(60)
     for path, options in (
         ("/v1/realtime", {}),
         ("/v1/realtime", offering("wrong")),

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from antiphon.api.realtime.origins import read_origin
+from antiphon.api.origins import read_origin
 from antiphon.api.realtime.peer import read_stun_server
 from antiphon.cli.serve import _greeting
 from antiphon.types.errors import LoadError

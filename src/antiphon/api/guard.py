@@ -1,4 +1,4 @@
-"""Who may call: keys, and which web pages. A browser lets any page post a form or open a WebSocket."""
+"""Who may call: keys, and which web pages."""
 
 import hmac
 import re
@@ -8,8 +8,8 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from antiphon.api.exchange import error_response
+from antiphon.api.origins import ForeignOrigin, check_origin
 from antiphon.api.realtime.keys import BadKey, settings_for
-from antiphon.api.realtime.origins import ForeignOrigin, check_origin
 from antiphon.api.service import Service
 from antiphon.types.errors import AntiphonError
 
@@ -31,7 +31,7 @@ def offered_key(connection: HTTPConnection) -> str:
 def opens_a_conversation(connection: HTTPConnection) -> bool:
     scope = connection.scope
     if scope["type"] == "websocket":
-        return scope["path"] == "/v1/realtime" and not connection.query_params.get("call_id")
+        return scope["path"] in ("/v1/realtime", "/v1/duplex") and not connection.query_params.get("call_id")
     return scope["path"] == "/v1/realtime/calls"
 
 

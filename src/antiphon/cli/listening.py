@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 
-from antiphon.api.realtime.origins import read_origin
+from antiphon.api.origins import read_origin
 from antiphon.types.errors import LoadError
 
 REFRESH_SECONDS = 5.0

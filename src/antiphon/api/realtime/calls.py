@@ -2,21 +2,20 @@
 
 import asyncio
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from antiphon.api.exchange import Current
 from antiphon.api.fields import Json, blaming, read_json_body
 from antiphon.api.guard import offered_key
 from antiphon.api.realtime.keys import MAX_SETTINGS_BYTES, create_key, settings_for
-from antiphon.api.realtime.origins import check_origin
 from antiphon.api.realtime.outbox import new_id
 from antiphon.api.realtime.peer import Call
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.realtime.sideband import Sideband
 from antiphon.types.errors import InvalidRequest, LimitExceeded, NotFound
 
-router = APIRouter(prefix="/v1/realtime", dependencies=[Depends(check_origin)])
+router = APIRouter(prefix="/v1/realtime")
 _MAX_OFFER_BYTES = 64 * 1024
 _calls: dict[str, tuple[Call, asyncio.Task[None]]] = {}
 

@@ -17,12 +17,13 @@ from antiphon.api.realtime.items import Item, ItemReader, Sound
 from antiphon.api.realtime.outbox import error_event
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.response import Order
-from antiphon.api.realtime.session import Player, Session, explained
+from antiphon.api.realtime.session import Player, Session
 from antiphon.api.realtime.settings import Rate, Settings
 from antiphon.api.realtime.transcriber import Transcriber
 from antiphon.api.realtime.turns import Turns
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import decode_raw
+from antiphon.runtime.logs import explained
 from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
 from antiphon.types.limits import MAX_EVENT_BYTES, MAX_MESSAGES
 from antiphon.types.parts import Samples

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from antiphon.api.realtime.history import KEPT, oldest_turns
 from antiphon.api.realtime.items import Item, Sound
-from antiphon.api.realtime.session import Session, explained
+from antiphon.api.realtime.session import Session
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.service import Service
+from antiphon.runtime.logs import explained
 from antiphon.text.recordings import quote_recording
 from antiphon.types.errors import AntiphonError
 from antiphon.types.events import Event, Started, TextDelta

@@ -11,12 +11,13 @@ from antiphon.api.fields import Json
 from antiphon.api.realtime.draft import Draft, chat_request, until_heard
 from antiphon.api.realtime.items import Item
 from antiphon.api.realtime.outbox import new_id
-from antiphon.api.realtime.session import Session, explained
+from antiphon.api.realtime.session import Session
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.realtime.timeline import Timeline
 from antiphon.api.speech_output import to_base64
 from antiphon.media.convert import Converter
 from antiphon.media.raw import encode_raw
+from antiphon.runtime.logs import explained
 from antiphon.types.events import AudioDelta, CallDelta, Finished, Started, TextDelta
 from antiphon.types.parts import Samples
 

@@ -1,7 +1,6 @@
 """What the parts of one conversation share."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from typing import Any, Protocol
@@ -12,12 +11,11 @@ from antiphon.api.realtime.history import History
 from antiphon.api.realtime.outbox import Outbox, error_event, new_id
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.service import Service
+from antiphon.runtime.logs import explained
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
 from antiphon.types.parts import Audio, Samples
 from antiphon.types.requests import Request
-
-logger = logging.getLogger(__name__)
 
 
 class Player(Protocol):
@@ -33,13 +31,6 @@ class Player(Protocol):
 
     def cut(self) -> dict[str, float]:
         """Drops what is queued. Returns the seconds that were played of each item that lost any."""
-
-
-def explained(error: BaseException) -> AntiphonError:
-    if isinstance(error, AntiphonError):
-        return error
-    logger.error("A conversation's work failed", exc_info=error)
-    return AntiphonError("The server failed; its log has the details.")
 
 
 class Session:
@@ -58,7 +49,7 @@ class Session:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def run(self, request: Request, is_counted: bool = True) -> "aclosing[AsyncGenerator[Event, None]]":
-        events = self.service.worker.run(request)
+        events = self.service.admission.watch(self.service.worker.run(request))
         return aclosing(self._metrics.watch(events) if is_counted else events)
 
     async def fetch_reference(self, source: str) -> None:

@@ -13,7 +13,6 @@ from antiphon.api.realtime.conversation import Conversation, read_event
 from antiphon.api.realtime.dialects import Beta, Dialect, TurnMode
 from antiphon.api.realtime.duplex.socket import serve_duplex
 from antiphon.api.realtime.keys import settings_for
-from antiphon.api.realtime.origins import ForeignOrigin, check_origin
 from antiphon.api.realtime.outbox import error_event
 from antiphon.api.realtime.sideband import Sideband
 from antiphon.types.errors import AntiphonError
@@ -97,8 +96,4 @@ class _Line:
 @router.websocket("/v1/duplex")
 async def realtime(socket: WebSocket) -> None:
     with suppress(WebSocketDisconnect):
-        try:
-            check_origin(socket)
-        except ForeignOrigin:
-            return await socket.close()  # Before the handshake, this is a 403.
         await _Line(socket).serve()

@@ -6,8 +6,9 @@ from collections import deque
 
 from antiphon.api.exchange import error_body
 from antiphon.api.realtime.items import Item, Sound
-from antiphon.api.realtime.session import Session, explained
+from antiphon.api.realtime.session import Session
 from antiphon.api.realtime.settings import Transcription
+from antiphon.runtime.logs import explained
 from antiphon.types.events import Segment
 from antiphon.types.requests import TranscriptionRequest
 

@@ -15,7 +15,8 @@ from antiphon.api.realtime.items import Item
 from antiphon.api.realtime.outbox import error_event
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.response import Order
-from antiphon.api.realtime.session import Session, explained
+from antiphon.api.realtime.session import Session
+from antiphon.runtime.logs import explained
 from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
 from antiphon.types.errors import LimitExceeded
 

@@ -1,4 +1,4 @@
-"""Which web pages may hold a conversation. A browser lets any page open a WebSocket or post an offer."""
+"""Which web pages may call. A browser lets any page open a WebSocket or post a form."""
 
 import re
 from ipaddress import ip_address
