@@ -125,7 +125,7 @@ def ours(folder: Path, device: str, precision: Quantization, seconds: float, rou
     config = replace(config, max_num_seqs=_CROWD)
     if precision == "int4":  # Held to a smaller card, less what CUDA's context takes
         share = (_SMALL_CARD - 2**30) / torch.cuda.mem_get_info(device)[1]
-        config = replace(config, gpu_memory_utilization=min(share, 1), max_model_len=4096)
+        config = replace(config, gpu_memory_utilization=min(share, 1), kv_cache_memory_bytes=7 * 2**28)
     return asyncio.run(_ours(config, seconds, rounds))
 
 

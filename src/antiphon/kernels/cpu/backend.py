@@ -104,12 +104,13 @@ class CpuBackend:
         self._arena = torch.empty(0, dtype=torch.int8)
 
     def allocate(self, size: int) -> Tensor:
-        # NumPy asks for huge pages for a block this large, which spares a decode step its TLB misses.
-        if size > len(self._arena):
+        room = self._arena
+        if size > len(room):  # NumPy asks for huge pages for so large a block, which spares TLB misses.
             block = np.empty(max(size + 64, _ARENA_BYTES), dtype=np.int8)
-            self._arena = torch.from_numpy(block[-block.ctypes.data % 64 :])
-        memory, self._arena = self._arena[:size], self._arena[round_up(size, 64) :]
-        return memory
+            room = torch.from_numpy(block[-block.ctypes.data % 64 :])
+        if size < _ARENA_BYTES:  # Each arena that is left behind wastes part of a huge page.
+            self._arena = room[round_up(size, 64) :]
+        return room[:size]
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         weight = weight.reshape(-1, *weight.shape[-2:])
