@@ -265,7 +265,7 @@ def test_moving_and_turning_the_cache(cpu, source, target, count, size):
     ids=["avx2", "avx-vnni", "avx512-vnni", "neon"],
 )
 def test_other_processors_get_their_own_dot_products(target, instructions, monkeypatch):
-    if not target.is_arm:  # Only these differ from what has just run.
+    if target.is_x86 and target.register_lanes <= HOST.register_lanes:  # The others have just run.
         monkeypatch.setattr(machine, "KERNELS", (matmul.matmul, nibbles.matmul4))
     module, compiler = machine.build(target)
     assembly = compiler.emit_assembly(module)

@@ -1,1 +1,1 @@
-"""The operations that networks are made of: native int8 CPU kernels, and their torch twins."""
+"""The operations that networks are made of: quantised CPU kernels, Triton kernels, and their torch twins."""

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from antiphon.kernels.cpu import editing
 from antiphon.kernels.cpu.attention import SEGMENT, TILE_ROWS
+from antiphon.kernels.cpu.buffers import Scratch
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel
 from antiphon.kernels.cpu.machine import Machine, machine_for
-from antiphon.kernels.cpu.recorder import Recorder, Scratch, run_once
+from antiphon.kernels.cpu.recorder import Recorder, run_once
 from antiphon.kernels.cpu.target import Target
 from antiphon.kernels.cpu.values import LANES
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Backend, Compiled, Network, Replayable

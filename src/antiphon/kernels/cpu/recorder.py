@@ -2,9 +2,6 @@
 
 import functools
 import struct
-import weakref
-from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,30 +9,16 @@ from torch import Tensor
 
 from antiphon.kernels.cpu import attention, matmul, nibbles, rowwise, softmax
 from antiphon.kernels.cpu import experts as routing
+from antiphon.kernels.cpu.buffers import Buffer, Buffers, Scratch
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
 from antiphon.kernels.cpu.machine import ROW_WORDS, Machine
 from antiphon.kernels.paged import Indices, KvStore
-from antiphon.kernels.weights import BLOCK, GROUP, PANEL, Experts, Linear, Norm, PackedLinear, round_up
+from antiphon.kernels.weights import BLOCK, GROUP, Experts, Linear, Norm, PackedLinear, round_up
 
 _parameters = functools.cache(recorded_parameters)
 
 
-@dataclass(eq=False)
-class Buffer:
-    """Activations to come: `fan` rows for each row of a step, `width` columns of `memory` in use."""
-
-    memory: Tensor
-    width: int
-    fan: int
-
-    @property
-    def stride(self) -> int:
-        return self.memory.shape[1]
-
-
 Argument = Buffer | Tensor | int | float | None
-# Activations' memory. A backend's programs share it, since they run one at a time and keep nothing in it.
-Scratch = weakref.WeakValueDictionary[tuple[object, ...], Tensor]
 
 
 def _word(argument: Argument) -> int:
@@ -56,30 +39,13 @@ def _norm_arguments(norm: Norm | None) -> dict[str, Argument]:
 
 class Recorder:
     def __init__(self, machine: Machine, capacity: int, scratch: Scratch) -> None:
-        self._scratch = scratch
-        self._taken: Counter[tuple[object, ...]] = Counter()
         self._machine = machine
-        self._capacity = capacity
+        self.buffer = Buffers(capacity, scratch).take
         self._rows: list[list[int]] = []
-        self._idle: defaultdict[tuple[object, ...], list[Tensor]] = defaultdict(list)
         self.referenced: list[Tensor] = []  # The table holds bare addresses into these.
 
     def table(self) -> Indices:
         return np.array([row + [0] * (ROW_WORDS - len(row)) for row in self._rows], dtype=np.int64)
-
-    def buffer(self, width: int, fan: int = 1, dtype: torch.dtype = torch.float32) -> Buffer:
-        # One spare panel keeps rows of power-of-two widths out of each other's cache sets.
-        shape = (self._capacity * fan, round_up(width, PANEL) + PANEL)
-        idle = self._idle[shape, dtype]
-        if not idle:
-            self._taken[shape, dtype] += 1
-            key = shape, dtype, self._taken[shape, dtype]
-            idle.append(self._scratch.setdefault(key, torch.empty(shape, dtype=dtype)))
-        memory = idle.pop()
-        buffer = Buffer(memory, width, fan)
-        # Calls run in order, so memory is free for later ones once the network has dropped its name.
-        weakref.finalize(buffer, idle.append, memory).atexit = False
-        return buffer
 
     def call(
         self, kernel: Kernel, split: tuple[str, int, int] | None = None, /, **arguments: Argument
