@@ -65,7 +65,9 @@ async def answer(
             yield delta if spoken == delta.text else replace(delta, text=spoken)
 
     async def choose(choice: int, kv: Context) -> None:
-        writer = Writer(kv, model.tokenizer, prompt, params, model.eos, choice, new_guide())
+        writer = Writer(
+            kv, model.tokenizer, prompt, params, model.eos, choice, new_guide(), model.lookup(kv, prompt)
+        )
         was_stopped = await narrate(choice, sending(writer))
         thought = writer.reading.reasoning_tokens
         await out.send(

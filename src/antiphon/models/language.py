@@ -13,6 +13,7 @@ from antiphon.models.roles import Footprint, Materials
 from antiphon.nn import llama
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.runtime.guidance import Guidance
+from antiphon.runtime.lookup import Lookup, is_worth_guessing
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.writing import Prompt
 from antiphon.text.chat import ChatFormat
@@ -48,12 +49,14 @@ class LanguageModel:
     """Reads text only. A family that takes media overrides `content` and `spans`."""
 
     sight: Sight | None = None
+    _guesses = False
     default_max_tokens: int | None = None  # None means as many as the context has room for.
 
     def __init__(self, materials: Materials, weights: DecoderWeights) -> None:
         self.scheduler = materials.engine.add_decoder(
             Decoder(weights, materials.checkpoint.backend, materials.pages), name="language model"
         )
+        self._guesses = is_worth_guessing(weights, materials.checkpoint.backend)
         self.set_up_text(materials, len(weights.embeddings))
 
     def set_up_text(self, materials: Materials, vocabulary: int) -> None:
@@ -73,6 +76,12 @@ class LanguageModel:
 
     def begin(self, scope: Scope) -> Context:
         return Kv(self.scheduler, scope)
+
+    def lookup(self, kv: Context, prompt: Prompt) -> Lookup | None:
+        """It guesses only while it is alone, when the extra rows keep nobody waiting."""
+        if not (self._guesses and isinstance(kv, Kv)):
+            return None
+        return Lookup(kv, prompt.tokens, lambda: len(self.scheduler.sequences) == 1)
 
     def abilities(self) -> dict[str, bool]:
         """Fields for `ModelInfo`."""
