@@ -21,7 +21,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.audio import RATE, add_media_argument, decode, to_wav
-from benchmarks.report import print_machine, print_table
+from benchmarks.report import print_machine, print_table, progress
 from benchmarks.server import PeakMemory, Server, resident_bytes, serve
 from benchmarks.soak.cases import CHAT, chat
 
@@ -40,16 +40,11 @@ def hearing(file: bytes) -> Sending:
 
 
 def video(frames: int, rate: int, width: int = 320, height: int = 240) -> tuple[str, bytes]:
-    pixels = (
-        np.random.default_rng(0)
-        .integers(0, 255, (height // 8, width // 8, 3), np.uint8)
-        .repeat(8, 0)
-        .repeat(8, 1)
-    )
+    planes = np.resize(np.arange(251, dtype=np.uint8), (height * 3 // 2, width))
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", rate, {"preset": "ultrafast"}, width=width, height=height)
         for number in range(frames):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(pixels, number, 1), "rgb24")))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(planes, number, 1), "yuv420p")))
         container.mux(stream.encode(None))
     return "video", file.getvalue()
 
@@ -69,10 +64,10 @@ def silence(seconds: int) -> bytes:
 def inputs(media: Path) -> Iterator[tuple[str, str, Callable[[int], Sending], float]]:
     """Each with its usual size, its maker, and the most that ten times as much may cost."""
     speech = decode((media / "jfk.flac").read_bytes())
-    # Attention is quadratic: at 7,000 tokens it is about half of this model's arithmetic.
-    yield "Prompt", "700 tokens", lambda times: asking("The cat sat on a mat. " * 100 * times), 25
     yield "Recording", "30 s", lambda times: hearing(to_wav(np.resize(speech, 30 * RATE * times))), 15
     yield "Video", "10 s", lambda times: asking("What is this?", video(250 * times, 25)), 10
+    # Attention is quadratic, and at 4,000 tokens it is a third of this model's arithmetic.
+    yield "Prompt", "400 tokens", lambda times: asking("The cat sat on a mat. " * 57 * times), 20
 
 
 def excesses() -> Iterator[tuple[str, Sending]]:
@@ -108,6 +103,7 @@ def main() -> None:
         for name, sending in excesses():
             reply, seconds, memory = measure(server, sending)
             refusals.append([name, reply.status_code, f"{seconds:.2f} s", f"{memory / 1e6:.0f} MB"])
+            progress(str(refusals[-1]))
             if reply.status_code not in (400, 413) or seconds > _REFUSAL_SECONDS or memory > _MEMORY_CAP:
                 problems.append(f"{name}: {reply.text[:200]}")
         for name, usual, make, most in inputs(flags.media):
@@ -119,6 +115,7 @@ def main() -> None:
                 *(f"{each / 1e6:.0f} MB" for each in memory),
             )
             growth.append([name, usual, *costs])
+            progress(str(growth[-1]))
             if any(reply.is_error for reply in replies) or ratio > most or memory[1] > _MEMORY_CAP:
                 problems.append(f"{name}: {replies[1].text[:200]}")
     print_machine("torch", "av")

@@ -37,7 +37,7 @@ export async function refusal(reply) {
 
 /** A socket takes no header, and few characters in a subprotocol, so the key is traded for a brief one. */
 export async function socketProtocols() {
-  if (!key) return [];
+  if (!key) return ["realtime"];
   const reply = await request("v1/realtime/client_secrets", { expires_after: { seconds: 60 } });
   if (!reply.ok) throw new Error(await refusal(reply));
   return ["realtime", `openai-insecure-api-key.${(await reply.json()).value}`];
