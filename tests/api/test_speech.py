@@ -3,6 +3,8 @@ import base64
 import numpy as np
 import pytest
 
+from antiphon.api.speech import _Upload
+from antiphon.types.errors import InvalidRequest
 from tests.api.served import SENTENCE, events, read_wav, refusal, words
 
 TWO_SENTENCES = f"Good morning, my friend. {SENTENCE}"
@@ -84,3 +86,11 @@ def test_refusals_name_the_field(cascade, fields):
     (name,) = fields
     error = refusal(cascade.http.post("/v1/audio/speech", json={"input": "Hi"} | fields))
     assert error["param"] == name and f"`{name}`" in error["message"]
+
+
+def test_names_of_saved_voices():
+    for name in "Ada L", "\u0639\u0644\u06cc\u200c\u0631\u0636\u0627", "\u5c71\u7530\u3000\u82b1":
+        assert _Upload.read({"name": name}).name == name
+    for name in "", "Ada ", "A\nda", "\u200d":
+        with pytest.raises(InvalidRequest, match="must be printable"):
+            _Upload.read({"name": name})

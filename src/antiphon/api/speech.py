@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+import unicodedata
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter
 from fastapi.responses import Response
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from starlette.datastructures import UploadFile
 
 from antiphon.api.attachments import Attachments
@@ -119,10 +120,17 @@ async def speech(exchange: Current) -> Response:
     return Response(await body.file(events), media_type=media_type)
 
 
+def _voice_name(name: str) -> str:
+    seen = name.replace("\u200c", "").replace("\u200d", "")  # Persian and emoji need these joiners.
+    if not seen or seen != seen.strip() or any(unicodedata.category(each)[0] == "C" for each in seen):
+        raise InvalidRequest("`name` must be printable, with no space at either end.", "name")
+    return name
+
+
 class _Upload(Fields):
     unsupported = {"speaker_embedding": (), "prompt": (), "type": ("audio_sample",)}  # noqa: RUF012
 
-    name: str = Field(max_length=64, pattern=r"^[^\p{C}\s](?:[^\p{C}]*[^\p{C}\s])?$")
+    name: Annotated[str, Field(max_length=64), AfterValidator(_voice_name)]
     consent: str | None = Field(None, max_length=1000)
     ref_text: str | None = Field(None, max_length=4000)
     speaker_description: str | None = Field(None, max_length=4000)
