@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -21,6 +22,7 @@ from antiphon.types.parts import Samples
 _REPOSITORY = "rhasspy/piper-voices"
 _OTHER_VOICES_KEPT = 4
 _MAX_PHONEMES = 256
+_SHORT_INPUT = 128  # Ids, two a phoneme: about a first clause
 _SENTENCE_PAUSE = 0.2  # Seconds
 _VOLUME = 0.9  # Headroom for resampling
 
@@ -82,6 +84,16 @@ def _synthesize(voice: PiperVoice, phonemes: list[str], settings: SynthesisConfi
     )
 
 
+class _Session(onnxruntime.InferenceSession):
+    """Keeps a short clause's memory, which saves a fifth of the next one's time, and frees a long one's."""
+
+    def run(self, names: Any, inputs: dict[str, Any]) -> Any:
+        options = onnxruntime.RunOptions()
+        if self.get_session_options().enable_cpu_mem_arena and inputs["input"].size > _SHORT_INPUT:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        return super().run(names, inputs, options)
+
+
 class PiperVoices:
     def __init__(self, catalogue: Catalogue, engine: Engine, threads: int) -> None:
         self.names = catalogue.names
@@ -100,10 +112,10 @@ class PiperVoices:
         options.add_session_config_entry(
             "session.force_spinning_stop", "1"
         )  # The kernels need the cores next.
-        options.enable_cpu_mem_arena = False  # It would keep the longest sentence's memory for good.
+        options.enable_cpu_mem_arena = name == self.names[0]
         with explaining(f"The voice {name} could not be loaded"):
             network, settings = self._catalogue.files(name)
-            session = onnxruntime.InferenceSession(str(network), options, providers=["CPUExecutionProvider"])
+            session = _Session(str(network), options, providers=["CPUExecutionProvider"])
             voice = PiperVoice(session, PiperConfig.from_dict(read_json(settings)))
             voice.phonemize("a")  # Some languages need packages that may be missing.
         return voice
