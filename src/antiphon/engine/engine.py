@@ -4,81 +4,22 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
+from antiphon.engine.batcher import Batcher, In, Out
 from antiphon.engine.memory import Blocks, divide
-from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
 from antiphon.engine.probes import Probes
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
 from antiphon.engine.trace import Trace
 from antiphon.nn.decoder import Decoder
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-
 # Turns of the event loop between steps: enough for a result to reach the stages downstream, and
 # for them to ask for their own work in time to be considered.
 _SETTLE_TURNS = 5
-_CALL_LEAD = 0.02  # A call usually finishes what a decoder began, so it wins a near tie.
 _PROBE_CHUNKS = 4  # A larger batch of probes would be no more efficient, and would keep newcomers waiting.
-
-
-@dataclass(eq=False)
-class _Call(Generic[In, Out]):
-    item: In
-    deadline: float
-    done: asyncio.Future[Out]
-
-
-class Batcher(Generic[In, Out]):
-    """Queues calls to a network that keeps no cache, such as an encoder or a vocoder."""
-
-    def __init__(
-        self,
-        run: Callable[[list[In]], Sequence[Out]],
-        max_batch: int,
-        size: Callable[[In], int],
-        wake: Callable[[], None],
-    ) -> None:
-        self._run = run
-        self._max_batch = max_batch
-        self._size = size
-        self._wake = wake
-        self._calls: list[_Call[In, Out]] = []
-
-    async def __call__(self, owner: Owner, item: In) -> Out:
-        call = _Call[In, Out](item, owner.deadline() - _CALL_LEAD, asyncio.get_running_loop().create_future())
-        self._calls.append(call)
-        self._wake()
-        return await call.done
-
-    def pending(self) -> list[_Call[In, Out]]:
-        self._calls = [call for call in self._calls if not call.done.done()]
-        return self._calls
-
-    def step(self) -> bool:
-        self._calls.sort(key=lambda call: call.deadline)
-        totals = accumulate(self._size(call.item) for call in self._calls)
-        self._answer(self._calls[: max(1, sum(total <= self._max_batch for total in totals))])
-        return True
-
-    def _answer(self, calls: list[_Call[In, Out]]) -> None:
-        try:
-            answers = list(zip(calls, self._run([call.item for call in calls]), strict=True))
-        except Exception as error:
-            if len(calls) == 1:
-                calls[0].done.set_exception(error)
-            else:
-                for call in calls:  # Only the item at fault should fail.
-                    self._answer([call])
-        else:
-            for call, result in answers:
-                call.done.set_result(result)
 
 
 _Queue = Scheduler | Probes | Batcher[Any, Any]

@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from antiphon.engine.sampler import Sampler, log_softmax
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
-from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP, Controls
+from antiphon.models.whisper.reading import Reading
+from antiphon.models.whisper.tokens import Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
 from antiphon.runtime.scope import Scope
@@ -49,25 +49,6 @@ def footprint(config: Any) -> Footprint:
         positions,
         cached,
     )
-
-
-@dataclass(frozen=True)
-class _Reading:
-    tokens: list[int]
-    language: str
-    mean_logprob: float
-    no_speech_probability: float
-    ended: bool
-
-    @property
-    def is_silence(self) -> bool:
-        return self.no_speech_probability > 0.6 and self.mean_logprob < -1
-
-    @property
-    def is_looping(self) -> bool:
-        triples = list(zip(self.tokens, self.tokens[1:], self.tokens[2:], strict=False))
-        repeats = len(set(triples)) < 0.85 * len(triples)
-        return repeats or not self.ended
 
 
 class Whisper:
@@ -126,7 +107,7 @@ class Whisper:
             if (reading := await self._read_well(scope, timed, rest.samples)).is_silence:
                 return
             request = replace(request, language=reading.language)
-            segments = self._segments(reading, rest)
+            segments = reading.segments(rest, self._controls, self._tokenizer)
             for segment in segments:
                 await out.send(segment)
             reached = int(segments[-1].end * INPUT_RATE) if segments else rest.end
@@ -134,7 +115,7 @@ class Whisper:
                 return
             rest = await anext(pieces(recording[: piece.end], reached, trim), None)
 
-    async def _read_well(self, scope: Scope, request: TranscriptionRequest, samples: Samples) -> _Reading:
+    async def _read_well(self, scope: Scope, request: TranscriptionRequest, samples: Samples) -> Reading:
         window = max(_SHORTEST_WINDOW, len(samples) + _SILENCE_AFTER)
         if self._takes_shortcuts and window < WINDOW:
             is_short = window < _NEARLY_WHOLE
@@ -161,7 +142,7 @@ class Whisper:
 
     async def _read(
         self, scope: Scope, request: TranscriptionRequest, memory: Span, most_tokens: int
-    ) -> _Reading:
+    ) -> Reading:
         controls = self._controls
         sampler = Sampler(SamplingParams(temperature=request.temperature, seed=request.seed), stage=1)
         with Kv(self._scheduler, scope) as kv:
@@ -184,28 +165,7 @@ class Whisper:
                 if ended := unfed == [controls.end]:
                     break
                 tokens += unfed
-        return _Reading(tokens, language, total / (len(tokens) + 1), no_speech, ended)
-
-    def _segments(self, reading: _Reading, piece: Piece) -> list[Segment]:
-        """Text runs from the time before it to the time after it, or else to the piece's ends."""
-        zero, offset, limit = self._controls.first_timestamp, piece.start / INPUT_RATE, piece.end / INPUT_RATE
-        runs = [list(run) for _, run in groupby(reading.tokens, lambda token: token >= zero)]
-        language = self._controls.language_name(reading.language)
-
-        def seconds(timestamp: int) -> float:
-            return round(min(offset + (timestamp - zero) * SECONDS_A_TIMESTAMP, limit), 3)
-
-        segments = []
-        for index, run in enumerate(runs):
-            if (
-                run[0] < zero
-                and (text := b"".join(map(self._tokenizer.piece, run)).decode(errors="ignore")).strip()
-            ):
-                start = seconds(runs[index - 1][-1] if index else zero)
-                end = seconds(runs[index + 1][0]) if index + 1 < len(runs) else round(limit, 3)
-                scores = reading.mean_logprob, reading.no_speech_probability
-                segments.append(Segment(start, end, text, tuple(run), language, *scores))
-        return segments
+        return Reading(tokens, language, total / (len(tokens) + 1), no_speech, ended)
 
 
 load = Whisper
