@@ -1,4 +1,4 @@
-"""Figures under the names, and by the definitions, of vLLM-Omni's benchmark."""
+"""Figures under the names of vLLM-Omni's benchmark."""
 
 from collections import Counter
 from collections.abc import Sequence
