@@ -14,6 +14,7 @@ from antiphon.models.minicpm_o.weights import numbered
 from antiphon.nn.checkpoint import Checkpoint
 
 LOOK_AHEAD = 3  # Codes
+_QUERY_ROWS = 128  # At once. The scores of a whole long speech would take gigabytes.
 
 
 class _Block:
@@ -35,19 +36,24 @@ class _Block:
             past.put(self, lambda: past.trimmed(cache, cache).chunk(2, dim=2)[0])
         else:
             past.put(self, lambda: past.trimmed(old, new))
-        scores = self._distance_scores(ops, queries, cache.shape[2])
-        keys, values = cache.chunk(2, dim=3)
-        y = scaled_dot_product_attention(queries + self._key_bias, keys, values, scores)
+        y = self._attend(ops, queries, *cache.chunk(2, dim=3))
         x = ops.linear(y.transpose(1, 2).flatten(2), self._output, x)
         return ops.linear(silu(ops.linear(normed(ops, x, self._mlp_norm), self._up)), self._down, x)
 
-    def _distance_scores(self, ops: Ops[Tensor], queries: Tensor, total: int) -> Tensor:
-        (_, count, rows, size), counting = queries.shape, partial(torch.arange, device=queries.device)
-        turns = angles(counting(total - 1, -rows, -1), count * size // 2)
-        distances = ops.linear(torch.stack([turns.sin(), turns.cos()], 2).flatten(1), self._distance)
-        scores = (queries + self._distance_bias) / math.sqrt(size) @ heads(distances, size).mT
-        index = counting(total) + counting(rows - 1, -1, -1)[:, None]
-        return scores.gather(3, index.expand(*scores.shape[:2], -1, -1))
+    def _attend(self, ops: Ops[Tensor], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        (_, count, left, size), total = queries.shape, keys.shape[2]
+        counting, results = partial(torch.arange, device=queries.device), []
+        turns = angles(counting(total - 1, -left, -1), count * size // 2)
+        waves = torch.stack([turns.sin(), turns.cos()], 2).flatten(1)
+        distances = heads(ops.linear(waves, self._distance), size).mT
+        for some in queries.split(_QUERY_ROWS, dim=2):
+            left -= (rows := some.shape[2])
+            near = distances[:, :, left : left + total + rows - 1]
+            index = counting(total) + counting(rows - 1, -1, -1)[:, None]
+            scores = (some + self._distance_bias) / math.sqrt(size) @ near
+            scores = scores.gather(3, index.expand(*scores.shape[:2], -1, -1))
+            results.append(scaled_dot_product_attention(some + self._key_bias, keys, values, scores))
+        return torch.cat(results, dim=2)
 
 
 def _causal(ops: Ops[Tensor], x: Tensor, linear: Linear, past: Past) -> Tensor:
