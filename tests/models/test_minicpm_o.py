@@ -332,6 +332,21 @@ def test_an_opening_is_answered_in_silence_and_then_the_model_listens(served, op
     assert ours.reactions[-1].decision == "forced_listen"
 
 
+@pytest.mark.parametrize("is_speech", [False, True])
+def test_only_speech_lets_a_turn_go_on_past_its_end(served, is_speech):
+    script = [*map(served.model.thinker.token, ("<|speak|>", "<|turn_eos|>")), 64]
+
+    class Scripted(Watched):
+        def _choose(self, logits, tokens):
+            wanted = [*script, self._end_unit][len(tokens)]
+            return super()._choose(np.float32(np.arange(len(logits)) == wanted), tokens)
+
+    request = DuplexRequest(opening="Hello", speaks=False, temperature=0)
+    [ours] = run(served, Scripted.holding(served, request, [replace(SILENCE, is_speech=is_speech)]))
+    [reaction] = ours.reactions
+    assert (reaction.decision, reaction.ends_turn, bool(reaction.text)) == ("speak", not is_speech, is_speech)
+
+
 def test_a_turn_that_is_cut_short_leaves_no_speech_behind(served, cases):
     case = cases.duplex["seeded"]
     units = [SILENCE, replace(SILENCE, must_listen=True), SILENCE]

@@ -76,7 +76,7 @@ class Duplex:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")  # One may span two units.
         self._most_tokens = min(request.max_unit_tokens or _UNIT_TOKENS, _UNIT_TOKENS)
         self._units = 0
-        self._turn_is_open = self._input_is_pending = False
+        self._turn_is_open = self._input_is_pending = self._hears_speech = False
 
     async def open(self, sample: Audio | None) -> list[int]:
         """Read the context, and return its tokens. An opening text begins the turn that its prompt begins."""
@@ -142,7 +142,7 @@ class Duplex:
         return Reaction(decision, text, sound, ends_turn, heard, (*tokens, token))
 
     async def _is_forced(self, unit: Unit) -> bool:
-        self._units += 1
+        self._units, self._hears_speech = self._units + 1, unit.is_speech
         if unit.must_listen:
             self._turn_is_open = self._input_is_pending = False
             self._characters.reset()
@@ -173,5 +173,7 @@ class Duplex:
             and len(self._spelled(said + self._words([pick])).decode(errors="ignore")) >= _UNIT_CHARACTERS
         ):
             return self._end_unit
+        if tokens and not (self._turn_is_open or self._hears_speech or pick in self._terminators):
+            return self._listen  # A turn that has just ended is not taken up again in silence.
         self._picks.append(pick)
         return self._go_on if pick == self._listen and self._turn_is_open else pick
