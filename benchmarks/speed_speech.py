@@ -26,7 +26,6 @@ MANNERS = [
     "Helpfully", "Kindly", "Politely", "Calmly", "Patiently", "Warmly",
     "Honestly", "Clearly", "Carefully", "Plainly", "Simply", "Directly",
 ]  # fmt: skip
-_TRIAL_SECONDS = 90
 
 
 def spoken_question(number: int) -> tuple[str, np.ndarray]:
@@ -64,12 +63,12 @@ def transcription(media: Path, ours: TimedRequests, rounds: int) -> Row:
             errors[side].append(jiwer.wer(normalise(clip.text), normalise(text)))
         return seconds
 
-    trial = clip.samples[: _TRIAL_SECONDS * RATE]
-    peer("batched", trial[:RATE])  # Loads its speech detector.
-    best = min(pipelines, key=lambda name: timed(name, partial(peer, name), trial))
+    opening = clip.samples[: 5 * RATE]
+    peer("batched", opening)  # Loads its speech detector.
+    best = min(pipelines, key=lambda name: timed(name, partial(peer, name), clip.samples))
     # Faint noise makes each round new to the server's cache.
     noises = (np.random.default_rng(seed).normal(0, 1e-4, len(clip.samples)) for seed in range(rounds))
-    inputs = [(trial[: 5 * RATE],), *(((clip.samples + noise).astype(np.float32),) for noise in noises)]
+    inputs = [(opening,), *(((clip.samples + noise).astype(np.float32),) for noise in noises)]
     row = Row(f"Transcribing {clip.seconds / 60:.0f} minutes", 1.5, "s")
     row.peer, row.ours = take_turns(
         partial(timed, "peer", partial(peer, best)), partial(timed, "ours", ours.transcribe), inputs

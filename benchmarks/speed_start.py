@@ -25,7 +25,12 @@ def second_start(rounds: int) -> Row:
             client.post("/v1/chat/completions", json={"messages": [question], "temperature": 0})
             return time.perf_counter() - start
 
-    row = Row("Second start to first answer", 1.0, "s", notes=["transformers and Piper only load"])
+    row = Row(
+        "Second start to first answer",
+        1.0,
+        "s",
+        notes=["ours answers a typed question; transformers and Piper only load"],
+    )
     row.peer, row.ours = take_turns(peer, ours, [()] * (rounds + 1))
     return row
 

@@ -92,6 +92,13 @@ def test_figures_follow_their_definitions():
     assert {name: result[name] for name in expected} == pytest.approx(expected)
 
 
+def test_tokens_that_come_together_share_their_gap():
+    reply = TimedReply()
+    for arrival, tokens in ((1.0, 1), (1.3, 4), (1.5, 5)):
+        reply.add(chunk({"content": "a"}) | {"usage": {"completion_tokens": tokens}}, arrival)
+    assert measure(reply).values["itl_ms"] == pytest.approx([100, 100, 100, 200])
+
+
 @pytest.mark.parametrize(("load", "peak"), [(Load(3, None), 3), (Load(None, float("inf")), 10)])
 def test_the_concurrency_is_reached_and_never_passed(load, peak):
     running = []

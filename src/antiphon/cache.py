@@ -29,8 +29,11 @@ def remembered(kind: str, inputs: Iterable[str | Path], make: Callable[[], bytes
         if hashlib.sha256(content := stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return content
     content, draft = make(), path.with_suffix(f".{secrets.token_hex(4)}")
-    with contextlib.suppress(OSError):  # A home that cannot be written costs only time.
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(hashlib.sha256(content).digest() + content)
         draft.replace(path)
+    except OSError:  # A home that cannot be written costs only time.
+        with contextlib.suppress(OSError):
+            draft.unlink()
     return content

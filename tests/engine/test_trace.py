@@ -25,6 +25,16 @@ def test_a_trace_shows_each_step_and_is_valid_without_being_closed(tiny_llama, t
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(steps))
 
 
+def test_a_step_that_checks_guesses_is_still_decoding(tiny_llama, tmp_path):
+    path = tmp_path / "trace.json"
+    with Served(tiny_llama, trace=str(path)) as served:
+        served.model.reader._guesses = True
+        served.one(chat("aaaaaa", max_tokens=12, logit_bias={67: 100.0}))
+    first, *later = (event for event in json.loads(path.read_text()) if event["ph"] == "X")
+    assert (first["name"], {step["name"] for step in later}) == ("prefill", {"decode"})
+    assert max(step["args"]["rows"] for step in later) > 1
+
+
 def test_a_restarted_worker_carries_on_until_the_file_is_full(tmp_path, monkeypatch):
     path = tmp_path / "trace.json"
     monkeypatch.setattr(trace, "MAX_BYTES", 2000)

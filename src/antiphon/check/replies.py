@@ -18,6 +18,7 @@ from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.parts import OUTPUT_RATE
 
 MAX_SECONDS = 600  # Of waiting for one reply, and of its audio
+_MOST_BUNDLED = 4096
 _UNLIMITED = httpx.Limits(max_connections=None, keepalive_expiry=1)  # Well within a server's own expiry
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, wave.Error)
 
@@ -42,7 +43,7 @@ class Reply:
     def add(self, chunk: dict[str, Any], arrival: float) -> None:
         if chunk.get("error"):
             raise AntiphonError(f"the server reported {chunk['error']}")
-        usage = chunk.get("usage") or {}
+        usage, before = chunk.get("usage") or {}, self.output_tokens
         self.input_tokens = self.input_tokens or int(usage.get("prompt_tokens") or 0)
         if chunk.get("modality") != "audio" and (written := usage.get("completion_tokens")):
             self.output_tokens = written - (
@@ -54,11 +55,18 @@ class Reply:
             is_sound = chunk.get("modality") == "audio"
             self.text += (text := audio.get("transcript") or ("" if is_sound else content))
             if text or delta.get("reasoning") or delta.get("reasoning_content"):
-                self.text_arrivals.append(arrival)
+                self._note_text(arrival, self.output_tokens - before)
             if data := audio.get("data") or (is_sound and content):
                 facts = choice.get("audio_metadata") or chunk.get("audio_metadata") or {}
                 self.add_sound(base64.b64decode(data), int(facts.get("sample_rate_hz", self.rate)), arrival)
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
+
+    def _note_text(self, arrival: float, tokens: int) -> None:
+        """Tokens that came together share the wait for them."""
+        if self.text_arrivals and 1 < tokens <= _MOST_BUNDLED:
+            last = self.text_arrivals[-1]
+            self.text_arrivals += [last + (arrival - last) * step / tokens for step in range(1, tokens)]
+        self.text_arrivals.append(arrival)
 
     def add_sound(self, data: bytes, rate: int, arrival: float) -> None:
         if data.startswith(b"RIFF"):

@@ -19,6 +19,7 @@ from antiphon.nn.decoder import Decoder
 # Turns of the event loop between steps: enough for a result to reach the stages downstream, and
 # for them to ask for their own work in time to be considered.
 _SETTLE_TURNS = 5
+_DECODE_ROWS = 8  # A decoding step may check a few guesses too, and wants the logits of each.
 _PROBE_CHUNKS = 4  # A larger batch of probes would be no more efficient, and would keep newcomers waiting.
 
 
@@ -116,8 +117,11 @@ class Engine:
             torch.cuda.synchronize(self._device)
         facts = {"batch": sum(work.done.done() for work in waiting), "waiting": len(waiting)}
         if remaining:
-            rows = [before - feed.remaining for feed, before in remaining.items() if before > feed.remaining]
-            name = "prefill" if sum(rows) > len(rows) else "decode" if rows else "look-up"
-            facts |= {"batch": len(rows), "rows": sum(rows)}
+            rows = {
+                feed: before - feed.remaining for feed, before in remaining.items() if before > feed.remaining
+            }
+            is_prefill = any(remaining[feed] > min(feed.outputs, _DECODE_ROWS) for feed in rows)
+            name = "prefill" if is_prefill else "decode" if rows else "look-up"
+            facts |= {"batch": len(rows), "rows": sum(rows.values())}
         trace.step(self._queues[queue], name, started, time.monotonic(), **facts)
         return True

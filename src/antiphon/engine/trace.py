@@ -5,8 +5,11 @@ import json
 import logging
 import os
 import time
+import zlib
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from antiphon.types.errors import LoadError
 
@@ -18,7 +21,9 @@ class Trace:
     """Nothing is buffered, and each write ends the list, so the file is valid at any moment."""
 
     def __init__(self, path: str) -> None:
-        first = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"antiphon {os.getppid()}"}}
+        server = psutil.Process(os.getppid())  # In a container, its id is the same at every start.
+        title = f"antiphon {server.pid}, started at {server.create_time():.0f}"
+        first = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": title}}
         head = b"[\n" + json.dumps(first).encode()
         file, is_ours = Path(path).expanduser(), False
         with contextlib.suppress(OSError), file.open("rb") as old:
@@ -36,7 +41,7 @@ class Trace:
     def step(self, track: str, name: str, start: float, end: float, **facts: int) -> None:
         """Times are from `time.monotonic`."""
         if track not in self._tracks:
-            self._tracks[track] = len(self._tracks) + 2
+            self._tracks[track] = 2 + zlib.crc32(track.encode()) % 2**20  # The same after a restart
             self._write(
                 {"ph": "M", "name": "thread_name", "tid": self._tracks[track], "args": {"name": track}}
             )
