@@ -110,6 +110,19 @@ def test_a_whole_launch_line(caplog):
     assert configured("--model m -q awq") == EngineConfig("m")
 
 
+def test_other_spellings_of_values(tmp_path, monkeypatch):
+    assert configured("--max-model-len -1 --load-format safetensors -O3 --runner generate") == EngineConfig()
+    assert configured("--max-model-len 25.6k").max_model_len == 25_600
+    monkeypatch.setattr("antiphon.deploy.settings._platform", lambda: "cuda")
+    (path := tmp_path / "a.yaml").write_text(
+        "x-common: &common {max_model_len: 32K, devices: '2,3'}\n"
+        "stages: [{<<: *common, stage_id: 0, default_sampling_params: {guidance_scale: 4}}]"
+    )
+    expected = {"max_model_len": 32_768, "default_sampling_params": {0: {"cfg_text_scale": 4}}}
+    assert resolve({"deploy_config": path}) == expected | {"device": "cuda:2"}
+    assert resolve({"deploy_config": path, "device": "cpu"}) == expected | {"device": "cpu"}
+
+
 def test_each_name_has_one_fate():
     names = [*{*HONOURED, *vars(build_parser().parse_args(["serve"]))}, *NEEDLESS, *REFUSED]
     assert len(names) == len(set(names))
@@ -128,6 +141,8 @@ def test_a_script_may_pass_on_its_own_arguments(caplog):
         ("--stage-id 0", "--stage-id is not supported: run one `antiphon serve`"),
         ("--headless", "--headless is not supported"),
         ("--enable-lora", "merge the adapter"),
+        ("--hf-token", "set HF_TOKEN"),
+        ("""--mm-processor-kwargs '{"max_pixels": 9}'""", "preprocessor_config.json"),
         ("--max-modle-len 5", "the nearest is --max-model-len"),
         ("--limit-mm-per-prompt.image 5", "as JSON"),
         ("--gpu-memory-utilization 90", "--gpu-memory-utilization must be less than or equal to 1"),
@@ -159,6 +174,8 @@ def test_a_bad_flag(line, complaint):
         ("top_k: 7", "topk: 7", "line 25: `topk` is not a known key; the nearest is `top_k`."),
         ("- stage_id: 2", "- stageid: 2", "line 38: `stageid` is not a known key; the nearest is `stage_id`"),
         ("- stage_id: 2", "- devices: 2", "line 38: `devices` is in a stage that has no `stage_id`."),
+        ("- stage_id: 2", "- stage_id: 1", "line 38: `stage_id` 1 is given twice."),
+        ("cuda:", "cdua:", "line 42: `cdua` is not a known key; the nearest is `cuda`."),
         ("fps:", "fsp:", "line 22: `fsp`"),
         ("top_k: 7", "top_p: 7", "line 25: `top_p` must be between 0 and 1, not 7"),
         ("max_num_seqs: 3", "max_num_seqs: few", "line 30: `max_num_seqs` must be a valid integer"),

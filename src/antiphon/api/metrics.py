@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_late
 from antiphon.api.metric_names import METRICS
 from antiphon.api.service import Service
 from antiphon.types.config import Load
-from antiphon.types.errors import AntiphonError, Unavailable
+from antiphon.types.errors import InvalidRequest, Unavailable
 from antiphon.types.events import AudioDelta, Drawn, Event, Finished, Progress, Started, TextDelta
 
 _AUDIBLE_GAP = 0.1  # Seconds, as in the label threshold_ms
@@ -68,8 +68,9 @@ class Metrics:
                     elif isinstance(event, TextDelta | AudioDelta | Progress | Drawn):
                         self._count(event, choices[event.choice], time.monotonic() - began)
                     yield event
-        except AntiphonError as error:
-            self._add("vllm_omni:requests_failed", reason="refused" if error.status < 500 else "stage_error")
+        except Exception as error:
+            reason = "refused" if isinstance(error, InvalidRequest) else "stage_error"
+            self._add("vllm_omni:requests_failed", reason=reason)
             raise
         except BaseException:
             self._add("vllm_omni:requests_success", finished_reason="abort")  # Where vLLM-Omni counts it
@@ -150,9 +151,14 @@ class Metrics:
         for stage, waiting in enumerate(load.waiting_by_stage):
             self._set("vllm_omni:stage_waiting_requests", waiting, stage=str(stage))
         self._set("vllm:kv_cache_usage_perc", load.pages_held / max(load.pages, 1))
-        self._set("vllm:prefix_cache_queries", load.prefix_queries)
-        self._set("vllm:prefix_cache_hits", load.prefix_hits)
-        self._set("vllm:num_preemptions", load.preemptions)
+        for name, total in (
+            ("vllm:prefix_cache_queries", load.prefix_queries),
+            ("vllm:prefix_cache_hits", load.prefix_hits),
+            ("vllm:num_preemptions", load.preemptions),
+        ):
+            if service.worker.restarts != self._totals["antiphon:worker_restarts"]:
+                self._totals[name] = 0
+            self._set(name, total)
         self._set("antiphon:open_streams", load.open_streams)
         self._set("antiphon:conversations", service.conversations)
         self._set("antiphon:worker_restarts", service.worker.restarts)

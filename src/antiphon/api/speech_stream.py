@@ -42,6 +42,7 @@ class _Reading:
         self._config: _Config | None = None
         self._text = ""
         self._utterance = self._sentence = 0
+        self._is_admitted = False
 
     async def listen(self) -> None:
         """Runs beside `answer`, so that a hang-up stops the speech."""
@@ -87,6 +88,7 @@ class _Reading:
             await self._say(self._config, self._text)
             await self._send("session.done", utterance_index=self._utterance, total_sentences=self._sentence)
             self._text, self._sentence, self._utterance = "", 0, self._utterance + 1
+            self._is_admitted = False
         else:
             raise InvalidRequest(
                 "Send `session.config`, `input.text` with a `text`, `input.done` or `session.close`."
@@ -114,11 +116,11 @@ class _Reading:
         }
         await self._send("audio.start", **place, **facts)
         try:
-            service.admission.check_open()
-            # An utterance that has begun is not turned away.
-            async with nullcontext() if self._sentence else service.admission.admit() as ticket:
+            if not self._is_admitted:  # An utterance that has begun is not turned away.
+                service.admission.check_open()
+            async with nullcontext() if self._is_admitted else service.admission.admit() as ticket:
                 if ticket:
-                    ticket.is_live = config.stream_audio
+                    ticket.is_live, self._is_admitted = config.stream_audio, True
                 events = self._socket.app.state.metrics().watch(
                     service.worker.run(config.typed(service, text))
                 )

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, get_args
 
 import yaml
 
-from antiphon.deploy.keys import KNOWN, nearest
+from antiphon.deploy.keys import KNOWN, REFUSED, nearest
 from antiphon.types.config import Pipeline
 from antiphon.types.errors import LoadError
 
 STAGES = 3
+_LIKENESS = 0.55
+_PLATFORMS = ("cpu", "cuda", "musa", "npu", "rocm", "xpu")
 _GROUPS = ("engine_args", "engine_extras", "runtime", "parallel_config")  # Their keys count as the stage's.
 _SECTIONS = ("base_config", "stages", "stage_args", "platforms", "duplex_session")
 
@@ -35,7 +37,10 @@ class Key(str):
 
     def check(self, names: Iterable[str]) -> None:
         if self not in (names := set(names)):
-            raise self.fault(f"is not a known key; the nearest is `{nearest(self, names)}`")
+            if self in REFUSED:
+                raise self.fault(f"is not supported: {REFUSED[self]}")
+            meant = nearest(self, names, _LIKENESS)
+            raise self.fault("is not a known key" + (f"; the nearest is `{meant}`" if meant else ""))
 
     def entries(self, value: Any) -> dict["Key", Any]:
         """Of this key's value."""
@@ -105,12 +110,21 @@ def stage_settings(stage: int, entries: Mapping[Key, Any]) -> Iterator[Setting]:
 def _stages(section: Key, stages: Any) -> Iterator[Setting]:
     if not isinstance(stages, list | None):
         raise section.fault("must be a list")
+    seen: set[int] = set()
     for entries in map(section.entries, stages or ()):
         settings = list(stage_settings(0, entries))  # A mistyped id is a typo before it is missing.
         if not (id_key := next((key for key in entries if key == "stage_id"), None)):
             raise next(iter(entries), section).fault("is in a stage that has no `stage_id`")
-        stage = stage_number(id_key, entries[id_key])
+        if (stage := stage_number(id_key, entries[id_key])) in seen:
+            raise id_key.fault(f"{stage} is given twice")
+        seen.add(stage)
         yield from (setting._replace(stage=stage) for setting in settings)
+
+
+def _platform_settings(platform: Key, section: Any) -> Iterator[Setting]:
+    for key, value in platform.entries(section).items():
+        key.check({*KNOWN, "stages"})
+        yield from _stages(key, value) if key == "stages" else [Setting(None, key, value)]
 
 
 def _ranked(
@@ -121,6 +135,8 @@ def _ranked(
         raise named_by.fault(f"leads back to {path}")
     document = _load(path, named_by)
     for key, value in sorted(document.items(), key=lambda entry: entry[0] != "base_config"):
+        if key.startswith(("x-", "_", ".")):  # A place to keep anchors
+            continue
         key.check({*KNOWN, *_SECTIONS})
         if key == "base_config" and value:
             yield from _ranked(path.parent / str(value), key, platform, (*readers, path.resolve()))
@@ -131,10 +147,11 @@ def _ranked(
             if parts == {"thinker", "Qwen3OmniMoeForConditionalGeneration"}:  # The older way to say so
                 yield 0, Setting(None, Key.of("pipeline", key.where), "qwen3_omni_moe_thinker_only")
         elif key == "platforms":
-            for name, each in key.entries(key.entries(value).get(Key(platform))).items():
-                name.check({*KNOWN, "stages"})
-                settings = list(_stages(name, each)) if name == "stages" else [Setting(None, name, each)]
-                yield from ((2, setting) for setting in settings)
+            for name, section in key.entries(value).items():
+                name.check(_PLATFORMS)
+                # Both of ours are read, so that a typo shows on any machine.
+                settings = list(_platform_settings(name, section)) if name in ("cpu", "cuda") else []
+                yield from ((2, setting) for setting in settings if name == platform)
         elif key == "duplex_session":
             yield from ((0, each._replace(stage=None)) for each in stage_settings(0, key.entries(value)))
         elif key != "base_config":

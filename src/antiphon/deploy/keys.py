@@ -1,5 +1,6 @@
 """What becomes of each of vLLM-Omni's settings. A flag and a YAML key of the same name are one setting."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
@@ -21,11 +22,11 @@ STORED_QUANTIZATIONS = ("awq", "awq_marlin", "compressed-tensors")  # A checkpoi
 
 NEEDLESS = _by_name(
     {
-        "all stages share one device, which --device chooses": """devices num_replicas tensor_parallel_size
-            pipeline_parallel_size data_parallel_size enable_expert_parallel num_gpus cfg_parallel_size
+        "all stages share one device: --device, or else stage 0's first": """devices num_replicas num_gpus
+            tensor_parallel_size pipeline_parallel_size data_parallel_size enable_expert_parallel
             ulysses_degree ulysses_mode ring_degree allgather_degree sequence_parallel_size use_hsdp
             hsdp_shard_size hsdp_replicate_size vae_patch_parallel_size vae_parallel_mode
-            disable_custom_all_reduce mm_encoder_tp_mode""",
+            disable_custom_all_reduce mm_encoder_tp_mode cfg_parallel_size""",
         "the stages share one process, and choose their own chunks of speech": """connectors edges runtime
             input_connectors output_connectors distributed_executor_backend worker_backend ray_address
             shm_threshold_bytes batch_timeout process active_stream_window omni_kv_config api_server_count
@@ -43,13 +44,16 @@ NEEDLESS = _by_name(
             diffusion_attention_config diffusion_compile_granularity vae_use_slicing vae_use_tiling
             vae_fast_path request_batch_max_wait_ms enable_multithread_weight_load num_weight_load_threads
             disable_multithread_weight_load safetensors_load_strategy structured_outputs_config lora_backend
+            optimization_level runner max_logprobs disable_frontend_multiprocessing
             lora_scale""",
         "conversations keep to Antiphon's own limits": """disconnect_grace_s reaper_interval_s warmup_frames
             resume_replay_ttl_s resume_replay_max_bytes_per_session max_pending_input_bytes_per_session
             max_pending_turns_per_session completed_append_cache_size server_vad_model_path""",
         "metrics and usage are always on, and the log goes to standard error": """log_stats disable_log_stats
             log_file enable_log_requests disable_log_requests uvicorn_log_level max_log_len
-            enable_prompt_tokens_details enable_orch_monitor enable_cache_dit_summary disable_fastapi_docs""",
+            enable_prompt_tokens_details enable_orch_monitor enable_cache_dit_summary disable_fastapi_docs
+            disable_access_log_for_endpoints""",
+        "--allowed-origins permits every method and header": "allowed_methods allowed_headers",
         "no code from a checkpoint is ever run": "trust_remote_code",
         "loading has no time limit": "init_timeout stage_init_timeout init_sleep_seconds",
         "the worker inherits the server's environment, so set them there": "env",
@@ -69,6 +73,10 @@ REFUSED = _by_name(
             diffusion_offload_config diffusion_kv_cache_dtype diffusion_quantization_config""",
         "put the files that you want in a folder, and serve that": """revision tokenizer tokenizer_revision
             hf_overrides rope_scaling""",
+        "send a key in the Authorization header, and no cookies": "allow_credentials",
+        "set it in the checkpoint's preprocessor_config.json": "min_pixels max_pixels",
+        "use --media-io-kwargs": "fps",
+        "use `pipeline: bagel_think`": "think",
         "set HF_HOME": "download_dir",
         "set HF_TOKEN": "hf_token",
         "use --voices-dir": "custom_voice_dir",
@@ -83,6 +91,17 @@ REFUSED = _by_name(
     }
 )
 KNOWN = {*HONOURED, *ALIASES, *NEEDLESS, *REFUSED}
+
+
+def amount(text: str) -> int | None:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192, and -1 or auto leaves the choice to the server."""
+    if text in ("-1", "auto"):
+        return None
+    number, unit = (text[:-1], text[-1]) if re.fullmatch(r"\d+(\.\d+)?[kmgKMG]", text) else (int(text), "")
+    scale = (1000 if unit.islower() else 1024) ** ("kmg".index(unit.lower()) + 1) if unit else 1
+    if (value := round(float(number) * scale)) < 1:
+        raise ValueError(text)
+    return value
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float = 0.0) -> str | None:

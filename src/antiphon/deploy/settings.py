@@ -74,9 +74,12 @@ class _Stages:
         self.values: list[dict[str, Any]] = [{} for _ in range(STAGES)]
         self.sampling: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self.needless: defaultdict[str, dict[str, None]] = defaultdict(dict)  # Names, by their reason
+        self.first_device = ""
 
     def add(self, stage: int | None, key: Key, value: Any) -> None:
         name = ALIASES.get(key, str(key))
+        if name == "devices" and not stage:
+            self.first_device = str(value).partition(",")[0].strip()
         if name in NEEDLESS:
             if value is not False:
                 self.needless[NEEDLESS[name]][name] = None
@@ -97,8 +100,8 @@ class _Stages:
             own = self.values[0 if name in _FROM_ANY_STAGE else stage or 0]
             for values in self.values if stage is None else [own]:
                 values.pop(name, None)
-            if value is not None:
-                own[name] = checked(Key.of(name, key.where), value)
+            if value is not None and (value := checked(Key.of(name, key.where), value)) is not None:
+                own[name] = value
 
     def joined(self) -> dict[str, Any]:
         flags, talker, _ = self.values
@@ -119,6 +122,9 @@ class _Stages:
         return flags
 
     def translate(self, flags: dict[str, Any]) -> None:
+        if self.first_device.isdecimal() and flags.get("device", "auto") == "auto" and _platform() == "cuda":
+            # 0 is where `auto` goes, and unlike it would fail where torch has no CUDA.
+            flags |= {"device": f"cuda:{self.first_device}"} if int(self.first_device) else {}
         if flags.pop("cache_backend", "none") != "none" and "step_cache" not in flags:
             flags["step_cache"] = _STEP_CACHE
             logger.warning("cache_backend is taken as --step-cache %s, Antiphon's own method.", _STEP_CACHE)

@@ -2,18 +2,25 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from antiphon.deploy.files import Key
-from antiphon.deploy.keys import OURS
+from antiphon.deploy.keys import OURS, amount
 from antiphon.types.drawing import Drawing
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.sampling import SamplingParams
 
 _SAMPLING = {field.name: (kind, field.type) for kind in (SamplingParams, Drawing) for field in fields(kind)}
+_SYNONYMS = {
+    "max_new_tokens": "max_tokens",
+    "guidance_scale": "cfg_text_scale",
+    "true_cfg_scale": "cfg_text_scale",
+}
+_AMOUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _ONLY_IN_REQUESTS = ("n", "logprobs", "partial_images")
 _ONLY_FOR_TEXT = ("logit_bias", "ignore_eos", "stop")
 # A dict stands for a section with just those keys.
@@ -42,6 +49,11 @@ def checked(key: Key, value: Any, kind: Any = None) -> Any:
         return {str(name): checked(name, each, kind[name]) for name, each in entries.items()}
     if isinstance(value, Mapping) and value.keys() >= {"count"} and kind is NonNegativeInt:
         value = value["count"]  # vLLM's longer form of a limit, whose other keys only size its profiling
+    if key in _AMOUNTS:
+        with suppress(ValueError):  # What is wrong is said below.
+            return amount(str(value))
+    if key == "load_format" and value == "safetensors":
+        return "auto"
     try:
         return _plain(TypeAdapter(kind).validate_python(_plain(value)))
     except ValidationError as error:
@@ -59,7 +71,7 @@ def sampling(stage: int, section: Key, given: Any) -> dict[str, Any]:
     """A stage's `default_sampling_params`."""
     values: dict[str, Any] = {}
     for key, value in section.entries(given).items():
-        key = Key.of("max_tokens", key.where) if key == "max_new_tokens" else key
+        key = Key.of(_SYNONYMS.get(key, key), key.where)
         if key == "extra_args":
             values |= sampling(stage, key, value)
             continue

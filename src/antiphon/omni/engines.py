@@ -22,7 +22,7 @@ from antiphon.omni.stages import Sampling, Stage, as_stages, default_stages
 from antiphon.runtime.client import WorkerClient
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import AntiphonError, InvalidRequest
-from antiphon.types.limits import Limits, MediaAccess
+from antiphon.types.limits import MAX_STEP_SECONDS, Limits, MediaAccess
 from antiphon.types.requests import ChatRequest, CompletionRequest
 from antiphon.types.sampling import RequestOutputKind
 
@@ -35,12 +35,13 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
 class _Base:
     def __init__(self, model: str | None = None, **flags: Any) -> None:
         """Loads the model. `flags` are those of `antiphon serve`, with underscores."""
+        patience = flags.pop("max_step_seconds", None) or MAX_STEP_SECONDS
         flags = resolve({"model": model, "omni": True} | flags)
         config, limits, access = (
             kind(**{field.name: flags[field.name] for field in fields(kind) if field.name in flags})
             for kind in (EngineConfig, Limits, MediaAccess)
         )
-        worker = WorkerClient(config)  # type: ignore[arg-type]
+        worker = WorkerClient(config, patience)  # type: ignore[arg-type]
         self._service = Service(worker, limits, access)  # type: ignore[arg-type]
         try:
             self.default_sampling_params_list = default_stages(config, worker.ready.result())  # type: ignore[arg-type]

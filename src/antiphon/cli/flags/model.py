@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import get_args
 
-from antiphon.deploy.keys import STORED_QUANTIZATIONS
+from antiphon.deploy.keys import STORED_QUANTIZATIONS, amount
 from antiphon.types.config import (
     ContentFormat,
     Dtype,
@@ -25,13 +25,6 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _amount(text: str) -> int:
-    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
-    if text[-1:] in tuple("kKmMgG"):
-        return positive(text[:-1]) * (1000 if text.islower() else 1024) ** ("kmg".index(text[-1].lower()) + 1)
-    return positive(text)
-
-
 def _add_deploy_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group(
         "as in vLLM-Omni", "Stage overrides outrank flags, and flags outrank the file. See docs/migration.md."
@@ -51,7 +44,7 @@ def _add_deploy_flags(parser: ArgumentParser) -> None:
     group.add_argument("--async-chunk", action=BooleanOptionalAction, help="speak while still writing (on)")
     group.add_argument("--enable-prefix-caching", action=BooleanOptionalAction, help="(on)")
     group.add_argument("--gpu-memory-utilization", metavar="SHARE", help="of the GPU, for all the stages")
-    group.add_argument("--max-num-batched-tokens", type=_amount, metavar="N", help="most prompt rows a step")
+    group.add_argument("--max-num-batched-tokens", type=amount, metavar="N", help="most prompt rows a step")
     group.add_argument("--max-generated-image-size", type=positive, metavar="PIXELS")
     group.add_argument("--tts-batch-max-items", type=positive, metavar="N", help="in a batch of speech (32)")
     group.add_argument("--cache-backend", help=SUPPRESS)
@@ -83,7 +76,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     )
     engine.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     engine.add_argument(
-        "--max-model-len", type=_amount, metavar="N", help="tokens of context; the model's own if it fits"
+        "--max-model-len", type=amount, metavar="N", help="tokens of context; the model's own if it fits"
     )
     engine.add_argument(
         "--max-num-seqs",
@@ -92,13 +85,15 @@ def add_model_flags(parser: ArgumentParser) -> None:
         help=f"sequences in a batch ({EngineConfig.max_num_seqs})",
     )
     engine.add_argument(
-        "--kv-cache-memory-bytes", type=_amount, metavar="N", help="overrides the cache's own sizing"
+        "--kv-cache-memory-bytes", type=amount, metavar="N", help="overrides the cache's own sizing"
     )
     engine.add_argument(
         "--enforce-eager", action=BooleanOptionalAction, help="on a GPU, record no CUDA graphs"
     )
     engine.add_argument(
-        "--load-format", choices=get_args(LoadFormat), help="dummy: random weights, for timing"
+        "--load-format",
+        choices=(*get_args(LoadFormat), "safetensors"),
+        help="dummy: random weights, for timing",
     )
     engine.add_argument(
         "--model-impl", choices=get_args(ModelImpl), help="auto: transformers for an LLM that we lack"

@@ -10,14 +10,15 @@ from antiphon.types.errors import LoadError
 
 _SWITCH = re.compile(
     r"(enable|disable|use|skip|vae_use)_.+|trust_remote_code|log_stats|headless|async_scheduling"
-    r"|step_execution|interleave_mm_strings"
+    r"|step_execution|interleave_mm_strings|allow_credentials"
 )
-_LISTS = ("cudagraph_capture_sizes", "lora_modules", "lora_path")
+_COUNTS = {"cudagraph_capture_sizes": "+", "lora_modules": "+", "lora_path": "+", "hf_token": "?"}
 _SHORT = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
     "compilation_config": "-cc",
+    "optimization_level": "-O",
     "omni_master_address": "-oma",
     "omni_master_port": "-omp",
     "ulysses_degree": "--usp",
@@ -38,7 +39,7 @@ def _foreign_parser() -> ArgumentParser:
         if _SWITCH.fullmatch(name):
             parser.add_argument(*names, action=BooleanOptionalAction, default=SUPPRESS)
         else:
-            parser.add_argument(*names, nargs="+" if name in _LISTS else None)
+            parser.add_argument(*names, nargs=_COUNTS.get(name), const=True if name == "hf_token" else None)
     return parser
 
 
