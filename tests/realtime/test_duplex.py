@@ -1,5 +1,6 @@
 """MiniCPM-o over the network: chat, saved voices and duplex conversations."""
 
+import asyncio
 import base64
 import io
 import json
@@ -7,17 +8,26 @@ import time
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from fastapi import WebSocket
 from PIL import Image
 from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
 from websockets.sync.client import connect
 
+from antiphon.api.realtime.duplex import inputs
 from antiphon.api.realtime.duplex.seconds import Seconds
+from antiphon.api.realtime.responder import Responder
+from antiphon.api.realtime.session import Session
+from antiphon.api.realtime.settings import Settings
+from antiphon.api.realtime.socket import _Line
 from antiphon.api.voices import SavedVoices
-from antiphon.types.errors import AntiphonError, InvalidRequest
-from antiphon.types.limits import CHARS_PER_TOKEN, MAX_DECODED_PIXELS
+from antiphon.types.config import EngineConfig
+from antiphon.types.duplex import Reaction
+from antiphon.types.errors import AntiphonError, InvalidRequest, Unavailable
+from antiphon.types.limits import CHARS_PER_TOKEN, MAX_DECODED_PIXELS, Limits
 from antiphon.types.parts import Audio
 from benchmarks.minicpm_cases import Cases
 from tests.api.served import events, read_wav, refusal, start, url_part, wait_until
@@ -400,6 +410,46 @@ def test_the_protocol_has_a_second_address(served):
     with connect(socket_url(served).replace("realtime", "duplex?model=gpt-realtime"), proxy=None) as socket:
         assert "resume_token" in json.loads(socket.recv(60))
         socket.send(json.dumps({"type": "session.close"}))
+
+
+@pytest.mark.parametrize(
+    ("query", "protocols", "is_duplex"),
+    [
+        (b"model=m", [], True),
+        (b"duplex=0", [], False),
+        (b"intent=transcription", [], False),
+        (b"", ["realtime"], False),
+        (b"duplex=1", ["realtime"], True),
+    ],
+)
+def test_a_deploy_file_makes_the_protocol_the_default_but_not_for_openais_clients(
+    query, protocols, is_duplex
+):
+    app, scope = Mock(), {"type": "websocket", "path": "/v1/realtime", "headers": []}
+    app.state.service.worker.config = EngineConfig("model", session_mode="duplex")
+    socket = WebSocket(scope | {"app": app, "query_string": query, "subprotocols": protocols}, None, None)
+    assert _Line(socket)._asks_for_duplex == is_duplex
+
+
+def test_a_seed_is_not_answered_again_after_a_failure():
+    openings = []
+
+    async def run(request, next_unit):
+        openings.append(request.opening)
+        if len(openings) == 2:
+            yield Reaction("speak", "Hi", np.zeros(0, np.float32), True, 1, (1,))
+        raise Unavailable("The worker stopped.")
+
+    async def converse():
+        service = Mock(info=Mock(max_model_len=1000, voices=()), limits=Limits(), worker=Mock(run=run))
+        session = Session(service, None, Settings(auto_response=True, initial_user_text="Hello"), None)
+        duplex = inputs.Duplex(session, Responder(session), None)
+        for _ in range(4):
+            await duplex.hear(np.zeros(RATE, np.float32), RATE, {})
+            await duplex._floor.task
+
+    asyncio.run(converse())
+    assert openings == ["Hello", "Hello", "", ""]
 
 
 def test_a_close_that_is_not_waited_for_ends_the_session(served):

@@ -30,10 +30,8 @@ class _Residual:
     def __init__(self, block: Checkpoint) -> None:
         def layer(half: int, index: int, dilation: int) -> Layer:
             alpha = block.tensor(f"activations{half}.{index}.alpha")[:, None]
-            gain, convolve = (
-                1 / (alpha + 1e-9),
-                _convolution(block / f"convs{half}.{index}", dilation=dilation),
-            )
+            gain = 1 / (alpha + 1e-9)
+            convolve = _convolution(block / f"convs{half}.{index}", dilation=dilation)
             return lambda x: convolve(x.addcmul((alpha * x).sin_().square_(), gain))
 
         self._pairs = [(layer(1, index, each), layer(2, index, 1)) for index, each in enumerate(DILATIONS)]

@@ -51,7 +51,7 @@ def shapes(config: Any) -> Shapes:
 def _encoder(flow: Any) -> _Listed:
     settings = flow["encoder"]
     width, inner, heads = (int(settings[name]) for name in ("output_size", "linear_units", "attention_heads"))
-    listed = {"input_embedding.weight": (int(flow["vocab_size"]), width)} | _Listed()
+    listed: _Listed = {"input_embedding.weight": (int(flow["vocab_size"]), width)}
     listed |= _layers("", "spk_embed_affine_layer", BANDS, int(flow["spk_embed_dim"]))
     listed |= _layers("", "encoder_proj", BANDS, width)
     listed |= _layers("encoder.", "embed.out.0 up_embed.out.0", width, width)
@@ -81,9 +81,8 @@ def _estimator(settings: Any) -> _Listed:
     listed |= _layers(root, "final_layer.adaLN_modulation.1", 2 * width, width)
     listed |= _layers(root, "final_layer.linear", BANDS, width)
     for at in (f"{root}blocks.{index}." for index in range(int(settings["depth"]))):
-        listed |= _layers(f"{at}attn.to_", "q k v", attended, width) | _layers(
-            at, "attn.proj", width, attended
-        )
+        listed |= _layers(f"{at}attn.to_", "q k v", attended, width)
+        listed |= _layers(at, "attn.proj", width, attended)
         listed |= _layers(at, "attn.q_norm attn.k_norm", size) | _layers(at, "conv.block.3", width)
         listed |= _layers(at, "mlp.fc1", inner, width) | _layers(at, "mlp.fc2", width, inner)
         listed |= _layers(at, "conv.block.1 conv.block.6", width, width, 3)

@@ -50,14 +50,10 @@ class Token2Wav:
         # As its makers run it, whatever the other networks' precision
         backend = hardware.choose_backend(replace(flags, dtype="float32", quantization="none"), 1)
         self._device = device = backend.device
-        with explaining(f"{folder / 'flow.yaml'} could not be read"):
-            settings = yaml.load((folder / "flow.yaml").read_bytes(), yaml.BaseLoader)[
-                "flow"
-            ]  # No tag is obeyed.
-            guidance, is_dummy = (
-                float(settings["decoder"]["inference_cfg_rate"]),
-                flags.load_format == "dummy",
-            )
+        path, is_dummy = folder / "flow.yaml", flags.load_format == "dummy"
+        with explaining(f"{path} could not be read"):
+            settings = yaml.load(path.read_bytes(), yaml.BaseLoader)["flow"]  # No tag is obeyed.
+            guidance = float(settings["decoder"]["inference_cfg_rate"])
             random = RandomTensors(settings, backend, token2wav_shapes) if is_dummy else None
         self.flow = Flow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)
         self.hift = Hift(Checkpoint(random or Pickled(folder / "hift.pt"), backend))

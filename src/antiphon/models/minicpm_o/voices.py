@@ -44,9 +44,8 @@ class _Onnx:
 
     def __call__(self, *inputs: Tensor) -> Any:
         named = zip(self._session.get_inputs(), inputs, strict=True)
-        return self._session.run(None, {slot.name: each.contiguous().numpy() for slot, each in named})[
-            0
-        ].ravel()
+        outputs = self._session.run(None, {slot.name: each.contiguous().numpy() for slot, each in named})
+        return outputs[0].ravel()
 
 
 class Voices:

@@ -33,18 +33,19 @@ def _size(unit: Unit) -> int:
 
 
 class Floor:
-    def __init__(self, session: Session, responder: Responder, request: DuplexRequest) -> None:
+    def __init__(self, session: Session, responder: Responder, request: DuplexRequest, turns: int) -> None:
+        """`turns` were taken before a failure, and the first of them answered the opening text."""
         self._session, self._responder = session, responder
         self._overlap = Overlap(session, responder)
         # A number asks for a turn, unless more than that have begun.
         self._waiting: deque[Unit | int] = deque()
-        self._waiting_bytes = self.turns = 0
+        self._waiting_bytes, self.turns = 0, turns
         self._added, self._taken = asyncio.Event(), asyncio.Event()
         self._turn: Turn | None = None
         self._must_stop = False  # The model is in a turn that nobody is hearing.
         self._fed_at = self._input_due = 0.0
         self._reason = ""  # Why the last unit was made to listen
-        self.task = session.spawn(self._converse(request))
+        self.task = session.spawn(self._converse(replace(request, opening="") if turns else request))
 
     async def add(self, units: list[Unit], piece_seconds: float | None) -> None:
         """Waits while the model is far behind.

@@ -64,7 +64,7 @@ class Duplex:
     def admit(self, settings: Settings) -> None:
         """Refuse settings that can no longer take effect."""
         if self._floor and (change := self._change(settings)):
-            message = "Only formats and turn detection can change once a duplex conversation has begun."
+            message = "Only formats, policies and turn detection can change once the model has begun to hear."
             raise InvalidRequest(message, "session", f"{change}_update_unsupported")
 
     async def _pass_on(self, units: list[Unit], piece_seconds: float | None = None) -> None:
@@ -72,7 +72,7 @@ class Duplex:
         is_news = bool(units) or piece_seconds is None
         if not self._floor or (self._floor.task.done() and is_news):  # Afresh, after a failure
             request = replace(self._request(settings), voice_sample=await session.voice_sample(settings))
-            self._floor = Floor(session, self._responder, request)
+            self._floor = Floor(session, self._responder, request, self._floor.turns if self._floor else 0)
         self._held += units
         if settings.auto_response:
             units, self._held = self._held, []

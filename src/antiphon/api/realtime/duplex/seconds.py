@@ -50,8 +50,6 @@ class Seconds:
         is_speech = bool((called_speech == 1).any()) or is_loud(samples[np.isnan(called_speech)])
         self._had_speech |= is_speech
         frames = self.views.popleft() if self.views else ()
-        samples, (must_listen, is_aside) = (
-            np.pad(samples, (0, UNIT_SAMPLES - len(samples))),
-            np.any(others, 1).tolist(),
-        )
+        samples = np.pad(samples, (0, UNIT_SAMPLES - len(samples)))
+        must_listen, is_aside = np.any(others, 1).tolist()
         return Unit(samples, frames, is_speech, must_listen, is_aside=is_aside)
