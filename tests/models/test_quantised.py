@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from antiphon.models.roles import Footprint
 from antiphon.nn import weight_cache
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
-from antiphon.nn.prequantised import int4_group
+from antiphon.nn.prequantised import int4_group, read_stored
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import LoadError
 from antiphon.types.events import TextDelta
@@ -87,6 +88,7 @@ def in_groups(shape, group, bits=4, is_symmetric=False):
     count = inputs // group if group else 1
     codes, zeros = torch.randint(2**bits, shape), torch.randint(2**bits, (outputs, count))
     scales = ((torch.rand(outputs, count) + 0.5) / 2 ** (bits + 2)).bfloat16()
+    scales *= torch.randint(2, scales.shape) * 2 - 1  # AutoRound gives half of them a sign.
     zeros = torch.full_like(zeros, 2 ** (bits - 1)) if is_symmetric else zeros
     weight = (codes.view(outputs, count, -1) - zeros[..., None]) * scales[..., None].float()
     return weight.flatten(1), codes, zeros, scales
@@ -207,6 +209,40 @@ def test_scales_that_do_not_match_their_weights_are_named(original, tmp_path):
         load(quantised, CpuBackend(1, bits=4))
 
 
+def test_fp8_experts_in_one_tensor_get_their_scales_or_are_refused(tmp_path):
+    weights, layers = zip(*(fp8((256, 160), 128, "scales") for _ in range(2)), strict=True)
+    values, scales = (torch.stack([each[part] for each in layers]) for part in ("weight", "scales"))
+    tensors = {"up": values, "up_scale_inv": scales, "down": values, "down_factor": scales}
+    tensors |= {
+        "odd": values,
+        "odd_scale_inv": scales.repeat(1, 2, 2),
+        "o.weight": values[0].view(torch.int8),
+    }
+    save_file({name: each.clone() for name, each in tensors.items()}, tmp_path / "it")
+    floats, narrow = (Checkpoint(Files([tmp_path / "it"]), each) for each in (FLOAT, CpuBackend(1, bits=4)))
+    assert torch.equal(floats.stacked_experts("up").weight, torch.stack(weights))
+    rounded = narrow.narrowed().stacked_experts("up")
+    assert rounded.bits == 4 and (rounded.matrix(1) - weights[1]).norm() < 0.12 * weights[1].norm()
+    for name, reason in {
+        "down": "not supported",
+        "o.weight": "not supported",
+        "odd": "blocks of 128",
+    }.items():
+        with pytest.raises(LoadError, match=f"{name} .*{reason}"):
+            floats.read(name)
+
+
+@pytest.mark.parametrize(("inputs", "group"), [(960, 128), (576, 128), (4304, 128), (200, 64), (1080, 96)])
+def test_a_short_last_group_is_refused(inputs, group):
+    def read(inputs):
+        layer = {"weight": torch.ones(2, inputs), "weight_scale": torch.ones(2, -(-inputs // group))}
+        return read_stored(layer, layer.__getitem__)
+
+    with pytest.raises(ValueError, match="whole groups"):
+        read(inputs)
+    assert set(read(inputs // group * group).groups.bincount().tolist()) == {group}
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
@@ -256,6 +292,24 @@ def test_auto_takes_the_best_precision_that_fits(monkeypatch, caplog, device, gi
         choose(99, quantization="fp8")
 
 
+def test_a_part_that_came_in_int4_narrows_the_others_only_if_they_must(original, monkeypatch, caplog):
+    footprints = [Footprint(10**10, 0, 1000, 4096, int4_parameters=10**10)] * 2
+
+    def narrowed(gigabytes, **flags):
+        monkeypatch.setattr(hardware, "free_memory", lambda _: gigabytes * 10**9)
+        _, sizes = sizing.choose("it", footprints, EngineConfig(device="cpu", **flags), 1, [128, None])
+        return [size.may_narrow for size in sizes]
+
+    assert narrowed(16) == [True, False] and narrowed(16, quantization="int4") == [True, True]
+    assert all(record.levelno < logging.WARNING for record in caplog.records)
+    assert narrowed(15) == [True, True]
+    assert (
+        "10.8 GB in int4, since it does not fit: it needs 15.9 GB of memory in int4 and int8" in caplog.text
+    )
+    spared = Checkpoint(Files(weight_files(original)), CpuBackend(1, bits=4), may_narrow=False)
+    assert spared.narrowed().linear(SPARED.removesuffix(".weight")).bits == 8
+
+
 @pytest.fixture
 def kept(original, tmp_path, monkeypatch):
     """Loads a copy of the checkpoint through a cache of its own, and counts the matrices that it rounds."""
@@ -282,12 +336,13 @@ def test_a_second_start_rounds_only_what_is_damaged(kept, caplog):
     files[0].write_bytes(whole[0][:-1])
     files[1].write_bytes(whole[1][:-9] + bytes([whole[1][-9] ^ 1]) + whole[1][-8:])
     files[2].write_bytes(b"")
-    files[3].rename(files[3].with_suffix(".1.partial"))
+    os.utime(files[3].rename(files[3].with_suffix(".1.partial")), (0, 0))
+    (being_written := files[3].with_suffix(".2.partial")).touch()
     mended, rounded = kept.start()
     assert 4 <= rounded < 13 and caplog.text.count("is damaged") == 3
     again, rounded = kept.start()
     torch.testing.assert_close([mended, again], [expected, expected], rtol=0, atol=0)
-    assert rounded == 0 and not list(kept.root.glob("*/*.partial"))
+    assert rounded == 0 and list(kept.root.glob("*/*.partial")) == [being_written]
 
 
 def test_changed_weights_are_rounded_again_and_their_old_copy_goes(kept):
@@ -296,6 +351,32 @@ def test_changed_weights_are_rounded_again_and_their_old_copy_goes(kept):
     after, rounded = kept.start()
     assert rounded == 13 and (before[0] * after[0]).sum() < 0
     assert len(list(kept.root.iterdir())) == 1
+
+
+def test_other_code_rounds_again_and_the_old_copy_goes(kept, monkeypatch):
+    kept.start()
+    read = weight_cache.Path.read_bytes
+    for name in ("rounding.py", "packing.py", "prequantised.py", "checkpoint.py"):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                weight_cache.Path, "read_bytes", lambda path, n=name: read(path) + b"#" * (path.name == n)
+            )
+            changed = weight_cache._code_digest.__wrapped__()
+        assert changed != weight_cache._code_digest()
+    monkeypatch.setattr(weight_cache, "_code_digest", lambda: changed)
+    assert kept.start()[1] == 13 and len(list(kept.root.iterdir())) == 1
+
+
+def test_copies_that_may_be_another_machines_stay(kept):
+    kept.start(bits=8)
+    notes = json.loads(next(kept.root.glob("*/sources.json")).read_bytes())
+    unseen = notes | {"sources": [[str(kept.source.with_name("unseen")), 1, 1, 1]]}
+    elsewhere = notes | {"host": "another", "sources": [[str(kept.source), 1, 1, 1]]}
+    for index, text in enumerate([json.dumps(unseen), json.dumps(elsewhere), ""]):
+        (kept.root / f"int4-{index}").mkdir()
+        (kept.root / f"int4-{index}/sources.json").write_text(text)
+    kept.start()
+    assert len(list(kept.root.iterdir())) == 5
 
 
 def test_the_cache_keeps_to_its_limit_and_leaves_room_on_the_disk(kept, monkeypatch, caplog):

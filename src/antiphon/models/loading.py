@@ -127,9 +127,8 @@ def _load_part(
     total = sum(path.stat().st_size for path in paths)
     logger.info("Loading %s (context %d tokens, cache %d)", source.name, size.context, size.cache_tokens)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        checkpoint = Checkpoint(
-            RandomTensors(source.config, backend, shapes) if is_dummy else Files(paths, bar.update), backend
-        )
+        tensors = RandomTensors(source.config, backend, shapes) if is_dummy else Files(paths, bar.update)
+        checkpoint = Checkpoint(tensors, backend, size.may_narrow)
         return family.load(
             Materials(
                 source.name,

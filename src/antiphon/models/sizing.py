@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import torch
 
@@ -25,6 +26,7 @@ _SHORTEST_CONTEXT = 512
 class Size:
     context: int
     cache_tokens: int
+    may_narrow: bool = True  # Or else the part keeps int8 beside one that was published in int4.
 
 
 def _gigabytes(count: float) -> str:
@@ -45,28 +47,43 @@ def weight_bytes(footprint: Footprint, backend: Backend, published_group: int | 
     return total + footprint.unquantised_parameters * backend.dtype.itemsize
 
 
+def _all_weight_bytes(
+    footprints: Sequence[Footprint], backend: Backend, groups: Sequence[int | None]
+) -> float:
+    return sum(weight_bytes(each, backend, group) for each, group in zip_longest(footprints, groups))
+
+
 def choose(
     name: str, footprints: Sequence[Footprint], config: EngineConfig, threads: int,
     published_groups: Sequence[int | None],
 ) -> tuple[Backend, list[Size]]:  # fmt: skip
     """The best precision that fits. A checkpoint that was published in int4 has a group."""
-    group = min(filter(None, published_groups), default=None)
-    allowed, note = hardware.precisions(config, came_as_int4=bool(group)), ""
+    allowed, note = hardware.precisions(config, came_as_int4=any(published_groups)), ""
+    attempts = [(precision, [True] * len(footprints)) for precision in allowed]
+    if config.quantization == "auto" and allowed == ["int4"] and not all(published_groups):
+        attempts.insert(0, ("int4", [bool(group) for group in published_groups]))
     while True:
-        precision = allowed.pop(0)
+        precision, narrow = attempts.pop(0)
         backend = hardware.choose_backend(replace(config, quantization=precision), threads)
+        parts = [
+            each if may_narrow else replace(each, int4_parameters=0, expert_parameters=0)
+            for each, may_narrow in zip(footprints, narrow, strict=True)
+        ]
+        named = _named(backend) + ("" if all(narrow) else " and int8")
         try:
-            sizes = plan(name, footprints, config, backend, hardware.free_memory(backend.device), group)
+            sizes = plan(
+                name, parts, config, backend, hardware.free_memory(backend.device), published_groups, named
+            )
         except _TooLarge as error:
-            if not allowed:  # As a class that the API's process can receive without importing torch
+            if not attempts:  # As a class that the API's process can receive without importing torch
                 raise LoadError(str(error)) from None
             note = f", since {error}"
             continue
-        gigabytes = _gigabytes(sum(weight_bytes(each, backend, group) for each in footprints))
+        gigabytes = _gigabytes(_all_weight_bytes(parts, backend, published_groups))
         level = logging.WARNING if note else logging.INFO
         if any(each.multiplied_parameters for each in footprints):  # Or else transformers holds them.
-            logger.log(level, "Weights take %s in %s%s", gigabytes, _named(backend), note)
-        return backend, sizes
+            logger.log(level, "Weights take %s in %s%s", gigabytes, named, note)
+        return backend, [replace(size, may_narrow=each) for size, each in zip(sizes, narrow, strict=True)]
 
 
 def _named(backend: Backend) -> str:
@@ -75,7 +92,7 @@ def _named(backend: Backend) -> str:
 
 def plan(
     name: str, footprints: Sequence[Footprint], config: EngineConfig, backend: Backend, free: int,
-    published_group: int | None = None,
+    published_groups: Sequence[int | None] = (), precision: str = "",
 ) -> list[Size]:  # fmt: skip
     where = "." if backend.device.type == "cpu" else " on the GPU; --device cpu may have more."
     if config.gpu_memory_utilization and backend.device.type == "cuda":
@@ -86,10 +103,8 @@ def plan(
     def cache_bytes(footprint: Footprint, tokens: int) -> int:
         return tokens * footprint.cache_values_per_token * backend.cache_dtype.itemsize
 
-    fixed = _WORKING_BYTES + sum(
-        weight_bytes(each, backend, published_group) + cache_bytes(each, each.fixed_cache_tokens)
-        for each in footprints
-    )
+    fixed = _WORKING_BYTES + _all_weight_bytes(footprints, backend, published_groups)
+    fixed += sum(cache_bytes(each, each.fixed_cache_tokens) for each in footprints)
     flexible = [each for each in footprints if not each.fixed_cache_tokens]
     least = sum(
         cache_bytes(each, min(each.positions, config.max_model_len or _SHORTEST_CONTEXT)) for each in flexible
@@ -97,7 +112,7 @@ def plan(
     needed = fixed + (config.kv_cache_memory_bytes or least)
     if needed > free:
         raise _TooLarge(
-            f"{name} does not fit: it needs {_gigabytes(needed)} of memory in {_named(backend)} "
+            f"{name} does not fit: it needs {_gigabytes(needed)} of memory in {precision or _named(backend)} "
             f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free{where}"
         )
     spare = free - fixed - max((each.media_values for each in footprints), default=0) * backend.dtype.itemsize

@@ -1,7 +1,7 @@
 """Reads safetensors files into the backend's weights, one tensor at a time."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +13,7 @@ from torch import Tensor
 from antiphon.kernels.ops import Backend, Compiled
 from antiphon.kernels.packing import Codes, pack, side_by_side, with_bias
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, Linear, Norm, PackedLinear
-from antiphon.nn.prequantised import MARKS, Stored, read_stored
+from antiphon.nn.prequantised import MARKS, STACK_MARK, Stored, expand_stack, read_stored
 from antiphon.nn.weight_cache import WeightCache
 from antiphon.types.errors import LoadError
 
@@ -30,7 +30,9 @@ class Files:
     def __init__(self, paths: Sequence[Path], progress: Callable[[int], object] = int) -> None:
         self.paths, self._progress = paths, progress
         self._homes = {name: path for path in paths for name in self._open(path).keys()}  # noqa: SIM118
-        self.is_quantised = any(name.rpartition(".")[2] in MARKS for name in self._homes)
+        self.is_quantised = any(
+            name.rpartition(".")[2] in MARKS or name.endswith(STACK_MARK) for name in self._homes
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._homes
@@ -56,11 +58,11 @@ class Files:
 class Checkpoint:
     """`checkpoint / "model" / "layers" / 0` is the same checkpoint, seen from that prefix."""
 
-    def __init__(self, tensors: Tensors, backend: Backend) -> None:
+    def __init__(self, tensors: Tensors, backend: Backend, may_narrow: bool = True) -> None:
         self.backend = backend
         self._tensors = tensors
         self._prefix = ""
-        self._is_narrow = False
+        self._is_narrow, self._may_narrow = False, may_narrow
         files = tensors if isinstance(tensors, Files) else Files([])
         self._came_quantised = files.is_quantised
         self._cache = WeightCache.of(files.paths, backend.bits)
@@ -78,15 +80,17 @@ class Checkpoint:
     def narrowed(self) -> "Checkpoint":
         """A view whose linear layers take 4 bits under int4. All others keep 8."""
         view = copy.copy(self)
-        view._is_narrow = True
+        view._is_narrow = self._may_narrow
         return view
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._tensors or self._is_quantised(name)
 
     def _is_quantised(self, name: str) -> bool:
-        if not (self._came_quantised and name.endswith("weight")):
+        if not self._came_quantised:
             return False
+        if not name.endswith("weight"):
+            return self._prefix + name + STACK_MARK in self._tensors
         return any(self._prefix + name.removesuffix("weight") + mark in self._tensors for mark in MARKS)
 
     def _stored(self, name: str) -> Stored:
@@ -97,10 +101,23 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """The tensor as stored, still backed by its file. A quantised weight comes as float32."""
+        whole = self._prefix + name
+        if self._is_quantised(name):
+            with self._explaining(name):
+                if name.endswith("weight"):
+                    return self._stored(name).weight()
+                return torch.stack([*self._stack(name)[0]])
+        tensor = self._tensors.read(whole)
+        if tensor.itemsize == 1 and tensor.dtype != torch.bool:  # Without its scales it would be noise.
+            raise LoadError(f"The checkpoint's {whole} is quantised in a layout that is not supported.")
+        return tensor
+
+    def _stack(self, name: str) -> tuple[Iterable[Tensor], int]:
+        """The matrices of experts that share a tensor, and their count."""
         if not self._is_quantised(name):
-            return self._tensors.read(self._prefix + name)
-        with self._explaining(name):
-            return self._stored(name).weight()
+            return (stack := self.read(name)), len(stack)
+        values, scales = (self._tensors.read(self._prefix + name + end) for end in ("", STACK_MARK))
+        return expand_stack(values, scales), len(values)
 
     @contextmanager
     def _explaining(self, name: str) -> Iterator[None]:
@@ -167,8 +184,7 @@ class Checkpoint:
 
         def make() -> PackedLinear:
             if layers is None:
-                stack = self.read(name)
-                return pack(stack, len(stack), None, self.backend.allocate, bits, group)
+                return pack(*self._stack(name), None, self.backend.allocate, bits, group)
             matrices = ((bits == 4 and self._codes(each)) or self._joined(each) for each in layers)
             return pack(matrices, len(layers), None, self.backend.allocate, bits, group)
 

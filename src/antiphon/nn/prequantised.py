@@ -3,7 +3,7 @@
 config.json says whether we can read one. After that, each layer's own tensors say how it is stored.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from antiphon.kernels.weights import BLOCK, GROUP
 from antiphon.types.errors import LoadError
 
 MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # Only a quantised layer has one.
+STACK_MARK = "_scale_inv"  # Follows the name of one fp8 tensor that holds all of a layer's experts.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of a word's eight outputs is
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _STRATEGIES = ("tensor", "channel", "group", "block")
@@ -92,8 +93,12 @@ class Stored:
         group = _kept_group(length, length == len(self.groups))
         if not (group and self.is_nibbles and torch.equal(self.groups, self.groups.sort().values)):
             return None
-        zeros, scales = (each[:, self.groups[::group]] for each in (self.zeros, self.scales))
-        return Codes(self.values, zeros, scales, group) if scales.min() >= 0 else None
+        values, zeros, is_negative = self.values, self.zeros, self.scales < 0
+        if is_negative.any():  # Our scales have no sign. Counting codes from the other end does as well.
+            values = torch.where(is_negative[:, self.groups], 15 - values, values)
+            zeros = torch.where(is_negative, 15 - zeros, zeros)
+        zeros, scales = (each[:, self.groups[::group]] for each in (zeros, self.scales.abs()))
+        return Codes(values, zeros, scales, group)
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
@@ -106,6 +111,16 @@ def _awq(words: Tensor) -> Tensor:
     """From (inputs, outputs / 8). Words are transposed before they are unpacked, since they are fewer."""
     words = words.T.contiguous()
     return torch.stack([(words >> 4 * at).to(torch.uint8) & 15 for at in _AWQ_NIBBLES], dim=1).flatten(0, 1)
+
+
+def _group_length(inputs: int, count: int) -> int:
+    """Shapes do not show a short last group: eight scales for 960 inputs may be for 120 each, or for 128."""
+    length = inputs // count
+    usual = 1 << (length - 1).bit_length()
+    is_in_doubt = length != usual and (length % 8 or -(-inputs // usual) == count)
+    if count > 1 and (inputs % count or is_in_doubt):
+        raise ValueError(f"its {inputs} inputs are not in {count} whole groups of a usual length")
+    return length
 
 
 def read_stored(names: Container[str], read: Callable[[str], Tensor]) -> Stored:
@@ -129,10 +144,20 @@ def read_stored(names: Container[str], read: Callable[[str], Tensor]) -> Stored:
     (outputs, inputs), (bands, count) = values.shape, scales.shape
     zeros = (torch.tensor(0) if zeros is None else zeros).expand(scales.shape)
     is_in_blocks = bands != outputs and scales.numel() > 1
+    if is_in_blocks and (bands, count) != (-(-outputs // GROUP), -(-inputs // GROUP)):
+        raise ValueError(f"its scales are neither by row nor by blocks of {GROUP}")
     if bands != outputs:
         band = torch.arange(outputs) // (GROUP if is_in_blocks else outputs)
         zeros, scales = zeros[band], scales[band]
-    groups = torch.arange(inputs) // (GROUP if is_in_blocks else -(-inputs // count))
     if "weight_g_idx" in names and (given := read("weight_g_idx").long()).min() >= 0:
         groups = given
+    else:
+        groups = torch.arange(inputs) // (GROUP if is_in_blocks else _group_length(inputs, count))
     return Stored(values, zeros, scales, groups, bits == 4)
+
+
+def expand_stack(values: Tensor, scales: Tensor) -> Iterator[Tensor]:
+    """Each matrix of (experts, outputs, inputs), by its own scales."""
+    for weight, scale in zip(values, scales, strict=True):
+        layer = {"weight": weight, "weight_scale": scale}
+        yield read_stored(layer, layer.__getitem__).weight()

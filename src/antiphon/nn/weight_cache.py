@@ -1,13 +1,16 @@
 """Quantised weights on disk, so that a later start only reads them. A file holds one layer."""
 
+import functools
 import hashlib
 import json
 import logging
 import os
+import platform
 import shutil
+import time
 import uuid
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,23 +19,31 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from antiphon.cache import cache_folder
-from antiphon.kernels import weights
 from antiphon.kernels.packing import Allocate, blank
 from antiphon.kernels.weights import PackedLinear
 
 logger = logging.getLogger(__name__)
 
 VARIABLE = "ANTIPHON_WEIGHT_CACHE"
-_VERSION = 1  # Raise it when rounding or layout changes in a way that the constants below do not show.
-_LAYOUT = weights.PANEL, weights.GROUP, weights.DEPTH_STEP, weights.NIBBLE_SHIFTS, weights.SCALE_FLOOR
 _SMALLEST_SOURCE = 64 * 2**20  # Less is quantised in a moment.
 _MOST_BYTES = 64 * 2**30
 _SPARE_DISK_BYTES = 10 * 2**30
+_ABANDONED_SECONDS = 3600  # A younger partial file may be another start's.
 _MARK = "sources.json"  # Nothing is removed but folders that hold one.
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Of the code that reads, rounds and lays out weights."""
+    here = Path(__file__)
+    readers = [here, here.with_name("checkpoint.py"), here.with_name("prequantised.py")]
+    return _digest(
+        [path.read_bytes() for path in readers + sorted((here.parents[1] / "kernels").rglob("*.py"))]
+    )
 
 
 def _stamp(path: Path) -> list[object]:
@@ -44,15 +55,38 @@ def _checksum(shape: str, values: Tensor, scales: Tensor) -> str:
     return str(zlib.crc32(values.numpy().data, zlib.crc32(scales.numpy().data, zlib.crc32(shape.encode()))))
 
 
-def _is_current(mark: Path) -> bool:
+def _is_outdated(mark: Path) -> bool:
+    """Only if that is certain. A checkpoint that we cannot see may be another container's or host's."""
     try:
-        return all(_stamp(Path(stamp[0])) == stamp for stamp in json.loads(mark.read_bytes()))
-    except (OSError, ValueError):
+        notes = json.loads(mark.read_bytes())
+        if not isinstance(notes, dict) or notes["code"] != _code_digest():
+            return True
+        is_ours = notes["host"] == platform.node()
+        return is_ours and any(_stamp(Path(stamp[0])) != stamp for stamp in notes["sources"])
+    except (OSError, ValueError, KeyError):
         return False
 
 
+def _statuses(paths: Iterable[Path]) -> dict[Path, os.stat_result]:
+    """Of those that another start has not just renamed or removed."""
+    statuses = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            statuses[path] = path.stat()
+    return statuses
+
+
 def _bytes_in(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
+    return sum(status.st_size for status in _statuses(folder.glob("*")).values())
+
+
+def _write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        write(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class WeightCache:
@@ -60,7 +94,7 @@ class WeightCache:
 
     def __init__(self, root: Path, paths: Sequence[Path], bits: int) -> None:
         self._sources = [_stamp(path) for path in paths]
-        self._folder = root / f"int{bits}-{_digest([_VERSION, _LAYOUT, self._sources])}"
+        self._folder = root / f"int{bits}-{_digest([_code_digest(), self._sources])}"
         self._is_writable = True
         self._others: list[Path] | None = None  # Least recently used first; listed at the first write
         self._used = 0
@@ -106,28 +140,24 @@ class WeightCache:
         self._make_room(values.nbytes + scales.nbytes)
         shape = json.dumps([linear.outputs, linear.inputs, linear.bits, linear.group])
         notes = {"shape": shape, "checksum": _checksum(shape, values, scales)}
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-        try:
-            save_file({"values": values, "scales": scales}, partial, notes)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        _write_whole(path, lambda partial: save_file({"values": values, "scales": scales}, partial, notes))
 
     def _begin(self) -> list[Path]:
         root = self._folder.parent
         logger.info("Keeping quantised weights in %s (%s=off prevents it)", root, VARIABLE)
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / _MARK).write_text(json.dumps(self._sources))
-        for left_over in self._folder.glob("*.partial"):  # By a start that was killed
-            left_over.unlink(missing_ok=True)
-        marks = sorted(root.glob(f"int[48]-*/{_MARK}"), key=lambda mark: mark.stat().st_mtime)
-        others = []
-        for mark in marks:
-            if _is_current(mark):
+        notes = json.dumps({"code": _code_digest(), "host": platform.node(), "sources": self._sources})
+        _write_whole(self._folder / _MARK, lambda partial: partial.write_text(notes))
+        for partial, status in _statuses(self._folder.glob("*.partial")).items():
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                partial.unlink(missing_ok=True)
+        marks, others = _statuses(root.glob(f"int[48]-*/{_MARK}")), []
+        for mark in sorted(marks, key=lambda mark: marks[mark].st_mtime):
+            if _is_outdated(mark):
+                shutil.rmtree(mark.parent, ignore_errors=True)
+            else:
                 self._used += _bytes_in(mark.parent)
                 others.append(mark.parent)
-            else:  # Its checkpoint has changed or gone.
-                shutil.rmtree(mark.parent, ignore_errors=True)
         return [folder for folder in others if folder != self._folder]
 
     def _make_room(self, size: int) -> None:
