@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.audio import RATE, SPEECH_RATE, to_wav
 from benchmarks.growth import Sending, asking, hearing
-from benchmarks.report import print_machine, print_table
+from benchmarks.report import print_machine, print_table, progress
 from benchmarks.server import serve
 from benchmarks.texts import PARAGRAPHS
 
@@ -64,7 +64,10 @@ async def listen(url: str, others: list[Sending]) -> list[object]:
 
 def main() -> None:
     with serve("--disable-uvicorn-access-log", *sys.argv[1:]) as server:
-        rows = [[name, *asyncio.run(listen(server.url, others))] for name, others in disturbances()]
+        rows = []
+        for name, others in disturbances():
+            rows.append([name, *asyncio.run(listen(server.url, others))])
+            progress(str(rows[-1]))
     print_machine("torch", "piper-tts")
     print_table(["from the first sound on", "silence", "answered meanwhile", "refused with 429"], rows)
 

@@ -75,6 +75,10 @@ class Puppet:
                     pass
             case "raise":
                 raise KeyError(argument)
+            case "poison":
+                sys.modules["torch"] = SimpleNamespace(cuda=SimpleNamespace(is_initialized=lambda: True))
+                sys.modules["torch"].cuda.synchronize = lambda: 1 / 0
+                raise RuntimeError("CUDA error")
             case "vanish":
                 raise asyncio.CancelledError
             case "allocate":

@@ -63,6 +63,7 @@ def is_back(client):
         ("await never", psutil.Process.suspend, "neither answered nor computed"),
         ("block", id, "neither answered nor computed"),
         ("spin", id, "busy, but not with the model"),
+        ("poison", id, "stopped with exit status 1"),
         ("crash", id, "stopped with exit status 1"),
     ],
 )

@@ -103,7 +103,7 @@ def test_every_route_needs_the_key(keyed):
 
 def test_sockets_take_the_key_or_a_short_lived_one(keyed):
     short = keyed.http.post("/v1/realtime/client_secrets", headers=SIGNED).json()["value"]
-    for options in (offering(KEY), offering(short)):
+    for options in (offering(KEY), offering(short) | {"origin": "https://proxy.example"}):
         with Line(keyed, **options) as line:
             assert line.first["type"] == "session.created"
     address = keyed.url.replace("http", "ws")
@@ -253,4 +253,6 @@ def test_keys_and_origins_as_vllm_takes_them(monkeypatch):
     assert (read_keys(["first"]), read_keys(None)) == (("first",), ("second",))
     with pytest.raises(LoadError, match="empty"):
         read_keys([""])  # As from an unset variable
+    with pytest.raises(LoadError, match="MODEL first"):
+        read_keys(["key", "Qwen/Qwen3-Omni"], has_model=False)
     assert read_origins(['["https://a.example", "*"]']) == ("https://a.example", "*")

@@ -51,7 +51,20 @@ def test_other_sites_pages_are_refused_on_every_route(tiny):
             assert (
                 refusal(tiny.http.request(method, path, headers=headers), 403)["code"] == "origin_not_allowed"
             )
-    for host in ("proxy.example", f"localhost:{port}", f"[::1]:{port}", f"host.docker.internal:{port}"):
+    for path, headers in (
+        ("/v1/models", {"Origin": "vscode-webview://a"}),
+        ("/v1/models", {"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}),
+        ("/page/main.js", {"Origin": "http://proxy.example"}),
+        ("/health", {"Host": f"sidecar.example:{port}"}),
+    ):
+        assert tiny.http.get(path, headers=headers).status_code == 200
+    for host in (
+        "proxy.example",
+        f"a.svc.:{port}",
+        f"localhost:{port}",
+        f"[::1]:{port}",
+        f"host.docker.internal:{port}",
+    ):
         assert tiny.http.get("/v1/models", headers={"Host": host}).status_code == 200
 
 

@@ -1,15 +1,20 @@
 """Decides who starts. A request that has started is never turned away, so newcomers bear an overload."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
+from antiphon.types.duplex import Unit
 from antiphon.types.errors import Overloaded, Unavailable
 from antiphon.types.events import AudioDelta, Event, Started
 
 WAIT_SECONDS = 3.0  # For speech to recover, before a newcomer is refused
+LATE_SECONDS = 0.8  # For the reaction to a second of a duplex conversation
+_FOR_SPEECH = "what it can do without breaking up the speech that is playing"
+_IN_HAND_SECONDS = 2
 _MOST_STARTING = 4  # While speech plays, so that their cost shows before more are let in
 
 
@@ -33,13 +38,14 @@ class Ticket:
 
     def is_running_dry(self, now: float) -> bool:
         """All speech begins with little in hand, and should have built up two seconds after six."""
-        return self.plays_until - now < min(2, (now - (self.spoke_at or now)) / 3)
+        return self.plays_until - now < min(_IN_HAND_SECONDS, (now - (self.spoke_at or now)) / 3)
 
 
 @dataclass
 class Admission:
     least: int = 8  # So many at once are let in, whatever becomes of speech.
-    most: int = 128
+    most: int = 1024
+    most_with_speech: int = 128
     is_draining: bool = False
     refusals: int = 0
     tickets: set[Ticket] = field(default_factory=set)
@@ -51,8 +57,12 @@ class Admission:
             raise Unavailable("The server is shutting down.")
 
     def check_room(self) -> None:
-        if len(self.tickets) + self._waiting >= self.most:
+        count, now = len(self.tickets) + self._waiting, time.monotonic()
+        if count >= self.most:
             raise self._refusal(f"its limit of {self.most} requests at once (--max-concurrent-requests)")
+        is_crowded = count >= max(self.least, self.most_with_speech)
+        if is_crowded and any(ticket.is_playing(now) for ticket in self.tickets):
+            raise self._refusal(_FOR_SPEECH)
 
     @asynccontextmanager
     async def admit(self) -> AsyncIterator[Ticket]:
@@ -63,7 +73,7 @@ class Admission:
                 while self._endangers_speech():
                     await asyncio.sleep(0.02)
         except TimeoutError:
-            raise self._refusal("what it can do without breaking up the speech that is playing") from None
+            raise self._refusal(_FOR_SPEECH) from None
         finally:
             self._waiting -= 1
         with self._holding(Ticket()) as ticket:
@@ -88,6 +98,22 @@ class Admission:
                         ticket.unread_since = None
             finally:
                 ticket.spoke_at = None
+
+    @contextmanager
+    def pacing(self, next_unit: Callable[[], Awaitable[Unit]]) -> Iterator[Callable[[], Awaitable[Unit]]]:
+        """A duplex conversation cannot get ahead, so it is short of sound when a reaction is late."""
+        ticket = Ticket(is_live=True, has_output=True, spoke_at=-math.inf, plays_until=math.inf)
+
+        async def timed() -> Unit:
+            ticket.unread_since = now = time.monotonic()
+            was_late = ticket.is_running_dry(now)
+            ticket.plays_until = 0 if was_late else math.inf
+            unit = await next_unit()
+            ticket.unread_since, ticket.plays_until = None, time.monotonic() + _IN_HAND_SECONDS + LATE_SECONDS
+            return unit
+
+        with self._holding(ticket):
+            yield timed
 
     @contextmanager
     def _holding(self, ticket: Ticket) -> Iterator[Ticket]:

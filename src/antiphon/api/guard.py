@@ -16,7 +16,11 @@ from antiphon.types.errors import AntiphonError
 # Probes, scrapers and the page's own files. Whatever is not listed needs a key.
 OPEN_PATHS = re.compile(r"/(health|metrics|openapi\.json|page/[\w-]+\.\w+)?")
 _KEY_PROTOCOL = "openai-insecure-api-key."
-_UNREGISTRABLE = re.compile(r"(.+\.)?(localhost|local|internal)|[^.]+|[\d.]+|\[.+\]")  # No site owns these.
+_HARMLESS_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
+# No site owns these.
+_UNREGISTRABLE = re.compile(
+    r"(.+\.)?(localhost|local|localdomain|internal|lan|svc|arpa)\.?|[^.]+|[\d.]+|\[.+\]"
+)
 
 
 def offered_key(connection: HTTPConnection) -> str:
@@ -53,11 +57,14 @@ class Guard:
         keys, offered = self._service.api_keys, offered_key(connection)
         if any(hmac.compare_digest(key.encode(), offered.encode("latin-1", "replace")) for key in keys):
             return  # No other site's page could know it.
+        if keys and offered.startswith("ek_") and opens_a_conversation(connection):
+            settings_for(offered)
+            return
+        if _HARMLESS_PATHS.fullmatch(connection.scope["path"]):
+            return
         check_origin(connection)
         if not keys:
             self._check_host(connection)
-        elif offered.startswith("ek_") and opens_a_conversation(connection):
-            settings_for(offered)
         elif not OPEN_PATHS.fullmatch(connection.scope["path"]):
             problem = "That is not this server's API key" if offered else "This server needs an API key"
             raise BadKey(f"{problem}: send the header `Authorization: Bearer KEY`.")

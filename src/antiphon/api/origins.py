@@ -31,5 +31,8 @@ def check_origin(connection: HTTPConnection) -> None:
     origin = connection.headers.get("origin", "").lower()
     is_ours = origin.partition("://")[2] == connection.headers.get("host", "?").lower()
     is_ours = is_ours and not _is_rebound(connection, origin)
-    if origin and not is_ours and not {origin, "*"} & set(connection.app.state.service.allowed_origins):
+    # A page cannot forge this header, and a proxy in front cannot mislead it.
+    is_ours |= origin.startswith("https:") and connection.headers.get("sec-fetch-site") == "same-origin"
+    is_a_site = origin.startswith(("http:", "https:", "null"))  # And not an extension or a desktop app
+    if is_a_site and not is_ours and not {origin, "*"} & set(connection.app.state.service.allowed_origins):
         raise ForeignOrigin(f"Pages from {origin[:100]} may not connect: see --allowed-origins.")

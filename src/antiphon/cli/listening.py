@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import socket
 import ssl
 from argparse import Namespace
@@ -34,7 +35,10 @@ def listen(host: str, port: int, max_idle_seconds: int) -> socket.socket:
     return listener
 
 
-def read_keys(given: Sequence[str] | None) -> tuple[str, ...]:
+def read_keys(given: Sequence[str] | None, has_model: bool = True) -> tuple[str, ...]:
+    last = given[-1] if given and len(given) > 1 and not has_model else ""
+    if os.path.isdir(last) or re.fullmatch(r"[\w.-]+/[\w.-]+", last):  # A public name would be a key.
+        raise LoadError("The last of the keys looks like a model: put MODEL first, before --api-key.")
     # A key that was read from a file may have kept its BOM or the end of its line.
     keys = tuple(key.strip("\ufeff \t\r\n") for key in given or filter(None, [os.getenv("VLLM_API_KEY")]))
     if not all(keys):

@@ -54,7 +54,11 @@ def serve(flags: Namespace) -> None:
     logging.getLogger("antiphon.access").disabled = flags.disable_uvicorn_access_log
     config = EngineConfig(**values_for(EngineConfig, flags))
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
-    origins, keys, tls = read_origins(flags.allowed_origins), read_keys(flags.api_key), Tls.of(flags)
+    origins, keys, tls = (
+        read_origins(flags.allowed_origins),
+        read_keys(flags.api_key, bool(config.model)),
+        Tls.of(flags),
+    )
     listener = listen(flags.host, flags.port, limits.max_idle_seconds)
     host, port = listener.getsockname()[:2]
     is_loopback = ip_address(host).is_loopback
@@ -62,7 +66,6 @@ def serve(flags: Namespace) -> None:
         logger.warning(
             "Warning: anyone who can reach %s, port %d, can use this server. Set --api-key.", host, port
         )
-    most_requests = flags.max_concurrent_requests or max(32, 4 * config.max_num_seqs)
     with contextlib.closing(WorkerClient(config, flags.max_step_seconds)) as worker:
         # Imported only now, so that the worker loads during the seconds that they take.
         from PIL import Image
@@ -86,7 +89,9 @@ def serve(flags: Namespace) -> None:
             saved_voices=SavedVoices(flags.voices_dir),
             api_keys=keys,
             loopback_port=port if is_loopback else None,
-            admission=Admission(flags.min_concurrent_requests, most_requests),
+            admission=Admission(
+                flags.min_concurrent_requests, flags.max_concurrent_requests, max(32, 4 * config.max_num_seqs)
+            ),
         )
         greeting = partial(_greeting, service, (host, port), "https" if tls else "http")
         server = Server(service, tls, flags.shutdown_timeout, greeting)

@@ -38,6 +38,7 @@ class WorkerClient:
         self.ready: Future[ModelInfo] = _running(Future())
         self._send: Callable[[object], None] | None = None
         self._absence = "The model is still loading."  # Why there is nobody to send to
+        self._info: ModelInfo | None = None
         self._is_closed = False
         self._lock = threading.Lock()
         self._request_ids = itertools.count()
@@ -56,9 +57,9 @@ class WorkerClient:
     @property
     def info(self) -> ModelInfo:
         """It stays known while a worker is replaced."""
-        if not self.ready.done() or self.ready.exception():
+        if not self._info:
             raise Unavailable(self._absence)
-        return self.ready.result()
+        return self._info
 
     @property
     def is_busy(self) -> bool:
@@ -123,7 +124,7 @@ class WorkerClient:
     def on_ready(self, info: ModelInfo, send: Callable[[object], None]) -> None:
         with self._lock:
             if not self._is_closed:
-                self._send = send
+                self._send, self._info = send, info
                 if not self.ready.done():
                     self.ready.set_result(info)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import os
+import sys
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -33,6 +35,16 @@ class DuplexModel(Protocol):
     async def converse(
         self, scope: Scope, request: DuplexRequest, units: AsyncIterator[Unit], out: Sink[Event]
     ) -> None: ...
+
+
+def _leave_if_the_gpu_is_broken() -> None:
+    """After some errors, every CUDA call in the process fails for good. Only a new worker helps."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except Exception as error:
+            explained(error)
+            os._exit(1)
 
 
 class _Job:
@@ -115,7 +127,10 @@ class Host:
         error: BaseException | None = None if task.cancelled() else task.exception()
         if task.cancelled() and not task.cancelling():  # By a fault in a stage, and not by its client
             error = asyncio.CancelledError()
-        self._post(Ended(request_id, explained(error) if error else None))
+        told = explained(error) if error else None
+        if told and told is not error:
+            _leave_if_the_gpu_is_broken()
+        self._post(Ended(request_id, told))
 
     def _post(self, message: object) -> None:
         """A step's events leave in one write, so the API process wakes once for them."""

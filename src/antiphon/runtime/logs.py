@@ -32,7 +32,9 @@ def _innermost(error: BaseException) -> BaseException:
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         request_id = REQUEST_ID.get()
-        return f"{self.formatTime(record)} [{request_id}] {record.message}" if request_id else record.message
+        line = f"[{request_id}] {record.message}" if request_id else record.message
+        is_dated = request_id or record.levelno >= logging.ERROR or record.name.endswith(".supervisor")
+        return f"{self.formatTime(record)} {line}" if is_dated else line
 
     def formatException(self, info: Any) -> str:
         error = _innermost(info[1])

@@ -1,7 +1,9 @@
 """A worker as a child process, reached through its standard streams."""
 
 import contextlib
+import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -27,8 +29,12 @@ class WorkerProcess:
         )
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         assert self._process.stdout
-        read_messages(self._process.stdout, deliver)
-        threading.Thread(target=self._write, name="pipe", daemon=True).start()
+        try:
+            read_messages(self._process.stdout, deliver)
+            threading.Thread(target=self._write, name="pipe", daemon=True).start()
+        except RuntimeError:
+            self.stop()
+            raise
         self.send(config)
 
     def send(self, message: object) -> None:
@@ -47,7 +53,9 @@ class WorkerProcess:
 
     def stop(self) -> int:
         self._outbox.put(None)
-        self._process.kill()  # A worker holds nothing that needs saving.
+        if self._process.returncode is None:  # A worker holds nothing that needs saving.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         return self._process.wait()
 
     def _write(self) -> None:

@@ -106,8 +106,8 @@ class Supervisor:
         """Runs one worker to its end. Returns why it ended, and for how long it served."""
         try:
             life = self._life = self._begin()
-        except OSError as cause:
-            failure = LoadError(f"The model's worker process could not be started: {cause.strerror}.")
+        except (OSError, RuntimeError, MemoryError) as cause:  # No memory, processes or threads are left.
+            failure = LoadError(f"The model's worker process could not be started: {cause!r}.")
             self._dependant.on_loss(failure)
             return failure, None
         hang, served_seconds = self._wait_for_loading(life), None

@@ -23,7 +23,7 @@ def _add_security_flags(serve: ArgumentParser) -> None:
 def _add_production_flags(serve: ArgumentParser) -> None:
     group = serve.add_argument_group("load and failure")
     add, count = group.add_argument, partial(group.add_argument, type=positive, metavar="N")
-    count("--max-concurrent-requests", help="more get a 429 (four times --max-num-seqs, and at least 32)")
+    count("--max-concurrent-requests", default=1024, help="more get a 429 (%(default)s)")
     count("--min-concurrent-requests", default=8, help="let in even if speech breaks up (%(default)s)")
     count("--max-step-seconds", default=MAX_STEP_SECONDS, help="a longer step is a hang (%(default)s)")
     add("--shutdown-timeout", type=float, default=25, metavar="SECONDS", help="to drain (%(default)s)")

@@ -78,11 +78,12 @@ class Floor:
     async def _converse(self, request: DuplexRequest) -> None:
         session = self._session
         try:
-            async with aclosing(session.service.worker.run(request, next_unit=self._next_unit)) as events:
-                async for event in events:
-                    if isinstance(event, Reaction):
-                        await self._show(event)
-                    await session.outbox.room(_UNREAD_BYTES)
+            with session.service.admission.pacing(self._next_unit) as next_unit:
+                async with aclosing(session.service.worker.run(request, next_unit=next_unit)) as events:
+                    async for event in events:
+                        if isinstance(event, Reaction):
+                            await self._show(event)
+                        await session.outbox.room(_UNREAD_BYTES)
         except Exception as failure:
             session.outbox.add(error_event(error := explained(failure)))
             if self._turn:
