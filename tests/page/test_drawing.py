@@ -25,14 +25,14 @@ def test_it_plans_draws_edits_and_stops(visit, painter):
 
     set_steps(7)
     visit.button("Draw").click()
-    visit.button("Think first").click()
+    visit.button("Plan first").click()
     visit.write(prompt := "A small boat beside a black garden")
     url = page.get_by_role("link", name="Save").get_attribute("href")
     assert opened(url).size == (128, 128) and page.get_by_alt_text(prompt).get_attribute("src") == url
     assert page.evaluate("[...previews].filter(Boolean).length") > 0
     expect(visit.answers.first.locator("details")).to_contain_text("swim warm fish")
 
-    visit.button("Think first").click()
+    visit.button("Plan first").click()
     visit.button("Edit").click()
     set_steps(200)
     visit.write("Make it blue")

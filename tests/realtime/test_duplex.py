@@ -17,6 +17,7 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
 from websockets.sync.client import connect
 
+from antiphon.api.admission import Admission
 from antiphon.api.realtime.duplex import inputs
 from antiphon.api.realtime.duplex.seconds import Seconds
 from antiphon.api.realtime.responder import Responder
@@ -442,6 +443,7 @@ def test_a_seed_is_not_answered_again_after_a_failure():
 
     async def converse():
         service = Mock(info=Mock(max_model_len=1000, voices=()), limits=Limits(), worker=Mock(run=run))
+        service.admission = Admission()
         session = Session(service, None, Settings(auto_response=True, initial_user_text="Hello"), None)
         duplex = inputs.Duplex(session, Responder(session), None)
         for _ in range(4):

@@ -8,8 +8,9 @@ from typing import Protocol, Self
 import numpy as np
 from torch import Tensor
 
+from antiphon.engine.batch import Feed, Output
 from antiphon.engine.owner import Owner
-from antiphon.engine.scheduler import Feed, Output, Scheduler, missing_embeds
+from antiphon.engine.scheduler import Scheduler, missing_embeds
 from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds, Mask, Span, axes, rows_of
 from antiphon.kernels.paged import pages_for

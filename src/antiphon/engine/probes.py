@@ -6,7 +6,8 @@ from collections import defaultdict
 
 import torch
 
-from antiphon.engine.scheduler import Feed, Scheduler
+from antiphon.engine.batch import Feed
+from antiphon.engine.scheduler import Scheduler
 
 # A pause after each batch, as a share of its time. Requests that came meanwhile use it to ask for their work.
 _PAUSE_SHARE, _LONGEST_PAUSE = 0.02, 0.05

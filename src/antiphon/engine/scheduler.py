@@ -1,71 +1,18 @@
-"""Continuous batching for a decoder: schedule, run, answer."""
+"""Continuous batching for a decoder: who gets a seat in the next step, and memory."""
 
-import asyncio
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import groupby
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
-
+from antiphon.engine.batch import Chunk, Feed, compute
 from antiphon.engine.pages import PagePool
 from antiphon.engine.sequence import CachedSequence
-from antiphon.engine.span import Embeds, Row, axes
-from antiphon.kernels.paged import Run
-from antiphon.kernels.transfer import upload
+from antiphon.engine.span import Embeds
 from antiphon.nn.decoder import Decoder
 from antiphon.types.errors import Unavailable
 
 STALLED_SECONDS = 1.0  # A sequence that asks for nothing this long loses its seniority.
 _LONG_PROMPT_CHUNKS = 4
-
-
-@dataclass(frozen=True)
-class Output:
-    hidden: Tensor  # (rows, width), after the final norm
-    logits: Tensor  # (rows, vocabulary), float32
-
-
-@dataclass(eq=False)
-class Feed:
-    """A wish to have all of a sequence's rows computed. It ends early, with None, if embeds are missing."""
-
-    sequence: CachedSequence
-    outputs: int  # How many of the last rows to return
-    deadline: float
-    write_from: int  # Pages from this row on must end up private
-    done: asyncio.Future[Output | None]
-    is_probe: bool = False  # Its outputs will be dropped from the cache, and need no logits.
-    submitted: float = field(default_factory=time.monotonic)
-    cached: int = 0
-    hidden: list[Tensor] = field(default_factory=list)
-
-    @property
-    def remaining(self) -> int:
-        return len(self.sequence.rows) - self.sequence.computed
-
-    @property
-    def is_ready_probe(self) -> bool:
-        """A probe whose cache was preempted is first rebuilt like any prompt."""
-        return self.is_probe and self.remaining <= self.outputs
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    feed: Feed
-    run: Run
-
-    @classmethod
-    def of(cls, feed: Feed, rows: int) -> "_Chunk":
-        return cls(feed, Run(feed.sequence.pages, feed.sequence.computed, rows))
-
-    @property
-    def rows(self) -> list[Row]:
-        return self.feed.sequence.rows[self.run.start : self.run.start + self.run.rows]
 
 
 def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
@@ -115,9 +62,9 @@ class Scheduler:
         """Run these in one batch, as far as memory allows."""
         seniors_first = sorted(probes, key=lambda feed: feed.sequence.seniority)
         admitted = (feed for feed in seniors_first if feed.is_ready_probe and self._admit(feed))
-        return self._execute([_Chunk.of(feed, feed.remaining) for feed in admitted])
+        return self._execute([Chunk.of(feed, feed.remaining) for feed in admitted])
 
-    def _execute(self, chunks: list[_Chunk]) -> bool:
+    def _execute(self, chunks: list[Chunk]) -> bool:
         if error := self._attempt(chunks):
             for chunk in chunks:  # Only the request at fault should fail, and each alone needs less memory.
                 if own_error := error if len(chunks) == 1 else self._attempt([chunk]):
@@ -127,22 +74,22 @@ class Scheduler:
             chunk.feed.sequence.last_step = now
         return bool(chunks) or any(feed.done.done() for feed in self._feeds)
 
-    def _attempt(self, chunks: list[_Chunk]) -> Exception | None:
+    def _attempt(self, chunks: list[Chunk]) -> Exception | None:
         try:
-            self._answer(chunks, self._run(chunks))
+            compute(self.decoder, chunks)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
             return error
         return None
 
-    def _schedule(self) -> list[_Chunk]:
+    def _schedule(self) -> list[Chunk]:
         """Seniors go first, for seats and for memory, so the oldest sequence always finishes."""
         feeds = sorted(self.pending(), key=lambda feed: feed.sequence.seniority)
         seated = feeds[: self._max_sequences]
         prompts = sum(feed.remaining > 1 for feed in seated)
         # Those who are decoding wait for a chunk to end, so it is shorter when there are any.
         budget = self._chunk_rows if prompts == len(seated) else -(-self._chunk_rows // 2)
-        chunks: list[_Chunk] = []
+        chunks: list[Chunk] = []
         memory_is_short = False
         for feed in seated:
             sequence, is_prompt = feed.sequence, feed.remaining > 1
@@ -159,7 +106,7 @@ class Scheduler:
             elif rows:
                 rows += sequence.rows[sequence.computed + rows - 1].sees_ahead
             budget -= rows * is_prompt
-            chunks.append(_Chunk.of(feed, rows))
+            chunks.append(Chunk.of(feed, rows))
         self.waiting = len(feeds) - len(chunks)
         return chunks
 
@@ -210,83 +157,3 @@ class Scheduler:
             max(victims, key=lambda other: other.seniority).release()
             self.preemptions += 1
         return True
-
-    def _inputs(self, chunks: list[_Chunk]) -> Tensor:
-        pieces = []
-        for embeds, rows in groupby((row for chunk in chunks for row in chunk.rows), lambda row: row.embeds):
-            sources = [row.source for row in rows]
-            if embeds is None:
-                pieces.append(self.decoder.embed(sources))
-            else:
-                table = embeds.make() if embeds.make else embeds.rows
-                assert table is not None
-                is_whole = sources[-1] - sources[0] == len(sources) - 1  # Unless rows were cut from it
-                index = (
-                    slice(sources[0], sources[-1] + 1) if is_whole else upload(sources, self.decoder.device)
-                )
-                pieces.append(table[index])
-        widest = max(piece.shape[1] for piece in pieces)
-        return torch.cat(
-            [
-                pad(piece, (0, widest - piece.shape[1])) if piece.shape[1] < widest else piece
-                for piece in pieces
-            ]
-        )
-
-    def _run(self, chunks: list[_Chunk]) -> dict[Feed, Tensor]:
-        chunks = [chunk for chunk in chunks if chunk.run.rows]
-        memories = [chunk for chunk in chunks if chunk.run.start < chunk.feed.sequence.memory_rows]
-        if memories:
-            self.decoder.remember(self._inputs(memories), [chunk.run for chunk in memories])
-        chunks = [chunk for chunk in chunks if chunk.run.start >= chunk.feed.sequence.memory_rows]
-        if not chunks:
-            return {}
-        places = [
-            (
-                chunk.feed.sequence.memory_rows,
-                index + 1 + row.sees_ahead,
-                row.is_second_set,
-                *axes(row.position),
-            )
-            for chunk in chunks
-            for index, row in enumerate(chunk.rows, chunk.run.start)
-        ]
-        columns = np.array(places, dtype=np.int64).T.copy()
-        first, stop, is_second_set = columns[:3]
-        positions = columns[3] if (columns[3:] == columns[3]).all() else columns[3:].T
-        hidden = self.decoder.forward(
-            self._inputs(chunks), positions, [chunk.run for chunk in chunks], first, stop, is_second_set
-        )
-        parts = hidden.split([chunk.run.rows for chunk in chunks])
-        return {chunk.feed: part for chunk, part in zip(chunks, parts, strict=True)}
-
-    def _answer(self, chunks: list[_Chunk], hidden: dict[Feed, Tensor]) -> None:
-        """All that can fail comes before any change, so that a batch can be tried again in parts."""
-        wanted = {
-            chunk.feed: [*chunk.feed.hidden, hidden[chunk.feed][-count:]]
-            for chunk in chunks
-            if (count := chunk.feed.outputs - chunk.feed.remaining + chunk.run.rows) > 0
-        }
-        outputs = self._outputs(
-            {c.feed: wanted.get(c.feed, []) for c in chunks if c.feed.remaining == c.run.rows}
-        )
-        for chunk in chunks:
-            feed = chunk.feed
-            feed.sequence.computed += chunk.run.rows
-            feed.sequence.publish()
-            feed.hidden = wanted.get(feed, [])
-            if feed in outputs:
-                feed.done.set_result(outputs[feed])
-
-    def _outputs(self, finished: dict[Feed, list[Tensor]]) -> dict[Feed, Output]:
-        scored = [feed for feed in finished if feed.outputs and not feed.is_probe]
-        outputs = {
-            feed: Output(torch.cat(parts) if parts else torch.empty(0), torch.empty(0))
-            for feed, parts in finished.items()
-            if not feed.outputs or feed.is_probe
-        }
-        if scored:
-            states = torch.cat([part for feed in scored for part in finished[feed]])
-            logits, sizes = self.decoder.logits(states).float(), [feed.outputs for feed in scored]
-            outputs |= zip(scored, map(Output, states.split(sizes), logits.split(sizes)), strict=True)
-        return outputs

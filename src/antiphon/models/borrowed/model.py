@@ -13,8 +13,9 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from antiphon.engine.batch import Output
 from antiphon.engine.engine import Batcher
-from antiphon.engine.scheduler import STALLED_SECONDS, Output
+from antiphon.engine.scheduler import STALLED_SECONDS
 from antiphon.engine.span import Span
 from antiphon.models.hardware import on_all_cores
 from antiphon.models.hub import explaining

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from antiphon.engine.batch import Output
 from antiphon.engine.sampler import Sampler, choose_on_device, choose_on_host
-from antiphon.engine.scheduler import Output
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, private_store
 from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.transfer import upload
