@@ -15,6 +15,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from antiphon.runtime.heap import IDLE_SECONDS
 from benchmarks.server import resident_bytes
 from benchmarks.soak.asking import Answer, Refused, ask
 from benchmarks.soak.babble import babble
@@ -88,6 +89,7 @@ class Soak:
 
         await asyncio.gather(*(client() for _ in range(self._plan.clients)))
         await self._until("Pages, streams or conversations are still held", self._is_idle)
+        await asyncio.sleep(IDLE_SECONDS + 0.5)  # Memory is read once the server has given back what is free.
 
     async def _one(self, number: int) -> None:
         """The number and the seed decide all that it does."""

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
+from antiphon.runtime.heap import Heap
 from antiphon.types.duplex import Unit
 from antiphon.types.errors import Overloaded, Unavailable
 from antiphon.types.events import AudioDelta, Event, Started
@@ -51,6 +52,7 @@ class Admission:
     tickets: set[Ticket] = field(default_factory=set)
     _waiting: int = 0
     _queue: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _heap: Heap = field(default_factory=Heap)
 
     def check_open(self) -> None:
         if self.is_draining:
@@ -118,10 +120,12 @@ class Admission:
     @contextmanager
     def _holding(self, ticket: Ticket) -> Iterator[Ticket]:
         self.tickets.add(ticket)
+        self._heap.note(is_busy=True)
         try:
             yield ticket
         finally:
             self.tickets.remove(ticket)
+            self._heap.note(is_busy=bool(self.tickets))
 
     def _endangers_speech(self) -> bool:
         now = time.monotonic()

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from antiphon.runtime.heap import Heap
 from antiphon.runtime.logs import REQUEST_ID, explained
 from antiphon.runtime.protocol import WINDOW, AskLoad, Cancel, Emitted, Ended, HaveRead, More, Submit
 from antiphon.runtime.scope import Scope
@@ -66,6 +67,7 @@ class Host:
         self._send = send
         self._jobs: dict[int, _Job] = {}
         self._outbox: list[object] = []
+        self._heap = Heap()
 
     async def warm_up(self) -> None:
         async with Scope("warm-up") as scope:
@@ -80,6 +82,7 @@ class Host:
                 context = contextvars.copy_context()
                 context.run(REQUEST_ID.set, message.label)
                 job.task = asyncio.create_task(self._run(message, job), context=context)
+                self._heap.note(is_busy=True)
                 job.task.add_done_callback(partial(self._end, request_id), context=context)
             case More(request_id, unit) if request_id in self._jobs:
                 self._jobs[request_id].inbox.put_nowait(unit)
@@ -130,6 +133,7 @@ class Host:
         told = explained(error) if error else None
         if told and told is not error:
             _leave_if_the_gpu_is_broken()
+        self._heap.note(is_busy=bool(self._jobs))
         self._post(Ended(request_id, told))
 
     def _post(self, message: object) -> None:
