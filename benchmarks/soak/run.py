@@ -65,6 +65,11 @@ class Soak:
             model = (await self._http.get("/page/model")).json()
             for case in cases_for(model, self._media, plan.variants):
                 self._solo.append((case, await asyncio.wait_for(ask(self._http, case), plan.patience)))
+            # Threads, grammar helpers and heaps grow on demand, up to a bound. Chance alone reaches it late.
+            for case, _ in self._solo:
+                await asyncio.wait_for(
+                    asyncio.gather(*(ask(self._http, case) for _ in range(3))), plan.patience
+                )
             warming, harmed = plan.requests // 4, plan.requests // 5
             await self._load(warming)
             outcome.warm_bytes = resident_bytes(self._server)
