@@ -1,5 +1,6 @@
 """Who may call: keys, and which web pages."""
 
+import hashlib
 import hmac
 import re
 import socket
@@ -10,8 +11,9 @@ from starlette.websockets import WebSocket
 
 from antiphon.api.exchange import error_response
 from antiphon.api.origins import ForeignOrigin, check_origin
-from antiphon.api.realtime.keys import BadKey, settings_for
+from antiphon.api.realtime.keys import BadKey, maker_of
 from antiphon.api.service import Service
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.errors import AntiphonError
 
 # Probes, scrapers and the page's own files. Whatever is not listed needs a key.
@@ -45,35 +47,47 @@ def opens_a_conversation(connection: HTTPConnection) -> bool:
     return scope["path"] == "/v1/realtime/calls"
 
 
+def _tenant_of(key: str) -> str:
+    """Saved voices record it, so it is the same at each start, and slow to guess a key from."""
+    return hashlib.scrypt(key.encode(), salt=b"antiphon tenant", n=2**14, r=8, p=1, dklen=16).hex()
+
+
 class Guard:
     """Middleware. It decides before the body is read."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
+        self._tenants = {key.encode(): _tenant_of(key) for key in service.api_keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._check(HTTPConnection(scope))
+            tenant = self._check(HTTPConnection(scope))
         except AntiphonError as error:
             return await error_response(error, self._service.omni)(scope, receive, send)
-        await self._app(scope, receive, send)
+        token = TENANT.set(tenant)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            TENANT.reset(token)
 
-    def _check(self, connection: HTTPConnection) -> None:
+    def _check(self, connection: HTTPConnection) -> str:
+        """Returns the caller's tenant."""
         keys, offered = self._service.api_keys, offered_key(connection)
-        if any(hmac.compare_digest(key.encode(), offered.encode("latin-1", "replace")) for key in keys):
-            return  # No other site's page could know it.
+        for key, tenant in self._tenants.items():
+            if hmac.compare_digest(key, offered.encode("latin-1", "replace")):
+                return tenant  # No other site's page could know it.
         if keys and offered.startswith("ek_") and opens_a_conversation(connection):
-            settings_for(offered)
-            return
+            return maker_of(offered)
         if _HARMLESS_PATHS.fullmatch(connection.scope["path"]):
-            return
+            return ""
         check_origin(connection)
         if not keys:
             self._check_host(connection)
         elif not OPEN_PATHS.fullmatch(connection.scope["path"]):
             problem = "That is not this server's API key" if offered else "This server needs an API key"
             raise BadKey(f"{problem}: send the header `Authorization: Bearer KEY`.")
+        return ""
 
     def _check_host(self, connection: HTTPConnection) -> None:
         """A site that points its own name at loopback can read from it, and a GET then has no Origin.

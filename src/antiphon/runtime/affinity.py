@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from numpy.typing import NDArray
 
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.parts import Audio, Media, Part, Picture
 from antiphon.types.requests import ChatRequest, CompletionRequest
 
@@ -49,7 +50,7 @@ def marks_of(request: object, conversation: str | None) -> Marks:
     """Without a name, a conversation is known by its messages: a turn repeats those of the last."""
     if not isinstance(request, ChatRequest | CompletionRequest):
         return Marks()
-    chain, follows = [hash(request.cache_salt)], None
+    chain, follows = [hash((TENANT.get(), request.cache_salt))], None
 
     def add(*parts: Part | tuple[int, ...]) -> None:
         for block in (block for part in parts for block in _blocks(part)):

@@ -161,7 +161,8 @@ class Host:
             kind = type(request).__name__ if request else f"stage {submission.stage}"
             job.task.add_done_callback(lambda _: trace.request(request_id, kind, job.scope.arrival))
         async with job.scope as scope:
-            scope.cache_salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
+            salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
+            scope.cache_salt = f"{submission.tenant}:{salt}"
             if request is None:
                 work = partial(self._run_stage, submission, job)
             elif isinstance(request, DuplexRequest):

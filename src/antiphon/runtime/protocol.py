@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from antiphon.runtime.logs import REQUEST_ID
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
@@ -26,6 +27,7 @@ class Submit:
     label: str  # For the log
     stage: int = 0
     caller: int | None = None  # For a later stage: the work that calls it
+    tenant: str = ""
 
     @classmethod
     def of(cls, request_id: int, request: Request | DuplexRequest) -> "Submit":
@@ -34,7 +36,7 @@ class Submit:
             pickled = pickle.dumps(request, protocol=5, buffer_callback=arrays.append)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidRequest(f"The request holds a value that is not plain data: {error}.") from error
-        return cls(request_id, pickled, arrays, REQUEST_ID.get())
+        return cls(request_id, pickled, arrays, REQUEST_ID.get(), tenant=TENANT.get())
 
     def request(self) -> Request | DuplexRequest:
         return pickle.loads(self.pickled, buffers=self.arrays)

@@ -24,6 +24,7 @@ MAX_DECODED_PIXELS = 256_000_000  # In one request, once reduced to what the mod
 MAX_EVENT_BYTES = 24 * 2**20  # From the client of a live conversation
 MAX_JSON_VALUES = 2_000_000
 MAX_MESSAGES = 4096
+MAX_NAME_CHARS = 1024  # Of a name, an id, a language or the like
 MAX_STEP_SECONDS = 600  # A worker that computes one step for longer is taken to hang.
 
 

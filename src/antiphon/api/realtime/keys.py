@@ -12,6 +12,7 @@ from antiphon.api.fields import Fields, Json
 from antiphon.api.realtime.outbox import new_id
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.service import Service
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 
 MAX_KEYS = 4096
@@ -43,6 +44,7 @@ class _Body(Fields):
 class _Key:
     expires_at: int
     settings: bytes  # As JSON, whose size is known
+    tenant: str
 
 
 _keys: dict[str, _Key] = {}
@@ -59,14 +61,23 @@ def create_key(service: Service, given: object) -> Json:
     if len(_keys) >= MAX_KEYS or sum(len(key.settings) for key in _keys.values()) + len(encoded) > _MAX_BYTES:
         raise TooManyKeys("The server holds as many keys as it can: wait for some to expire.")
     value, expires_at = _PREFIX + secrets.token_hex(16), int(now) + body.expires_after.seconds
-    _keys[value] = _Key(expires_at, encoded)
+    _keys[value] = _Key(expires_at, encoded, TENANT.get())
     return {"value": value, "expires_at": expires_at, "session": {"id": new_id("sess")} | shown}
+
+
+def _find(value: str) -> _Key:
+    if not (key := _keys.get(value)) or key.expires_at <= time.time():
+        raise BadKey("That key is unknown or has expired: get another from /v1/realtime/client_secrets.")
+    return key
+
+
+def maker_of(value: str) -> str:
+    """The tenant whose key made this one, and for whom it acts."""
+    return _find(value).tenant
 
 
 def settings_for(value: str | None) -> Json:
     """The session settings that a key carries. Any other kind of token carries none, and is let in."""
     if not value or not value.startswith(_PREFIX):
         return {}
-    if not (key := _keys.get(value)) or key.expires_at <= time.time():
-        raise BadKey("That key is unknown or has expired: get another from /v1/realtime/client_secrets.")
-    return json.loads(key.settings)
+    return json.loads(_find(value).settings)
