@@ -1,5 +1,6 @@
 """The default model on the int8 path: what it hears, and that it says what it writes."""
 
+import json
 import re
 from dataclasses import replace
 from functools import cache
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from antiphon.media.audio import audio_from_array, decode_audio
-from antiphon.models.piper.voices import PiperVoice
+from antiphon.models.piper.voices import Catalogue, PiperVoice
 from antiphon.types.events import AudioDelta, Finished, Segment, TextDelta
 from antiphon.types.parts import INPUT_RATE, Audio, Picture
 from antiphon.types.requests import CompletionRequest, SpeechRequest, TranscriptionRequest
@@ -71,6 +72,26 @@ def test_every_returned_word_is_spoken_and_no_other(cascade, clauses, max_tokens
     assert words(" ".join(clauses)) == words(reply.text) != []
     assert len(reply.only(AudioDelta)) == len(clauses)
     assert isinstance(reply[-1], Finished)
+
+
+def test_each_voice_has_its_language(cascade):
+    info = cascade.model.info
+    languages = dict(zip(info.voices, info.voice_languages, strict=True))
+    assert (info.voices[0], languages[VOICE], languages["de_DE-thorsten-low"]) == (VOICE, "en-US", "de-DE")
+
+
+@pytest.mark.parametrize(
+    ("settings", "language"),
+    [
+        ({"language": {"code": "pt_BR"}, "espeak": {"voice": "pt"}}, "pt-BR"),
+        ({"espeak": {"voice": "en-us"}}, "en-US"),
+        ({"espeak": {"voice": "de"}}, "de"),
+    ],
+)
+def test_a_local_voice_has_the_language_of_its_settings(tmp_path, settings, language):
+    (tmp_path / "mine.onnx").touch()
+    (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
+    assert Catalogue(str(tmp_path / "mine.onnx")).names == {"mine": language}
 
 
 def test_speech_starts_while_the_text_goes_on(cascade):

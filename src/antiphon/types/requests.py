@@ -79,6 +79,7 @@ class SpeechRequest:
 class TranscriptionRequest:
     audio: Audio
     language: str | None = None
+    languages: tuple[str, ...] = ()  # Without `language`, it is detected among these; among all if none
     prompt: str = ""
     translate: bool = False
     timestamps: bool = False

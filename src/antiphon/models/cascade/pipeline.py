@@ -1,6 +1,6 @@
 """Hear, then write, and speak each clause while the next is being written."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -78,22 +78,23 @@ class Cascade:
     ears: Ears | None
     reader: LanguageModel | None
     viewer: LanguageModel | None
-    voices: tuple[str, ...]
+    voices: Mapping[str, str] | tuple[()]  # Each one's language, by name
     speaking: Stage[Manner, Clause] | None
 
     def __post_init__(self) -> None:
         context = max((model.context for model in (self.reader, self.viewer) if model), default=0)
         sight = self.viewer.sight if self.viewer else None
-        voices, writer = self.voices, self.reader or self.viewer
+        voices, writer = dict(self.voices), self.reader or self.viewer
         abilities = writer.abilities() if writer else {}
         self.info = ModelInfo(
             self.name,
             context,
             bool(self.ears),
             sight,
-            voices,
+            tuple(voices),
             hears_by_transcript=True,
             reads_aloud=bool(voices),
+            voice_languages=tuple(voices.values()),
             **abilities,
         )
 
@@ -110,7 +111,7 @@ class Cascade:
         """Speak, hear that speech, and read a token, so that a first spoken question pays no extra."""
         sounds = _Sounds([AudioDelta(0, np.zeros(INPUT_RATE, np.float32), INPUT_RATE)])
         if self.speaking:
-            await self.speaking(scope, Manner(self.voices[0], True), given((GREETING, GREETING)), sounds)
+            await self.speaking(scope, Manner(self.info.voices[0], True), given((GREETING, GREETING)), sounds)
         if self.ears:
             samples, rate = sounds[-1].samples, sounds[-1].rate
             resampled = samples[np.arange(0, len(samples) - 1, rate / INPUT_RATE).astype(int)]
@@ -124,7 +125,7 @@ class Cascade:
         if not self.speaking:
             raise InvalidRequest(NO_VOICE, "voice")
         scope.plays(0)
-        if manner.voice != self.voices[0]:  # It may fail to load, which should be known before the answer.
+        if manner.voice != self.info.voices[0]:  # That it fails to load should be known before the answer.
             await self.speaking(scope, manner, given(), out)
         return self.speaking
 

@@ -32,6 +32,13 @@ logging.getLogger("piper").setLevel(logging.ERROR)  # It warns of every phoneme 
 _Utterance = tuple[PiperVoice, list[str], SynthesisConfig]
 
 
+def _language(settings: dict[str, Any]) -> str:
+    """A tag such as `en-US`. A voice trained at home names only eSpeak's voice, such as `en-us`."""
+    code = settings.get("language", {}).get("code") or settings["espeak"]["voice"]
+    language, _, region = code.replace("_", "-").partition("-")
+    return f"{language}-{region.upper()}" if len(region) == 2 else language
+
+
 class Catalogue:
     """Where each voice's files are. The default may also be a local `.onnx` file."""
 
@@ -42,6 +49,8 @@ class Catalogue:
             default = self._local.stem
             if not (self._local.is_file() and Path(f"{self._local}.json").is_file()):
                 raise LoadError(f"A local voice needs both {self._local} and {self._local}.json.")
+            with explaining(f"The voice {default} could not be loaded"):
+                languages = {default: _language(read_json(Path(f"{self._local}.json")))}
         else:
             with explaining("The list of Piper voices could not be downloaded"):
                 listing = read_json(download_file(_REPOSITORY, "voices.json"))
@@ -53,7 +62,8 @@ class Catalogue:
             }
             if default not in self._remote:
                 raise LoadError(f"{default} is not a Piper voice: see https://huggingface.co/{_REPOSITORY}.")
-        self.names = (default, *sorted(self._remote.keys() - {default}))
+            languages = {name: _language(listing[name]) for name in self._remote}
+        self.names = {name: languages[name] for name in (default, *sorted(languages))}  # To their languages
 
     def files(self, name: str) -> tuple[Path, Path]:
         if self._local:
@@ -97,7 +107,7 @@ class _Session(onnxruntime.InferenceSession):
 
 class PiperVoices:
     def __init__(self, catalogue: Catalogue, engine: Engine, threads: int) -> None:
-        self.names = catalogue.names
+        self.names = tuple(catalogue.names)
         self._catalogue = catalogue
         self._threads = threads
         logging.getLogger(__name__).info("Loading the voice %s", self.names[0])
