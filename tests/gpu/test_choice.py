@@ -1,4 +1,4 @@
-"""Which backend a device gets."""
+"""Which backend a device gets, and which kernels."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ import torch
 
 from antiphon.models import hardware
 from antiphon.types.config import EngineConfig
+from tests.gpu.test_running import run
 
 
 @pytest.fixture
@@ -46,3 +47,8 @@ def test_a_cpu_imports_no_triton():
         "sys.exit('triton' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_torchs_own_kernels_can_take_the_place_of_ours():
+    pytest.importorskip("triton", reason="needs Triton")
+    run("", "alternatives.py")

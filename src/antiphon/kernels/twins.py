@@ -120,17 +120,12 @@ class TorchOps:
         for run in self.layout.runs:
             rows = slice(row, row + run.rows)
             low, high = int(first[rows].min()), int(stop[rows].max())
-            index = torch.arange(low, high)
-            mask = (index >= first[rows, None]) & (index < stop[rows, None])
+            mask = None
+            if first[rows].max() > low or stop[rows].min() < high:
+                index = torch.arange(low, high)
+                mask = ((index >= first[rows, None]) & (index < stop[rows, None])).to(self.device)
             pages = torch.tensor(run.pages[low // PAGE : pages_for(high)], device=self.device)
-            views.append(
-                _View(
-                    rows,
-                    pages,
-                    slice(low % PAGE, low % PAGE + high - low),
-                    None if mask.all() else mask.to(self.device),
-                )
-            )
+            views.append(_View(rows, pages, slice(low % PAGE, low % PAGE + high - low), mask))
             row += run.rows
         return views
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from antiphon.kernels.ops import Backend, private_store
-from antiphon.kernels.paged import Layout, pages_for
+from antiphon.kernels.paged import pages_for
+from antiphon.kernels.unmasked import Unmasked
 from antiphon.kernels.weights import Norm
 from antiphon.nn.layer import Layer
 from antiphon.nn.stack import Stack
@@ -36,5 +37,5 @@ class Encoder:
             states.append(state)
             return state
 
-        output = self._stack(x, Layout.bidirectional(lengths, rotation), keep)
+        output = self._stack(x, Unmasked.bidirectional(lengths, rotation), keep)
         return [*states, output]

@@ -1,13 +1,16 @@
 """The GPU backend: the torch twins, with kernels wherever torch would wait or launch many times."""
 
 from dataclasses import dataclass
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from antiphon.kernels import unmasked
 from antiphon.kernels.gpu import attention, graphs, matmul, rowwise
 from antiphon.kernels.gpu.experts import experts as mix_experts
+from antiphon.kernels.gpu.experts import torch_experts
 from antiphon.kernels.gpu.step import Step
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Compiled, Network, Replayable
 from antiphon.kernels.paged import KvStore, Layout
@@ -15,9 +18,22 @@ from antiphon.kernels.twins import TorchBackend, TorchOps
 from antiphon.kernels.weights import Experts, Linear, Norm, PackedLinear
 
 
+@dataclass(frozen=True)
+class Choices:
+    """Whose kernels run, where torch has some of its own. docs/gpu.md gives the reasons for the defaults."""
+
+    encoder_attention: Literal["auto", "triton", "torch"] = "auto"
+    experts: Literal["triton", "torch"] = "triton"
+
+    def attends_in_torch(self, head_size: int) -> bool:
+        is_padded_by_ours = head_size.bit_count() > 1
+        return is_padded_by_ours if self.encoder_attention == "auto" else self.encoder_attention == "torch"
+
+
 @dataclass
 class GpuOps(TorchOps):
     step: Step | None = None
+    choices: Choices = Choices()
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rowwise.norm(x.contiguous(), norm)
@@ -31,7 +47,8 @@ class GpuOps(TorchOps):
         return rowwise.gated_silu(x.contiguous())
 
     def experts(self, x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-        return mix_experts(x.contiguous(), experts, residual.contiguous())
+        mix = torch_experts if self.choices.experts == "torch" else mix_experts
+        return mix(x.contiguous(), experts, residual.contiguous())
 
     def rotate(self, x: Tensor, column: int, heads: int, size: int, norm: Norm | None) -> Tensor:
         assert self.layout is not None and self.layout.rotation is not None
@@ -45,6 +62,8 @@ class GpuOps(TorchOps):
     def attend(
         self, x: Tensor, heads: int, store: KvStore, layer: int, window: int = 0, memory: bool = False
     ) -> Tensor:
+        if isinstance(self.layout, unmasked.Unmasked) and self.choices.attends_in_torch(store.keys.shape[-1]):
+            return unmasked.attend(x, self.layout, heads, store, layer, window, memory)
         assert self.step is not None
         return attention.attend(x.contiguous(), self.step, heads, store, layer, window, memory)
 
@@ -60,6 +79,7 @@ class GpuBackend(TorchBackend):
     ) -> None:
         super().__init__(device, dtype, quantized, bits)
         self.runs_behind = True
+        self.choices = Choices()
         self._recorder = graphs.Recorder(device) if records else None
         # A stack's pieces are separate networks that are given the same layout.
         self._steps: WeakKeyDictionary[Layout, Step] = WeakKeyDictionary()
@@ -78,6 +98,7 @@ class GpuBackend(TorchBackend):
             with torch.cuda.device_of(x):  # Triton launches on the current device, wherever its tensors are.
                 if layout and layout not in self._steps:
                     self._steps[layout] = Step.upload(layout, self.device)
-                return network(GpuOps(self.device, layout, step=self._steps[layout] if layout else None), x)
+                step = self._steps[layout] if layout else None
+                return network(GpuOps(self.device, layout, step=step, choices=self.choices), x)
 
         return run

@@ -4,6 +4,8 @@ A pair is a row and one of its chosen experts, numbered `row * top_k + rank`. Ea
 place of its own and nothing is added atomically, so the order of every sum is fixed.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from antiphon.kernels.gpu.matmul import tile_arguments, weight_tile
-from antiphon.kernels.weights import Experts, Linear
+from antiphon.kernels.gpu.rowwise import gated_silu
+from antiphon.kernels.weights import Experts, FloatLinear, Linear
 
 _BLOCK = 1024
 _FEW_PAIRS = 16  # The shortest matrix that tensor cores multiply
@@ -166,7 +169,20 @@ def _grouped(x: Tensor, linear: Linear, order: Tensor, counts: Tensor, gated: bo
     return y
 
 
-def experts(x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+def _by_tiles(x: Tensor, experts: Experts, order: Tensor, counts: Tensor) -> Tensor:
+    hidden = _grouped(x, experts.gate_up, order, counts, gated=True)
+    return _grouped(hidden, experts.down, order, counts, gated=False)
+
+
+def _by_grouped_mm(x: Tensor, experts: Experts, order: Tensor, counts: Tensor) -> Tensor:
+    assert isinstance(experts.gate_up, FloatLinear) and isinstance(experts.down, FloatLinear)
+    rows, ends = x.index_select(0, order // experts.top_k), counts.cumsum(0, dtype=torch.int32)
+    hidden = gated_silu(functional.grouped_mm(rows, experts.gate_up.weight.mT, offs=ends))
+    results = functional.grouped_mm(hidden, experts.down.weight.mT, offs=ends)
+    return rows.index_copy_(0, order.long(), results)
+
+
+def _routed(x: Tensor, experts: Experts, residual: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
     (rows, width), count, top_k = residual.shape, len(experts.router), experts.top_k
     pairs, logits = rows * top_k, functional.linear(x, experts.router)
     chosen, order, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, pairs, count))
@@ -174,7 +190,18 @@ def experts(x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
     block = triton.next_power_of_2(count)
     _route[rows,](logits, chosen, shares, count, top_k, experts.renormalise, block, num_warps=1)
     _sort[count,](chosen, order, counts, pairs, _BLOCK)
-    hidden = _grouped(x, experts.gate_up, order, counts, gated=True)
-    results = _grouped(hidden, experts.down, order, counts, gated=False)
+    results = multiply(x, experts, order, counts)
     _mix[rows, triton.cdiv(width, _BLOCK)](results, shares, residual, y, width, top_k, _BLOCK)
     return y
+
+
+def experts(x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+    return _routed(x, experts, residual, _by_tiles)
+
+
+def torch_experts(x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
+    """With torch's `grouped_mm`, which takes only float weights whose rows are multiples of 16 bytes.
+
+    Except in bfloat16 on sm_90 and sm_100, it waits for the device, and so cannot be in a graph.
+    """
+    return _routed(x, experts, residual, _by_grouped_mm)
