@@ -30,7 +30,10 @@ _LONGEST = "default test_soak test_running test_cluster talker thinker test_stag
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a server stay in one process. Long groups go first, so that both end together."""
+    """Tests that share a server stay in one process. Long groups go first, so that both end together.
+
+    `--random-order` comes after this, and so shuffles the groups and the tests in them, but splits none.
+    """
     if config.pluginmanager.hasplugin("xdist"):
         groups = {
             item: next((_GROUPS[name] for name in _GROUPS if name in item.fixturenames), item.path.stem)

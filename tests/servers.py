@@ -2,9 +2,13 @@
 
 import pytest
 
-from tests.api.served import Served, start
-
 SERVERS = ("tiny", "cascade", "strict", "tight", "qwen", "painter")
+
+
+def start(*arguments):
+    from tests.api import served  # Only here, since the kernels' tests also run where `openai` is missing.
+
+    return served.start(*arguments)
 
 
 @pytest.fixture(scope="session")
@@ -56,6 +60,6 @@ def idle_and_quiet_afterwards(request):
     """Whatever a client did, the server holds nothing for it and has printed nothing."""
     servers = [request.getfixturevalue(name) for name in SERVERS if name in request.fixturenames]
     yield
-    for served in (each for each in servers if isinstance(each, Served)):
+    for served in (each for each in servers if hasattr(each, "new_output")):
         served.wait_until_idle()
         assert served.new_output() == ""

@@ -11,7 +11,7 @@ from antiphon.bench.metrics import measure, summarise
 from antiphon.bench.questions import Questions
 from antiphon.bench.workloads import TimedReply
 from antiphon.cli.main import main
-from tests.api.served import start
+from tests.api.served import start, token
 from tests.test_check import chunk, encoded, mock_server
 
 BRIEF = ("--num-warmups", 0, "--random-input-len", 2, "--random-output-len", 3, "--seed", 0)
@@ -36,8 +36,17 @@ def bench(monkeypatch, capsys, tmp_path):
 
 
 def test_a_sweep_is_printed_saved_and_plotted(bench, tiny, tmp_path):
+    letters = json.dumps({"logit_bias": {token("a"): 100}})  # Random bytes might show no text at all.
     code, output, runs = bench(
-        f"{tiny.url}/v1", "--max-concurrency", 1, 3, "--num-prompts", 4, "--ignore-eos"
+        f"{tiny.url}/v1",
+        "--max-concurrency",
+        1,
+        3,
+        "--num-prompts",
+        4,
+        "--ignore-eos",
+        "--extra-body",
+        letters,
     )
     assert code == 0 and "3 at once: 4 completed, 0 failed" in output and "ttft_ms" in output
     assert [(run["max_concurrency"], run["total_output_tokens"]) for run in runs] == [(1, 12), (3, 12)]
@@ -100,6 +109,12 @@ def test_figures_follow_their_definitions():
         "mean_audio_underrun_s": 0.25, "audio_continuity_ok_rate": 0, "audio_throughput": 0.4,
     }  # fmt: skip
     assert {name: result[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("arrivals", [[1.0], [1.0, 1.1]])
+def test_tokens_that_show_no_text_take_time_too(arrivals):
+    reply = TimedReply(text_arrivals=arrivals, output_tokens=4, ended=1.3)
+    assert measure(reply).values["tpot_ms"] == pytest.approx([100])
 
 
 def test_tokens_that_come_together_share_their_gap():

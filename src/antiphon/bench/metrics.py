@@ -34,9 +34,11 @@ def measure(reply: TimedReply) -> Measured:
     counts = Counter(total_input_tokens=reply.input_tokens, total_output_tokens=tokens)
     if arrivals:
         values["ttft_ms"] = [1000 * (arrivals[0] - reply.sent)]
-    if len(arrivals) > 1 and tokens > 1:
-        values["tpot_ms"] = [1000 * (arrivals[-1] - arrivals[0]) / (tokens - 1)]
         values["itl_ms"] = (1000 * np.diff(arrivals)).tolist()
+    if arrivals and tokens > 1:
+        # The last tokens may show no text, as an end token does. But speech goes on after its text.
+        written = arrivals[-1] if reply.pieces else reply.ended
+        values["tpot_ms"] = [1000 * (written - arrivals[0]) / (tokens - 1)]
     if reply.pieces:
         values["audio_ttfp_ms"] = [1000 * (reply.pieces[0][0] - reply.sent)]
         values["audio_rtf"] = [(reply.pieces[-1][0] - reply.sent) / reply.seconds]
