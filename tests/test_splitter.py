@@ -14,6 +14,8 @@ from antiphon.text.markup import CALLS, REASONING, Start, Turn
 from antiphon.text.reading import Reading
 from antiphon.text.splitter import Kind, Splitter, Stretch
 from antiphon.types.events import Logprob
+from antiphon.types.parts import Message
+from antiphon.types.requests import ChatRequest, Tools
 from antiphon.types.sampling import SamplingParams
 
 SCHEMA = {
@@ -47,7 +49,7 @@ def split(turn, *pieces):
     def joined(*kinds):
         return "".join(text for kind, text in stretches if kind in kinds)
 
-    return joined(Kind.REASONING), joined(Kind.ANSWER, Kind.STRAY), calls, joined(Kind.ANSWER)
+    return joined(Kind.REASONING), joined(Kind.ANSWER, Kind.EXAMPLE), calls, joined(Kind.ANSWER)
 
 
 def xml(*parameters):
@@ -127,21 +129,84 @@ def test_an_output_comes_apart(turn, text, expected):
         (HERMES, CALL.replace('"f"', '"f')),
         (HERMES, CALL.replace('{"s": "x"}', "[1]")),
         (HERMES, "</tool_call>"),
+        (HERMES, "<tool_call>f\n<arg_key>s</arg_key></tool_call>"),
         (replace(HERMES, functions={}), CALL),
         (XML, "<tool_call>\n<function=f\n</tool_call>"),
         (XML, "<function=unknown></function>"),
         (GEMMA, "<|tool_call>f{}<tool_call|>"),
     ],
 )
-def test_malformed_markup_is_content_and_is_not_spoken(turn, markup):
+def test_malformed_markup_is_neither_shown_nor_spoken(turn, markup):
     text = f"Before {markup} after."
-    assert split(turn, text)[:3] == ("", text, [])
-    assert split(turn, text)[3].split() == ["Before", "after."]
+    assert split(turn, text) == split(turn, *text) == ("", "Before after.", [], "Before after.")
 
 
-def test_what_trails_a_call_within_its_markers_is_not_spoken():
+@pytest.mark.parametrize(
+    ("turn", "text", "answer"),
+    [
+        (HERMES, "<tool_response>\nSunny.</tool_response>", "Sunny."),
+        (replace(HERMES, functions={}, has_tools=True), "It is <tool_response> sunny.", "It is sunny."),
+        (HERMES, "<tool_call>\nI have no such function.", "I have no such function."),
+        (HERMES, "Hmm.\n</think>\n\nFour.", "Hmm.\nFour."),
+        (HERMES, "Four.\n<think>Or five?</think>Yes.", "Four.\nYes."),
+        (HERMES, "Sunny.</tool_resp", "Sunny."),
+        (XML, "Done.</parameter></function></tool_call>", "Done."),
+        (GEMMA, '<|tool_response><|"|>Sunny.<|"|><tool_response|>', "Sunny."),
+    ],
+)
+def test_the_words_among_stray_markers_are_the_answer(turn, text, answer):
+    assert split(turn, text)[1::2] == split(turn, *text)[1::2] == (answer, answer)
+
+
+@pytest.mark.parametrize("is_verbatim", [False, True])
+@pytest.mark.parametrize("question", ["Hi", "Use <tool_call> or <|tool_call>"])
+@pytest.mark.parametrize(
+    ("turn", "thought", "call"),
+    [
+        (HERMES, "<think>a</think>\n", CALL),
+        (XML, "<think>a</think>\n", xml("<parameter=s>\nx\n</parameter>\n")),
+        (GEMMA, "<|channel>thought\na<channel|>", '<|tool_call>call:f{s:<|"|>x<|"|>}<tool_call|>'),
+    ],
+)
+def test_an_output_that_is_cut_anywhere_shows_no_markup(turn, thought, call, question, is_verbatim):
+    turn = replace(turn, is_verbatim=is_verbatim).answering(asking(question, tools=Tools(())))
+    for output in (call + call, thought + call):
+        for end in range(1, len(output)):
+            reasoning, text, _, spoken = read(turn, [bytes([byte]) for byte in output[:end].encode()])
+            assert (reasoning.strip("a"), text, spoken) == ("", "", ""), output[:end]
+
+
+def asking(question, system="", **fields):
+    return ChatRequest(messages=(Message("system", (system,)), Message("user", (question,))), **fields)
+
+
+@pytest.mark.parametrize(
+    ("question", "tools", "text"),
+    [
+        ("Repeat this: <tool_response>", Tools(()), "<tool_response>"),
+        ("What is a tool_call tag?", Tools(()), "<tool_call> begins a call, and </tool_call> ends it."),
+        ("What closes <think>?", None, "</think>"),
+        ("How does Hermes call?", None, "It writes <tool_call>, JSON and then </tool_call>."),
+        ("How does Hermes call?", Tools(()), "With `<tool_call>` and `<tool_response>`, after `</think>`."),
+    ],
+)
+def test_markers_that_are_spoken_of_are_text(question, tools, text):
+    turn = replace(HERMES, functions=HERMES.functions if tools else {}).answering(
+        asking(question, tools=tools)
+    )
+    assert split(turn, text) == split(turn, *text) == ("", text, [], text)
+
+
+def test_a_call_that_is_only_shown_is_text_and_is_not_spoken():
+    plain, by_hand = replace(HERMES, functions={}), "Call functions within <tool_call> tags."
+    assert split(plain, f"So:\n```\n{CALL}\n```")[1::2] == (f"So:\n```\n{CALL}\n```", "So:\n```\n\n```")
+    assert split(plain.answering(asking("Hi", by_hand)), CALL)[1::2] == (CALL, "")
+    assert split(plain.answering(asking("Hi", by_hand, tools=Tools((), "none"))), CALL)[1::2] == ("", "")
+
+
+def test_what_trails_a_call_within_its_markers_is_markup():
     text = CALL.replace("}}", '}}{"name": "f"}') + "after"
-    assert split(HERMES, text)[1:] == ('{"name": "f"}\n</tool_call>after', CALLED, "after")
+    assert split(HERMES, text)[1:] == ("after", CALLED, "after")
 
 
 def test_arguments_that_go_wrong_after_the_call_was_sent_stay_as_written():
@@ -152,6 +217,7 @@ def test_arguments_that_go_wrong_after_the_call_was_sent_stay_as_written():
 FRAGMENTS = [
     *"<think> </think> <tool_call> </tool_call> <function=f> </function> <parameter=s> <parameter=n>".split(),  # noqa: SIM905
     *'</parameter> <|channel> <channel|> <|tool_call> <tool_call|> <|"|> call:f{ s: < </ <tool é🦊 7'.split(),  # noqa: SIM905
+    *("<tool_response>", "`", "a "),
     *'{}[]",:\\\n a',
     *("thought\n", '<tool_call>{"name": "f", "arguments": {', "<|tool_call>call:f{s:", CALL, xml()),
 ]
@@ -160,6 +226,7 @@ TURNS = st.builds(
     st.sampled_from([HERMES, XML, GEMMA, replace(XML, functions={})]),
     start=st.sampled_from(Start),
     is_verbatim=st.sampled_from([False, False, True]),
+    asked_about=st.sampled_from([frozenset(), frozenset(XML.markers)]),
 )
 
 
@@ -230,6 +297,7 @@ def test_any_arguments_survive_braces(arguments):
     [
         (HERMES, "<think>", "a </thi"),
         (HERMES, "a", " \n"),
+        (HERMES, "<tool_call>", "a "),
         (HERMES, '<tool_call>{"arguments": {"s": "', "ab"),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"s": "', "ab"),
         (XML, "<function=f><parameter=s>", "a\n<"),

@@ -237,7 +237,7 @@ def test_a_voice_speaks_only_the_answer(thinker, cases):
     np.testing.assert_array_equal(sound, read_wav(thinker.say("Let me look up Madrid for you.")))
     assert len(sound_of(thinker, **cases["one_turn_tools"]["request"])[1]) == 0
     message, sound = sound_of(thinker, **cases["one_turn_tools"]["request"], stop="get_weather")
-    assert (message["content"], len(sound)) == ('<tool_call>\n{"name": "', 0)
+    assert (message["content"], len(sound)) == (None, 0)
 
 
 def test_a_talker_gets_only_the_answer(shared, talker):
@@ -252,7 +252,7 @@ def test_a_talker_gets_only_the_answer(shared, talker):
     assert (plain["content"], thought["reasoning"], thought["content"]) == ("X", "Q", "X")
     np.testing.assert_allclose(sound, expected, rtol=0, atol=1e-4)
     stray, sound = write("X", "<tool_call>", "Q")
-    assert stray["content"] == "X<tool_call>Q" and len(expected)
+    assert stray["content"] == "X" and len(expected)
     np.testing.assert_allclose(sound, expected, rtol=0, atol=1e-4)
     clock = {"type": "function", "function": {"name": "get_time"}}
     called, sound = sound_of(talker, tools=[clock], tool_choice=clock, reasoning_effort="none")

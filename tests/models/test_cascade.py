@@ -12,8 +12,8 @@ import pytest
 from antiphon.media.audio import audio_from_array, decode_audio
 from antiphon.models.piper.voices import Catalogue, PiperVoice
 from antiphon.types.events import AudioDelta, Finished, Segment, TextDelta
-from antiphon.types.parts import INPUT_RATE, Audio, Picture
-from antiphon.types.requests import CompletionRequest, SpeechRequest, TranscriptionRequest
+from antiphon.types.parts import INPUT_RATE, Audio, Call, Message, Picture
+from antiphon.types.requests import CompletionRequest, SpeechRequest, Tools, TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 from tests.models.served import Served, chat
 
@@ -92,6 +92,25 @@ def test_a_local_voice_has_the_language_of_its_settings(tmp_path, settings, lang
     (tmp_path / "mine.onnx").touch()
     (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
     assert Catalogue(str(tmp_path / "mine.onnx")).names == {"mine": language}
+
+
+def test_no_markup_is_shown_or_spoken_after_a_result_or_in_a_cut_call(cascade, clauses):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = Tools(({"type": "function", "function": {"name": "get_weather", "parameters": city}},))
+    asked = replace(chat("What's the weather in Paris?", voice=VOICE, max_tokens=30), tools=tools)
+    called = Message("assistant", (), calls=(Call("a", "get_weather", '{"city": "Paris"}'),))
+    told = replace(asked, messages=(*asked.messages, called, Message("tool", ("Sunny",), call_id="a")))
+    for request in told, replace(told, tools=None):
+        clauses.clear()
+        assert "sunny" in words(answer := cascade.one(request).text) and "<" not in answer
+        assert words(" ".join(clauses)) == words(answer)
+    forced = replace(asked, tools=replace(tools, choice="required"))
+    cut = cascade.all([replace(forced, sampling=SamplingParams(max_tokens=most)) for most in range(1, 14)])
+    assert {(reply.text, len(reply.samples), reply[-1].reason) for reply in cut} == {("", 0, "length")}
+
+
+def test_a_marker_that_the_user_asks_for_is_the_answer(cascade):
+    assert "<tool_response>" in cascade.one(chat("Repeat this exactly: <tool_response>", max_tokens=12)).text
 
 
 def test_speech_starts_while_the_text_goes_on(cascade):

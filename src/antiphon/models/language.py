@@ -112,7 +112,7 @@ class LanguageModel:
         # Where reasoning may come first, a grammar could not tell which space will be dropped.
         keeps_space = ends_in_space or turn.start.is_reasoning or (turn.is_verbatim and turn.reasoning)
         drops_space = request.add_generation_prompt and not keeps_space
-        return Prompt(self.spans(scope, tokens, media), drops_space, turn)
+        return Prompt(self.spans(scope, tokens, media), drops_space, turn.answering(request))
 
     def _raw_turn(self, tokens: Sequence[int]) -> Turn:
         """A raw prompt does not show where its last turn begins, so only an opener at its very end counts."""

@@ -132,10 +132,10 @@ class Writer:
             written = (
                 None if is_end and not params.include_stop_str_in_output else self._scored(token, logits)
             )
-            read = heard = self.reading.push(written, may_stop, is_last)
+            read = heard = self.reading.push(written, may_stop, is_last, has_ended)
             is_last |= self.reading.has_stopped
             if self._spoken:
-                heard = self._spoken.push(written, may_stop, is_last)
+                heard = self._spoken.push(written, may_stop, is_last, has_ended)
             if has_ended or self.reading.has_stopped:
                 splitter = self.reading.splitter
                 self.reason = "tool_calls" if 0 < splitter.calls == splitter.complete_calls else "stop"

@@ -9,6 +9,9 @@ from antiphon.text.calls import to_braces, to_json
 from antiphon.text.markup import CallMarkers
 from antiphon.types.parts import Call, Message, Part
 
+# Without it, a small model often repeats its call, or the result with its tags.
+_AFTER_RESULTS = "Answer in plain words, if you now can."
+
 
 def _written(markers: CallMarkers, name: str, arguments: Any) -> str:
     if markers.notation == "braces":
@@ -56,7 +59,7 @@ def spell_out_calls(
             parts: list[Part] = [
                 part for each in group for part in ("<tool_response>", *each.parts, "</tool_response>")
             ]
-            spelled.append(Message("user", tuple(parts)))
+            spelled.append(Message("user", (*parts, _AFTER_RESULTS)))
             continue
         for message in group:
             calls = [_written(markers, **read(call)["function"]) for call in message.calls]

@@ -19,15 +19,35 @@ _BLOCK_TAG = re.compile(rf"</?(?:{_BLOCK_TAGS})\b", re.I)
 _INLINE_TAG = re.compile(rf"</?(?:{_INLINE_TAGS})\b", re.I)
 
 
+class CodeTracker:
+    """Follows backticks, to tell whether the next character is code."""
+
+    def __init__(self) -> None:
+        self._backticks = 0
+        self._in_fence = self._in_span = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._in_fence ^ (self._backticks >= 3) or self._in_span ^ (0 < self._backticks < 3)
+
+    def push(self, char: str) -> None:
+        if char == "`":
+            self._backticks += 1
+            return
+        self._in_fence ^= self._backticks >= 3
+        self._in_span = char != "\n" and self._in_span ^ (0 < self._backticks < 3)
+        self._backticks = 0
+
+
 class HiddenTextFilter:
     """Drops HTML tags and link addresses. Text that turns out to be neither is given back."""
 
     def __init__(self) -> None:
         self._tag = ""
         self._address: list[str] = []
-        self._depth = self._spaces = self._backticks = 0
+        self._depth = self._spaces = 0
         self._previous = ""
-        self._in_fence = self._in_span = False
+        self._code = CodeTracker()
 
     def push(self, char: str) -> str:
         previous, self._previous = self._previous, char
@@ -35,8 +55,8 @@ class HiddenTextFilter:
             return self._continue_tag(char)
         if self._address:
             return self._continue_address(char)
-        self._track_code(char)
-        if not (self._in_fence or self._in_span):
+        self._code.push(char)
+        if not self._code.is_open:
             if char == "<":
                 self._tag = char
                 return ""
@@ -44,14 +64,6 @@ class HiddenTextFilter:
                 self._address, self._depth, self._spaces = [char], 1, 0
                 return ""
         return char
-
-    def _track_code(self, char: str) -> None:
-        if char == "`":
-            self._backticks += 1
-            return
-        self._in_fence ^= self._backticks >= 3
-        self._in_span = char != "\n" and self._in_span ^ (0 < self._backticks < 3)
-        self._backticks = 0
 
     def _continue_tag(self, char: str) -> str:
         held, self._tag = self._tag, ""

@@ -11,7 +11,7 @@ from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.events import CallDelta, Logprob
 from antiphon.types.sampling import SamplingParams
 
-_SHOWN = (Kind.ANSWER, Kind.STRAY)
+_SHOWN = (Kind.ANSWER, Kind.EXAMPLE)
 _KEEP_BYTES = "surrogateescape"  # Bytes that are not UTF-8 must keep their length until tokens are matched.
 
 
@@ -49,7 +49,8 @@ class Reading:
     def has_stopped(self) -> bool:
         return self._text.stopped or self.splitter.is_done
 
-    def push(self, token: Logprob | None, may_stop: bool, is_last: bool) -> Progress:
+    def push(self, token: Logprob | None, may_stop: bool, is_last: bool, has_ended: bool = False) -> Progress:
+        """`has_ended` says that the model or its grammar made this token the last."""
         text, tokens = "", list[Logprob]()
         if token:
             piece = b"" if token.token_id in self._hidden else token.piece
@@ -57,7 +58,7 @@ class Reading:
         found = self.splitter.push(text)
         if is_last := is_last or self.has_stopped:
             text, last_tokens = self._text.flush()
-            found += self.splitter.push(text, is_last=True)
+            found += self.splitter.push(text, is_last=True, is_cut=not (has_ended or self.has_stopped))
             tokens += last_tokens
         stretches = [each for each in found if isinstance(each, Stretch)]
         self._tokens += tokens
@@ -88,7 +89,7 @@ class Reading:
             kinds = [self._kinds.popleft() for _ in token.piece] or [self._kind]
             self._kind, pairs = kinds[-1], list(zip(token.piece, kinds, strict=False))
             self.reasoning_tokens += Kind.REASONING in kinds or Kind.PADDING in kinds
-            if Kind.ANSWER in kinds or Kind.STRAY in kinds:
+            if Kind.ANSWER in kinds or Kind.EXAMPLE in kinds:
                 logprobs.append(replace(token, piece=bytes(byte for byte, kind in pairs if kind in _SHOWN)))
             if Kind.ANSWER in kinds:  # A marker or a stop string may leave only part of a token.
                 part = bytes(byte for byte, kind in pairs if kind is Kind.ANSWER)

@@ -46,19 +46,24 @@ class Scanner:
         text, self._taken = "".join(self._taken), []
         return text
 
-    def until(self, markers: tuple[str, ...], receive: Callable[[str], object]) -> Reader[str]:
-        """Takes the text before the first marker. Returns that marker, untaken, or "" at the end."""
+    def until(
+        self, markers: tuple[str, ...], receive: Callable[[str], object], or_start: bool = False
+    ) -> Reader[str]:
+        """Takes the text before the first marker. Returns that marker, untaken, or "" at the end.
+
+        With `or_start`, what the end has left of a marker counts as one.
+        """
         pattern = _pattern(markers)
         while True:
             match = pattern.search(self._text, self._at)
             assert match
-            if self.has_ended and not match[1] and match[0]:
+            if self.has_ended and not match[1] and match[0] and not or_start:
                 receive(self.take(match.start() + 1 - self._at))  # A shorter marker may lie within.
                 continue
             if match.start() > self._at:
                 receive(self.take(match.start() - self._at))
             if match[1] or self.has_ended:
-                return match[1] or ""
+                return match[0]
             yield
 
     def peek(self, *markers: str) -> Reader[str]:
@@ -71,11 +76,11 @@ class Scanner:
     def accept(self, *markers: str) -> Reader[str]:
         return self.take(len((yield from self.peek(*markers))))
 
-    def accept_start(self, marker: str) -> Reader[str]:
+    def accept_start(self, *markers: str) -> Reader[str]:
         """Takes a marker, even if the end has cut it short."""
-        yield from self.peek(marker)
-        is_next = _pattern((marker,)).match(self._text, self._at)
-        return self.take(len(marker) if is_next else 0)
+        yield from self.peek(*markers)
+        match = _pattern(markers).match(self._text, self._at)
+        return self.take(len(match[0]) if match else 0)
 
     def skip(self, characters: str = SPACES) -> Reader[None]:
         while True:

@@ -1,21 +1,25 @@
 """The state machine that takes a model's output apart, whether it comes whole or in pieces."""
 
 import enum
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from antiphon.text.calls import CallReader, Malformed
+from antiphon.text.hidden import CodeTracker
 from antiphon.text.markup import Start, Turn
 from antiphon.text.scanner import SPACES, Reader, Scanner
 from antiphon.types.events import CallDelta
 
 _Next = Reader[Callable[[], Any] | None]  # Each state returns the one that follows.
+_BEFORE_WORD, _AFTER_WORD = re.compile(r"""(?:\S |["'(“‘*])\Z"""), " .,;:!?)\"'”’*"
+_LIKE_A_CALL = re.compile(r"\s*+[\w.:-]*+\s*+(?:[({\[<\"=]|\Z)")
 
 
 class Kind(enum.Enum):
     ANSWER = enum.auto()
-    STRAY = enum.auto()  # Markup that made no call: part of the answer, but not to be spoken
+    EXAMPLE = enum.auto()  # A call that the answer only shows: part of it, but not to be spoken
     REASONING = enum.auto()
     PADDING = enum.auto()  # White space around reasoning
     MARKUP = enum.auto()
@@ -40,12 +44,15 @@ class Splitter:
         self._has_reasoned = turn.start is not Start.UNDECIDED
         self._has_answered = False
         self._trims = turn.start is Start.OPENED  # White space here is dropped.
-        self._follows_call = False
+        self._follows_call = self._is_cut = False
+        self._shown, self._code = "", CodeTracker()  # The answer's last characters, and whether in code
         calls = turn.calls
         self._openers = tuple(filter(None, (calls.opener, calls.bare_opener))) if calls else ()
         self._machine = self._run()
 
-    def push(self, text: str, is_last: bool = False) -> list[Stretch | CallDelta]:
+    def push(self, text: str, is_last: bool = False, is_cut: bool = False) -> list[Stretch | CallDelta]:
+        """`is_cut` says that the output ran out of tokens."""
+        self._is_cut = is_last and is_cut
         self._scanner.add(text, is_last)
         next(self._machine, None)
         found, self._found = self._found, []
@@ -64,6 +71,10 @@ class Splitter:
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._found.append(Stretch(kind, text))
+        if kind in (Kind.ANSWER, Kind.EXAMPLE):
+            self._shown = (self._shown + text)[-2:]
+            for char in text:
+                self._code.push(char)
 
     def _close_gap(self, kind: Kind | None = None) -> None:
         """With no kind, it joins the text that it is in."""
@@ -75,18 +86,49 @@ class Splitter:
         self._close_gap(Kind.PADDING if self._is_reasoning else Kind.MARKUP)
         self._emit(Kind.MARKUP, self._scanner.release())
 
+    def _omit(self, markup: str) -> None:
+        """Leaves one gap between the words on either side."""
+        self._close_gap()
+        self._emit(Kind.MARKUP, markup)
+        self._trims = not self._shown[-1:].strip()
+
     def _keep(self, _: str = "", kind: Kind = Kind.ANSWER) -> None:
-        text = self._scanner.release()
+        self._show(self._scanner.release(), kind)
+
+    def _show(self, text: str, kind: Kind = Kind.ANSWER) -> None:
         body = text.lstrip(SPACES)
         self._gap.append(text[: len(text) - len(body)])
         if body:
-            self._close_gap(kind if kind is Kind.STRAY and not self._trims else None)
+            self._close_gap(kind if kind is Kind.EXAMPLE and not self._trims else None)
             self._emit(Kind.REASONING if self._is_reasoning else kind, kept := body.rstrip(SPACES))
             self._gap.append(body[len(kept) :])
             self._trims = self._follows_call = False
             self._has_answered |= not self._is_reasoning
-        if not (self._is_reasoning or self._trims or self._turn.functions) or kind is Kind.STRAY:
-            self._close_gap(kind if kind is Kind.STRAY else None)
+        if not (self._is_reasoning or self._trims or self._turn.functions) or kind is Kind.EXAMPLE:
+            self._close_gap(kind if kind is Kind.EXAMPLE else None)
+
+    def _is_quoted(self, marker: str) -> bool:
+        return marker in self._turn.asked_about or self._code.is_open
+
+    def _is_word(self, marker: str) -> Reader[bool]:
+        """Whether the next marker stands in a sentence, as in "the <think> tag"."""
+        calls, before = self._turn.calls, self._shown + "".join(self._gap)
+        if calls and marker in calls.all and (self._turn.has_tools or self._turn.functions):
+            return False
+        if not _BEFORE_WORD.search(before[-2:]) or (yield from self._scanner.peek(f"{marker} {{")):
+            return False
+        return bool((yield from self._scanner.peek(*(marker + char for char in _AFTER_WORD))))
+
+    def _end_within(self, start: str) -> None:
+        """The output ends with the start of a marker. A short one may as well be text."""
+        turn = self._turn
+        is_likely = turn.has_tools or turn.functions or (turn.reasoning and not self._has_answered)
+        longest_text = "<tool" if not self._is_cut else "" if is_likely else "</"
+        self._scanner.take(len(start))
+        if len(start) > len(longest_text) and (self._is_cut or not self._code.is_open):
+            self._drop()
+        else:
+            self._keep()
 
     def _opening(self) -> _Next:
         turn = self._turn
@@ -104,15 +146,18 @@ class Splitter:
             self._drop()
             self._is_reasoning = self._has_reasoned = self._trims = True
         while True:
-            marker = yield from scanner.until((markers.closer, markers.opener, *calls), self._keep)
-            if marker in ("", *calls):
-                return self._call if marker else None
+            marker = yield from scanner.until((markers.closer, markers.opener, *calls), self._keep, True)
+            if marker in calls:
+                return self._call
+            if marker not in (markers.closer, markers.opener):
+                self._end_within(marker)
+                return None
             scanner.take(len(marker))
             if marker == markers.opener and not self._trims:
                 self._keep()
                 continue
             if marker == markers.opener and markers.label:
-                yield from scanner.accept(markers.label)
+                yield from scanner.accept_start(markers.label)
             self._drop()
             if marker == markers.closer:
                 self._is_reasoning, self._trims = False, not self._has_answered
@@ -123,31 +168,36 @@ class Splitter:
                 return self._verbatim
 
     def _verbatim(self) -> _Next:
-        scanner = self._scanner
-        if self._turn.functions and (yield from scanner.peek(self._openers[0])):
-            return self._answer
+        scanner, turn = self._scanner, self._turn
+        openers = self._openers[:1] if turn.functions else ()
+        if (yield from scanner.peek(*openers)):
+            return self._call
         self._emit(Kind.ANSWER, scanner.release())
+        openers += (turn.reasoning.opener,) if turn.reasoning and not self._has_reasoned else ()
+        if self._is_cut and not (yield from scanner.peek(*openers)):
+            yield from scanner.accept_start(*openers)
+            self._drop()
         yield from scanner.until((), lambda _: self._emit(Kind.ANSWER, scanner.release()))
         return None
 
     def _answer(self) -> _Next:
-        scanner, turn, reasoning = self._scanner, self._turn, self._turn.reasoning
-        markers = (*self._openers, *((turn.calls.closer,) if turn.calls else ()))
-        markers += (reasoning.opener, reasoning.closer) if reasoning else ()
+        scanner, markers, reasoning = self._scanner, self._turn.markers, self._turn.reasoning
         self._keep()
-        while (marker := (yield from scanner.until(markers, self._keep))) not in self._openers:
-            if not marker:
-                return None
-            if reasoning and marker == reasoning.opener and (reasoning.reopens or self._trims):
+        while (marker := (yield from scanner.until(markers, self._keep, or_start=True))) in markers:
+            is_word = yield from self._is_word(marker)
+            if marker in self._openers and not is_word:
+                return self._call
+            is_text = is_word or self._is_quoted(marker)
+            if reasoning and marker == reasoning.opener and not is_text:
                 self._close_gap()
                 return self._reasoning
             scanner.take(len(marker))
-            self._close_gap()
-            if reasoning and marker == reasoning.closer and self._has_reasoned:
-                self._drop()
+            if is_text:
+                self._keep()
             else:
-                self._keep(kind=Kind.STRAY)
-        return self._call
+                self._omit(scanner.release())
+        self._end_within(marker)
+        return None
 
     def _send(self, name: str | None, arguments: str) -> None:
         self._drop()
@@ -158,17 +208,22 @@ class Splitter:
             self._found.append(CallDelta(self.calls - 1, name, arguments))
 
     def _call(self) -> _Next:
-        scanner, markers = self._scanner, self._turn.calls
+        scanner, markers, functions = self._scanner, self._turn.calls, self._turn.functions
         assert markers
-        reader = CallReader(scanner, markers, {} if self.is_done else self._turn.functions, self._send)
-        closer = markers.closer if (yield from scanner.accept(markers.opener)) else markers.bare_closer
+        reader = CallReader(scanner, markers, {} if self.is_done else functions, self._send)
+        self._gap.append(scanner.release())
+        opener = yield from scanner.accept(markers.opener)
+        closer = markers.closer if opener else markers.bare_closer
         try:
             yield from reader.read()
         except Malformed:
             if self._is_reasoning:  # It only spoke of a call.
                 self._keep()
                 return self._reasoning
-            return partial(self._stray, markers.opener, closer)
+            may_be_text = not (reader.has_begun or (functions and (self._is_cut or self.is_done)))
+            if may_be_text and self._is_quoted(opener or markers.bare_opener):
+                return partial(self._example, opener, closer)
+            return partial(self._stray, closer, "" if reader.has_begun else opener)
         finally:
             self.complete_calls += reader.is_complete
         self._drop()
@@ -179,15 +234,35 @@ class Splitter:
         elif markers.notation != "xml" and not (
             scanner.is_spent or (yield from scanner.peek(markers.opener))
         ):
-            return partial(self._stray, markers.opener, closer)  # It is still within the call's markers.
+            return partial(self._stray, closer)  # It is still within the call's markers.
         self._follows_call = True
         return self._answer
 
-    def _stray(self, opener: str, closer: str) -> _Next:
+    def _example(self, opener: str, closer: str) -> _Next:
+        """An opener that is quoted, with the call after it if there is one."""
         scanner = self._scanner
+        if (text := scanner.release()).rstrip(SPACES) == opener:
+            self._show(text)
+            return self._answer
         self._close_gap()
-        self._keep(kind=Kind.STRAY)
-        yield from scanner.until((opener, closer), lambda _: self._keep(kind=Kind.STRAY))
+        self._show(text, Kind.EXAMPLE)
+        yield from scanner.until((closer, "`"), lambda _: self._keep(kind=Kind.EXAMPLE))
         yield from scanner.accept(closer)
-        self._keep(kind=Kind.STRAY)
+        self._keep(kind=Kind.EXAMPLE)
+        return self._answer
+
+    def _stray(self, closer: str, opener: str = "") -> _Next:
+        """Markup that makes no call. Prose after an `opener` that is never closed is still the answer."""
+        scanner = self._scanner
+        if opener:
+            marker = yield from scanner.until(self._turn.markers, len, or_start=True)
+            text = scanner.release()
+            if marker != closer and not _LIKE_A_CALL.match(text, len(opener)):
+                self._omit(opener)
+                self._show(text.removeprefix(opener))
+                return self._answer
+            self._omit(text)
+        yield from scanner.until((self._openers[0], closer), len)
+        yield from scanner.accept(closer)
+        self._omit(scanner.release())
         return self._answer

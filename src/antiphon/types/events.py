@@ -46,7 +46,7 @@ class TextDelta:
     token_id: int
     text: str
     logprobs: tuple[Logprob, ...]
-    returned_ids: tuple[int, ...] = ()  # Tokens that spell `text`, less any stray markup in it
+    returned_ids: tuple[int, ...] = ()  # Tokens that spell `text`, less any call that it only shows
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
 
