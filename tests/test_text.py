@@ -1,15 +1,16 @@
+import json
 from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import LlamaTokenizer
+from transformers import AutoConfig, LlamaTokenizer
 
 from antiphon.text.detokenizer import Detokenizer
 from antiphon.text.tokenizer import Tokenizer
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.events import Logprob
-from tests.tiny import CHATML
+from tests.tiny import CHATML, byte_tokenizer
 
 LETTERS = "ab 🦊龘"
 
@@ -89,3 +90,14 @@ def test_sentencepiece_tokens_spell_their_bytes(tmp_path):
     assert b"".join(map(tokenizer.piece, tokenizer.spell("a🦊"))).decode() == "a🦊"
     tokenizer.replace_template("<s>{{ messages[0].content }}</s>a")
     assert b"".join(map(tokenizer.piece, chat(tokenizer, "a</s>"))) == b"<s>a</s></s>a"
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mistral"])
+def test_a_byte_level_tokenizer_that_claims_to_be_llamas_keeps_its_spaces(tmp_path, kind):
+    """As DeepSeek's do, and the copies and fine-tunes that transformers does not know by name."""
+    (honest := byte_tokenizer()).save_pretrained(tmp_path)
+    settings = json.loads((path := tmp_path / "tokenizer_config.json").read_bytes())
+    path.write_text(json.dumps(settings | {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}))
+    tokenizer, text = Tokenizer(tmp_path, lambda: AutoConfig.for_model(kind)), "Two  words\n龘"
+    assert tokenizer.encode(text) == honest.encode(text)
+    assert b"".join(map(tokenizer.piece, tokenizer.encode(text))).decode() == text

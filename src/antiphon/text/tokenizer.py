@@ -23,8 +23,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: Callable[[], Any] = lambda: None) -> None:
-        self._core, self.eos_id, self._wrapper, self._named_tokens = read_tokenizer(folder, config)
+    def __init__(self, folder: Path, config: Callable[[], Any] = lambda: None, name: str = "") -> None:
+        self._core, self.eos_id, self._wrapper, self._named_tokens = read_tokenizer(folder, config, name)
         self._added = self._core.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         specials = sorted(
