@@ -9,11 +9,13 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
 RUN pip install --no-cache-dir --constraint constraints.txt ".[ray]" && rm -rf /tmp/antiphon
 
-RUN useradd --create-home --uid 1000 antiphon && install -d -o antiphon /home/antiphon/.cache
+RUN useradd --create-home --uid 1000 antiphon
 USER 1000
 WORKDIR /home/antiphon
-# Models, and what is kept to shorten a start
-VOLUME /home/antiphon/.cache
+RUN mkdir -p .cache .local/share/antiphon
+# Models and what shortens a start; saved voices
+VOLUME ["/home/antiphon/.cache", "/home/antiphon/.local/share/antiphon"]
 
 EXPOSE 8000
-ENTRYPOINT ["antiphon", "serve", "--host", "0.0.0.0"]
+# A container cannot know who reaches its port, so it needs a key: an empty one stops the start.
+ENTRYPOINT ["sh", "-c", "VLLM_API_KEY=$VLLM_API_KEY exec antiphon serve --host 0.0.0.0 \"$@\"", "antiphon"]

@@ -1,7 +1,7 @@
 # Qwen3-Omni with its thinker on two GPUs, and two talkers on a third. It has not been run: see docs/cluster.md.
 #
 #   docker build -t antiphon:0.1.0 .    # and make the image known to your cluster
-#   kubectl create secret generic antiphon --from-file=key=key.txt
+#   kubectl create secret generic antiphon-api --from-file=key=key.txt
 #   kubectl apply -f examples/kuberay/qwen3-omni.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -16,6 +16,9 @@ apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {name: antiphon}
 spec:
+  # Ray's ports run any code. KubeRay makes a token, in the secret antiphon, and gives it to every pod.
+  rayVersion: "2.61.0"
+  authOptions: {mode: token}
   headGroupSpec:
     rayStartParams: {num-cpus: "0", include-dashboard: "false", disable-usage-stats: "true"}
     template:
@@ -43,6 +46,7 @@ spec:
         metadata:
           annotations: {ray.io/overwrite-container-cmd: "true"}
         spec:
+          securityContext: {fsGroup: 1000}  # The image's user, who saves the voices
           containers:
             - name: api
               image: antiphon:0.1.0
@@ -54,13 +58,17 @@ spec:
                   --deploy-config /etc/antiphon/deploy.yaml --distributed-executor-backend ray --ray-address auto
               env:
                 - name: VLLM_API_KEY
-                  valueFrom: {secretKeyRef: {name: antiphon, key: key}}
+                  valueFrom: {secretKeyRef: {name: antiphon-api, key: key}}
               ports: [{name: http, containerPort: 8000}]
               resources: {limits: {cpu: "2", memory: 4Gi}}
-              volumeMounts: [{name: deploy, mountPath: /etc/antiphon}]
+              volumeMounts:
+                - {name: deploy, mountPath: /etc/antiphon}
+                - {name: voices, mountPath: /home/antiphon/.local/share/antiphon}
               readinessProbe: {httpGet: {path: /health, port: 8000}}
               livenessProbe: {tcpSocket: {port: 6380}, initialDelaySeconds: 30}
-          volumes: [{name: deploy, configMap: {name: antiphon}}]
+          volumes:
+            - {name: deploy, configMap: {name: antiphon}}
+            - {name: voices, persistentVolumeClaim: {claimName: antiphon-voices}}
     - groupName: gpus
       replicas: 2
       minReplicas: 2
@@ -84,3 +92,31 @@ metadata: {name: antiphon}
 spec:
   selector: {ray.io/cluster: antiphon, ray.io/group: api}
   ports: [{name: http, port: 8000}]
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: antiphon-voices}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: 4Gi}}
+---
+# Only the cluster's own pods reach Ray. The network plug-in must enforce policies.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: antiphon-ray}
+spec:
+  podSelector: {matchLabels: {ray.io/cluster: antiphon}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: {ray.io/cluster: antiphon}}}]
+---
+# The namespace's pods reach the API, which asks for its key. Add your gateway's namespace here.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: antiphon-api}
+spec:
+  podSelector: {matchLabels: {ray.io/cluster: antiphon, ray.io/group: api}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {}}]
+      ports: [{port: 8000}]
