@@ -14,7 +14,7 @@ from antiphon.runtime.affinity import Affinity, marks_of
 from antiphon.runtime.client import SOURCE, WorkerClient
 from antiphon.runtime.placement import seated, seats
 from antiphon.runtime.protocol import Emitted
-from antiphon.types.config import EngineConfig, ModelInfo, Seat
+from antiphon.types.config import EngineConfig, ModelInfo, Pins, Precision, Seat
 from antiphon.types.drawing import Drawing
 from antiphon.types.errors import LoadError, Unavailable
 from antiphon.types.events import AudioDelta, Finished, Started
@@ -143,6 +143,7 @@ def launched(monkeypatch):
 
     def launch(config, deliver):
         launched.put((config.seat, deliver))
+        deliver([Pins()])
         return Mock(effort=lambda: (0.0, True), stop=lambda: -9)
 
     monkeypatch.setattr("antiphon.runtime.client.WorkerProcess", launch)
@@ -154,12 +155,37 @@ INFO = ModelInfo("model", 512, False, None, ("voice",))
 
 def test_workers_that_share_a_device_load_in_turn(launched):
     """Each sizes its cache by what is free, so together they would take more than there is."""
-    config = EngineConfig(device="cpu", devices={0: (0, 1), 1: (1, 2)}, num_replicas={1: 2})
+    config = EngineConfig(device="cpu", devices={0: (0, 1), 1: (2, 1)}, num_replicas={1: 2})
     with closing(WorkerClient(replace(config, tensor_parallel_size=2))):
         first = {seat.devices: say for seat, say in (launched.get(timeout=60) for _ in range(2))}
         assert first.keys() == {(0, 1), (2,)} and launched.empty()
         first[0, 1]([INFO])
         assert launched.get(timeout=60)[0].devices == (1,)
+
+
+def test_replicas_and_restarts_keep_to_what_the_first_worker_chose(monkeypatch):
+    launched = queue.SimpleQueue()
+
+    def launch(config, deliver):
+        launched.put((config.pins, deliver))
+        return Mock(effort=lambda: (0.0, True), stop=lambda: -9)
+
+    monkeypatch.setattr("antiphon.runtime.client.WorkerProcess", launch)
+    thinker = Pins({"some/model": "abc"}, "cpu", Precision("int4"))
+    talker = replace(thinker, precision=Precision("int8"))
+    with closing(
+        WorkerClient(EngineConfig(device="cpu", devices={1: (1, 2)}, num_replicas={1: 2}))
+    ) as client:
+        says = []
+        for given, chosen in (Pins(), thinker), (replace(thinker, precision=None), talker), (talker, talker):
+            pins, say = launched.get(timeout=60)
+            assert pins == given
+            say([chosen])
+            say([INFO])
+            says.append(say)
+        client.ready.result(60)
+        says[0](None)
+        assert launched.get(timeout=60)[0] == thinker
 
 
 def test_what_needs_an_absent_stage_is_refused_before_it_begins(launched, caplog):

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from antiphon.runtime.host import Host
 from antiphon.runtime.logs import start_logging
+from antiphon.runtime.pins import ANNOUNCE
 from antiphon.runtime.protocol import Ping, Pulse, read_messages, write_message
 from antiphon.types.config import EngineConfig
 from antiphon.types.errors import AntiphonError
@@ -48,6 +49,7 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
 
     gc.freeze()
     gc.enable()
+    ANNOUNCE.set(lambda pins: send([pins]))
     model, engine = load_model(config)
     host = Host(model, engine, send)
     computing = asyncio.create_task(engine.run())

@@ -21,7 +21,7 @@ from antiphon.nn import weight_cache
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.prequantised import int4_group, read_stored
-from antiphon.types.config import EngineConfig
+from antiphon.types.config import EngineConfig, Pins, Precision, Seat
 from antiphon.types.errors import LoadError
 from antiphon.types.events import TextDelta
 from tests.models.served import Served, chat
@@ -275,7 +275,7 @@ def test_auto_takes_the_best_precision_that_fits(monkeypatch, caplog, device, gi
     footprints = [Footprint(10**10, 0, 1000, 4096, int4_parameters=9 * 10**9)]
 
     def choose(gigabytes, **flags):
-        monkeypatch.setattr(hardware, "free_memory", lambda _: gigabytes * 10**9)
+        have_memory(monkeypatch, gigabytes)
         return sizing.choose(
             "it", footprints, EngineConfig(device=device, kernels="torch", **flags), 1, [None]
         )
@@ -292,11 +292,34 @@ def test_auto_takes_the_best_precision_that_fits(monkeypatch, caplog, device, gi
         choose(99, quantization="fp8")
 
 
+def have_memory(monkeypatch, gigabytes, free=None):
+    monkeypatch.setattr(hardware, "total_memory", lambda _: gigabytes * 10**9)
+    monkeypatch.setattr(hardware, "free_memory", lambda _: (free or gigabytes) * 10**9)
+
+
+def test_auto_does_not_go_by_what_happens_to_be_free(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    footprints = [Footprint(10**10, 0, 1000, 4096, int4_parameters=9 * 10**9)]
+
+    def chosen(total, free, **flags):
+        have_memory(monkeypatch, total, free)
+        config = EngineConfig(device="cuda", kernels="torch", **flags)
+        return sizing.precision_of(*sizing.choose("it", footprints, config, 1, [None])).quantization
+
+    with pytest.raises(LoadError, match=r"in bfloat16 .* 15\.0 GB is free.* give --quantization int8"):
+        chosen(30, 15)
+    assert chosen(30, 30, seat=Seat(twins=2)) == chosen(30, 15, seat=Seat(twins=2)) == "int8"
+    pins = Pins(precision=Precision("int8"))  # As for a worker that has moved to another node
+    assert chosen(99, 99, pins=pins) == "int8"
+    with pytest.raises(LoadError, match="began in that precision"):
+        chosen(9, 9, pins=pins)
+
+
 def test_a_part_that_came_in_int4_narrows_the_others_only_if_they_must(original, monkeypatch, caplog):
     footprints = [Footprint(10**10, 0, 1000, 4096, int4_parameters=10**10)] * 2
 
     def narrowed(gigabytes, **flags):
-        monkeypatch.setattr(hardware, "free_memory", lambda _: gigabytes * 10**9)
+        have_memory(monkeypatch, gigabytes)
         _, sizes = sizing.choose("it", footprints, EngineConfig(device="cpu", **flags), 1, [128, None])
         return [size.may_narrow for size in sizes]
 

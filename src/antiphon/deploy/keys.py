@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
+from typing import Any, Literal
 
 from antiphon.types.config import EngineConfig
 from antiphon.types.limits import Limits, MediaAccess
@@ -13,11 +14,24 @@ def _by_name(table: Mapping[str, str]) -> dict[str, str]:
     return {name: reason for reason, names in table.items() for name in names.split()}
 
 
-OURS = {field.name: field.type for kind in (EngineConfig, Limits, MediaAccess) for field in fields(kind)}
-del OURS["seat"], OURS["stage_shares"]  # Worked out, never given
+OURS: dict[str, Any] = {
+    field.name: field.type for kind in (EngineConfig, Limits, MediaAccess) for field in fields(kind)
+}
+del OURS["seat"], OURS["pins"], OURS["stage_shares"]  # Worked out, never given
+OURS["max_step_seconds"] = int
+# The flags that only `antiphon serve` has
+SERVER: dict[str, Any] = {
+    **dict.fromkeys(("api_key", "served_model_name", "allowed_origins"), list[str]),
+    **dict.fromkeys(("host", "stun_server", "voices_dir"), str),
+    **dict.fromkeys(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_ciphers"), str),
+    **dict.fromkeys(("enable_ssl_refresh", "enable_request_id_headers", "disable_uvicorn_access_log"), bool),
+    **dict.fromkeys(("port", "max_concurrent_requests", "min_concurrent_requests"), int),
+    "ssl_cert_reqs": Literal[0, 1, 2],
+    "shutdown_timeout": float,
+}
 SOURCES = ("deploy_config", "stage_configs_path", "stage_overrides")
 TRANSLATED = ("cache_backend", "override_generation_config", "max_sessions", "idle_ttl_s")
-HONOURED = (*OURS, *SOURCES, *TRANSLATED)
+HONOURED = (*OURS, *SERVER, *SOURCES, *TRANSLATED)
 ALIASES = {
     "max_batch_size": "max_num_seqs",
     "quantization_config": "quantization",
@@ -69,7 +83,7 @@ NEEDLESS = _by_name(
             enable_prompt_tokens_details enable_orch_monitor enable_cache_dit_summary disable_fastapi_docs
             disable_access_log_for_endpoints enable_log_outputs log_error_stack log_config_file""",
         "--allowed-origins permits every method and header": "allowed_methods allowed_headers",
-        "no code from a checkpoint is ever run": "trust_remote_code",
+        "no code from a checkpoint is ever run": "trust_remote_code code_revision",
         "loading has no time limit": "init_timeout stage_init_timeout init_sleep_seconds",
         "the worker inherits the server's environment, so set them there": "env",
         "a seed belongs in a request, or in default_sampling_params": "seed",
@@ -86,7 +100,7 @@ REFUSED = _by_name(
         "use --quantization or a smaller --max-model-len to save memory": """cpu_offload_gb kv_cache_dtype
             enable_cpu_offload enable_layerwise_offload enable_distributed_layerwise_offload
             diffusion_offload_config diffusion_kv_cache_dtype diffusion_quantization_config""",
-        "put the files that you want in a folder, and serve that": """revision tokenizer tokenizer_revision
+        "put the files that you want in a folder, and serve that": """tokenizer tokenizer_revision
             hf_overrides rope_scaling""",
         "send a key in the Authorization header, and no cookies": "allow_credentials",
         "set it in the checkpoint's preprocessor_config.json": "min_pixels max_pixels",

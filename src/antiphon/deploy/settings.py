@@ -17,12 +17,13 @@ from antiphon.deploy.keys import (
     NEEDLESS,
     OURS,
     REFUSED,
+    SERVER,
     SOURCES,
     STORED_QUANTIZATIONS,
     TALKER_WINDOW,
     nearest,
 )
-from antiphon.deploy.values import checked, sampling
+from antiphon.deploy.values import api_keys, checked, sampling
 from antiphon.types.config import STAGES
 from antiphon.types.errors import LoadError
 from antiphon.types.limits import Limits
@@ -72,7 +73,8 @@ def _is_by_stage(name: str, value: Any) -> bool:
 
 
 class _Stages:
-    def __init__(self) -> None:
+    def __init__(self, is_server: bool) -> None:
+        self._is_server = is_server
         self.values: list[dict[str, Any]] = [{} for _ in range(STAGES)]
         self.sampling: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self.needless: defaultdict[str, dict[str, None]] = defaultdict(dict)  # Names, by their reason
@@ -82,6 +84,10 @@ class _Stages:
         if name in NEEDLESS:
             if value is not False:
                 self.needless[NEEDLESS[name]][name] = None
+        elif name in SERVER and not self._is_server:
+            self.needless["they are for `antiphon serve`"][name] = None
+        elif name == "api_key":
+            self.values[0][name] = api_keys(key, value)
         elif name == "hf_overrides" and value == TALKER_WINDOW:
             self.needless["the talker attends as its checkpoint says"][name] = None
         elif name in REFUSED:
@@ -98,7 +104,7 @@ class _Stages:
         elif name in ("default_sampling_params", "override_generation_config"):
             self.sampling[stage or 0] |= sampling(stage or 0, key, value)
         else:
-            own = self.values[0 if name in _FROM_ANY_STAGE else stage or 0]
+            own = self.values[0 if name in _FROM_ANY_STAGE or name in SERVER else stage or 0]
             for values in self.values if stage is None else [own]:
                 values.pop(name, None)
             if value is not None and (value := checked(Key.of(name, key.where), value)) is not None:
@@ -151,21 +157,26 @@ class _Stages:
             flags.setdefault("max_media_parts", parts)
 
 
-def resolve(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Fields of `EngineConfig`, `Limits` and `MediaAccess`. What has no effect is noted in the log, once.
+def resolve(given: Mapping[str, Any], is_server: bool = False) -> dict[str, Any]:
+    """Our own flags, by name. What has no effect is noted in the log, once.
 
     vLLM-Omni's scripts pass on all their own arguments, so of strange names only a near miss is refused.
     Their `mode` names their task, and is no miss of `model`.
     """
     flags = {_flag(name): _parsed(_flag(name), value) for name, value in given.items() if value is not None}
-    stages = _Stages()
+    stages = _Stages(is_server)
     for key in flags:
         if key not in KNOWN and not _STAGE_FLAG.fullmatch(key):
             if key != "mode" and (meant := nearest(key, [*OURS, *SOURCES], _TYPO_LIKENESS)):
                 raise LoadError(f"`{key}` is not a known flag; the nearest is `{meant}`.")
             stages.needless["they are not flags, and are left to your script"][key] = None
-    for setting in _settings(flags):
-        stages.add(*setting)
+    settings = list(_settings(flags))
+    revision = next((each.value for each in reversed(settings) if each.key == "revision"), None)
+    for stage, key, value in settings:
+        if key != "tokenizer_revision" or value != revision:  # The tokenizer is always the model's.
+            stages.add(stage, key, value)
+        if key == "tokenizer_revision" and value == "main" and revision not in (None, "main"):
+            raise key.fault(f"is not supported: {REFUSED[key]}")
     ours = stages.joined()
     stages.translate(ours)
     for reason, names in stages.needless.items():

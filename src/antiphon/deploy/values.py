@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from antiphon.deploy.files import Key
-from antiphon.deploy.keys import OURS, VALUE_ALIASES, amount
+from antiphon.deploy.keys import OURS, SERVER, VALUE_ALIASES, amount
 from antiphon.types.drawing import Drawing
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.sampling import SamplingParams
@@ -22,11 +22,13 @@ _SYNONYMS = {
     "true_cfg_scale": "cfg_text_scale",
 }
 _AMOUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_LISTS = ("served_model_name", "allowed_origins", "allowed_media_domains")
 _ONLY_IN_REQUESTS = ("n", "logprobs", "partial_images")
 _ONLY_FOR_TEXT = ("logit_bias", "ignore_eos", "stop")
 # A dict stands for a section with just those keys.
 _TYPES: dict[str, Any] = {
-    **{name: PositiveInt if kind in (int, int | None) else kind for name, kind in OURS.items()},
+    **{name: PositiveInt if kind in (int, int | None) else kind for name, kind in (OURS | SERVER).items()},
+    "port": int,
     "gpu_memory_utilization": Annotated[float, Field(gt=0, le=1)],
     "limit_mm_per_prompt": dict.fromkeys(("audio", "image", "video"), NonNegativeInt),
     "media_io_kwargs": {"video": {"fps": Annotated[float, Field(le=60)], "num_frames": int}},
@@ -56,6 +58,8 @@ def checked(key: Key, value: Any, kind: Any = None) -> Any:
             return amount(str(value))
     if isinstance(value, str):
         value = VALUE_ALIASES.get(key, {}).get(value, value)
+    if key in _LISTS and isinstance(value, str):
+        value = [value]
     if key == "devices":
         return _devices(key, value)
     try:
@@ -63,6 +67,16 @@ def checked(key: Key, value: Any, kind: Any = None) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input should", "must")
         raise key.fault(f"{problem}, not {value!r:.80}") from error
+
+
+def api_keys(key: Key, value: Any) -> list[str]:
+    """A key that was left blank stays, as an empty one, and stops the start. No message repeats a key."""
+    keys = ["" if each is None else each for each in (value if isinstance(value, list) else [value])] or [""]
+    if not all(isinstance(each, str) for each in keys):
+        raise key.fault("must be text, or a list of texts: put each key in quotes")
+    if any(re.fullmatch(r"\$\{.*\}|\$[A-Z_]+", each) for each in keys):
+        raise key.fault("names a variable, which is not expanded: set VLLM_API_KEY")
+    return keys
 
 
 def _devices(key: Key, value: Any) -> tuple[int, ...] | None:

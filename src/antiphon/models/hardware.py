@@ -1,4 +1,4 @@
-"""Chooses the backend for this machine, and says how much memory it has free."""
+"""Chooses the backend for this machine, and says how much memory it has."""
 
 import logging
 import os
@@ -16,6 +16,9 @@ from antiphon.kernels.ops import Backend
 from antiphon.kernels.twins import TorchBackend
 from antiphon.types.config import EngineConfig, Quantization
 from antiphon.types.errors import LoadError
+
+_RUNTIME_BYTES = 2**30  # For a CUDA context, or for Python and torch
+_SYSTEM_BYTES = 4 * 2**30
 
 
 def _container_limit(name: str) -> list[int]:
@@ -42,6 +45,15 @@ def free_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().available, *limits])
 
 
+def total_memory(device: torch.device) -> int:
+    """What a model could count on if the device were idle. Unlike what is free, it is the same every day."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1] - _RUNTIME_BYTES
+    total = psutil.virtual_memory().total
+    limits = [limit - _RUNTIME_BYTES for limit in _container_limit("memory.max")]
+    return min([total - min(total // 4, _SYSTEM_BYTES), *limits])
+
+
 def _choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -55,6 +67,8 @@ def _choose_device(name: str) -> torch.device:
 
 def seated(config: EngineConfig) -> EngineConfig:
     """With the GPU that its seat names. On a CPU, a device's number only tells workers apart."""
+    if config.device == "auto":  # A worker that has lost its GPU must not go on with the CPU.
+        config = replace(config, device=config.pins.device)
     if config.seat.devices and _choose_device(config.device).type == "cuda":
         config = replace(config, device=f"cuda:{config.seat.devices[0]}")
     if (device := _choose_device(config.device)).index:

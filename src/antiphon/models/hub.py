@@ -1,5 +1,6 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its configuration first."""
 
+import glob
 import json
 import logging
 import re
@@ -9,15 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from antiphon.models.configs import full_config, plain_config
+from antiphon.models.repository import MAIN, repository
 from antiphon.types.errors import LoadError
 
 UNKNOWN_KIND = "unknown"
-_WANTED = ["*.json", "*.txt", "*.jinja", "*.model"]
-_INDEX = "model.safetensors.index.json"
+_SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "tokenizer.model.*"]
+# A star also matches a slash. Only templates have a folder of their own.
+_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
+_UNSHARDED, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -57,23 +60,33 @@ def _is_whole(path: Path) -> bool:
         return file.read().rstrip().endswith((b"}", b"]"))
 
 
-def _mend(repository: str, file: str, path: Path) -> Path:
+def _mend(name: str, file: str, path: Path) -> Path:
     if _is_whole(path):
         return path
     logging.getLogger(__name__).warning("%s is damaged, and is being downloaded again", path)
     with explaining(f"{path} is damaged, and could not be downloaded again"):
-        return Path(hf_hub_download(repository, file, force_download=True))
+        return repository(name).file(file, again=True)
 
 
-def download_file(repository: str, file: str) -> Path:
-    return _mend(repository, file, Path(hf_hub_download(repository, file)))
+def download_file(name: str, file: str) -> Path:
+    """From a repository that is used a file at a time. A network should come after its settings."""
+    path = _mend(name, file, repository(name).file(file))
+    if path.suffix != ".json":
+        repository(name).mark(has_weights=True)
+    return path
+
+
+def _shards(folder: Path) -> list[str]:
+    return sorted({*read_json(folder / _INDEX).get("weight_map", {}).values()})
 
 
 class Source:
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = Path(name).expanduser()
-        self._is_local = self._folder.is_dir()
+        self.is_local = self._folder.is_dir()
+        if self.is_local and repository(name).revision != MAIN:
+            raise LoadError(f"--revision is for a model on Hugging Face, and {name} is a folder.")
         self.kind, self.settings = self._describe()
         self.quantization = self.settings.pop("quantization_config", None)
 
@@ -94,33 +107,38 @@ class Source:
     def read(self, file: str) -> dict[str, Any]:
         """One JSON file, which is fetched alone."""
         path = self._folder / file
-        if not self._is_local:
+        if not self.is_local:
             with explaining(
                 f"{self.name} is neither a folder nor a model that Hugging Face lets us download"
             ):
-                path = download_file(self.name, file)
+                path = _mend(self.name, file, repository(self.name).file(file))
         if not path.exists():
             raise LoadError(f"The folder {self.name} holds no {file}.")
         return read_json(path)
 
     def download(self, weights: bool = True, assets: Sequence[str] = (), named: Sequence[str] = ()) -> Path:
         """Of the files in subfolders, only those that match `assets`. Weights may be `named` unusually."""
-        if self._is_local:
+        if self.is_local:
             return self._folder
-        wanted = [*_WANTED, "model*.safetensors", *named] if weights else _WANTED
+        remote = repository(self.name)
         with explaining(f"{self.name} could not be downloaded"):
-            if assets:
-                unwanted = None if weights else ["*.pt", "*.onnx"]
-                snapshot_download(self.name, allow_patterns=list(assets), ignore_patterns=unwanted)
-            folder = Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-        for path in {path for pattern in [*wanted, *assets] for path in folder.glob(pattern)}:
-            _mend(self.name, path.relative_to(folder).as_posix(), path)
+            folder = remote.files(_SETTINGS, _IN_SUBFOLDERS)
+            self._check(folder, _SETTINGS)
+            large = [*assets, *map(glob.escape, named or _shards(folder) or [_UNSHARDED])]
+            if weights or assets:
+                remote.files(large, [] if weights else ["*.safetensors", "*.pt", "*.onnx"])
+                self._check(folder, large)
+        remote.mark(weights)
         return folder
+
+    def _check(self, folder: Path, patterns: Sequence[str]) -> None:
+        for path in {path for pattern in patterns for path in folder.glob(pattern)}:
+            _mend(self.name, path.relative_to(folder).as_posix(), path)
 
 
 def weight_files(folder: Path, named: Sequence[str] = ()) -> list[Path]:
-    shards = read_json(folder / _INDEX).get("weight_map", {}).values()
-    paths = [folder / name for name in named or sorted(set(shards)) or ["model.safetensors"]]
+    shards = _shards(folder)
+    paths = [folder / name for name in named or shards or [_UNSHARDED]]
     for path in paths:
         if not path.exists():
             if not (shards or named) and any(folder.glob("model-*-of-*.safetensors")):

@@ -16,7 +16,7 @@ from antiphon.engine.engine import Engine
 from antiphon.engine.trace import Trace
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
-from antiphon.models import hardware, sizing
+from antiphon.models import hardware, repository, sizing
 from antiphon.models.cascade.pipeline import Cascade
 from antiphon.models.cascade.speaking import SPEAKING, Speaking
 from antiphon.models.dummy import RandomTensors
@@ -26,9 +26,10 @@ from antiphon.models.roles import Footprint, Materials
 from antiphon.nn.checkpoint import Checkpoint, Files, Tensors
 from antiphon.nn.prequantised import int4_group
 from antiphon.runtime.host import Model, Share
+from antiphon.runtime.pins import ANNOUNCE
 from antiphon.runtime.stages import Stages
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.config import EngineConfig
+from antiphon.types.config import EngineConfig, Pins
 from antiphon.types.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _load_tokenizer(source: Source, folder: Path) -> Tokenizer:
         try:
             # For a kind that it does not know, transformers frets about the keys of config.json.
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                return Tokenizer(folder, lambda: source.config)
+                return Tokenizer(folder, lambda: source.config, "" if source.is_local else source.name)
         except Exception as error:
             for pattern in ("*token*.json", "vocab.json", "chat_template.json"):
                 for path in folder.glob(pattern):
@@ -118,7 +119,8 @@ def _load_part(
     paths = [] if is_dummy else weight_files(folder, named)
     tokenizer = _load_tokenizer(source, folder)
     total = sum(path.stat().st_size for path in paths)
-    logger.info("Loading %s (context %d tokens, cache %d)", source.name, size.context, size.cache_tokens)
+    named_as = source.name if source.is_local else f"{source.name} at {folder.name:.12}"
+    logger.info("Loading %s (context %d tokens, cache %d)", named_as, size.context, size.cache_tokens)
     with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
         if is_dummy:
             tensors: Tensors = RandomTensors(source.config or found.config, backend, shapes)
@@ -146,6 +148,7 @@ def _load_part(
 def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     transformers.logging.set_verbosity_error()
     config, seat, stages = hardware.seated(config), config.seat, Stages(config.seat)
+    repository.begin({config.model: config.revision} if config.model else {}, config.pins.commits)
     name, sources = config.model or DEFAULT_NAME, _find_parts(config)
     voice, catalogue = _choose_part(config, "tts_voice"), None
     if "whole" in sources and (voice or len(sources) > 1):
@@ -160,6 +163,7 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
 
         catalogue = piper.Catalogue(voice)
     backend, sizes = _choose_sizes(name, sources.values(), config, threads)
+    ANNOUNCE.get()(Pins(repository.commits(), backend.device.type, sizing.precision_of(backend, sizes)))
 
     torch.set_num_threads(threads)
     is_frugal = backend.device.type == "cpu" and not config.kv_cache_memory_bytes

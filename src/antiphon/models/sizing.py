@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 
 import torch
@@ -12,7 +13,7 @@ from antiphon.kernels.packing import bytes_a_weight
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, GROUP
 from antiphon.models import hardware, ranks
 from antiphon.models.roles import Footprint
-from antiphon.types.config import EngineConfig
+from antiphon.types.config import EngineConfig, Precision
 from antiphon.types.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -53,36 +54,66 @@ def _all_weight_bytes(
     return sum(weight_bytes(each, backend, group) for each, group in zip_longest(footprints, groups))
 
 
+def _own_memory(config: EngineConfig, device: torch.device) -> int:
+    """This worker's share of an idle device, beside the other replicas of its stage."""
+    seat, total = config.seat, ranks.least_total_memory(config, device)
+    on_cpu = min(seat.sharers, config.num_replicas.get(seat.stages[0], 1))
+    return total // (seat.twins if device.type == "cuda" else on_cpu)
+
+
+def _candidates(config: EngineConfig, published_groups: Sequence[int | None]) -> list[Precision]:
+    if config.pins.precision:
+        return [config.pins.precision]
+    allowed = hardware.precisions(config, came_as_int4=any(published_groups))
+    is_mixed = config.quantization == "auto" and allowed == ["int4"] and not all(published_groups)
+    return [Precision("int4", spares_others=True)] * is_mixed + [*map(Precision, allowed)]
+
+
 def choose(
     name: str, footprints: Sequence[Footprint], config: EngineConfig, threads: int,
     published_groups: Sequence[int | None],
 ) -> tuple[Backend, list[Size]]:  # fmt: skip
-    """The best precision that fits. A checkpoint that was published in int4 has a group."""
-    allowed, note = hardware.precisions(config, came_as_int4=any(published_groups)), ""
-    attempts = [(precision, [True] * len(footprints)) for precision in allowed]
-    if config.quantization == "auto" and allowed == ["int4"] and not all(published_groups):
-        attempts.insert(0, ("int4", [bool(group) for group in published_groups]))
+    """The best precision that the device has room for. A checkpoint that was published in int4 has a group.
+
+    What happens to be free decides whether the model starts, and never its precision.
+    """
+    candidates, note = _candidates(config, published_groups), ""
     while True:
-        precision, narrow = attempts.pop(0)
-        backend = hardware.choose_backend(replace(config, quantization=precision), threads)
+        precision = candidates.pop(0)
+        narrow = [bool(group) or not precision.spares_others for group in published_groups]
+        backend = hardware.choose_backend(replace(config, quantization=precision.quantization), threads)
         parts = [
             each if may_narrow else replace(each, int4_parameters=0, expert_parameters=0)
             for each, may_narrow in zip(ranks.shares(footprints, config, backend.device), narrow, strict=True)
         ]
         named = _named(backend) + ("" if all(narrow) else " and int8")
-        free = ranks.least_free_memory(config, backend.device)
+        fit = partial(plan, name, parts, config, backend, published_groups=published_groups, precision=named)
         try:
-            sizes = plan(name, parts, config, backend, free, published_groups, named)
+            if candidates:
+                fit(_own_memory(config, backend.device), state="is its share of the device")
+            break
         except _TooLarge as error:
-            if not attempts:  # As a class that the API's process can receive without importing torch
-                raise LoadError(str(error)) from None
             note = f", since {error}"
-            continue
-        gigabytes = _gigabytes(_all_weight_bytes(parts, backend, published_groups))
-        level = logging.WARNING if note else logging.INFO
-        if any(each.multiplied_parameters for each in footprints):  # Or else transformers holds them.
-            logger.log(level, "Weights take %s in %s%s", gigabytes, named, note)
-        return backend, [replace(size, may_narrow=each) for size, each in zip(sizes, narrow, strict=True)]
+    free = ranks.least_free_memory(config, backend.device)
+    try:
+        sizes = fit(min(free, _own_memory(config, backend.device)) if config.seat.twins > 1 else free)
+    except _TooLarge as error:  # Not as that class, which the API's process could not receive without torch
+        advice = f" Free some, or give --quantization {candidates[0].quantization}." if candidates else ""
+        if config.pins.precision and config.quantization == "auto":
+            advice = " The server began in that precision, and keeps to it; --quantization chooses another."
+        raise LoadError(f"{error}{advice}") from None
+    gigabytes = _gigabytes(_all_weight_bytes(parts, backend, published_groups))
+    if any(each.multiplied_parameters for each in footprints):  # Or else transformers holds them.
+        logger.log(
+            logging.WARNING if note else logging.INFO, "Weights take %s in %s%s", gigabytes, named, note
+        )
+    return backend, [replace(size, may_narrow=each) for size, each in zip(sizes, narrow, strict=True)]
+
+
+def precision_of(backend: Backend, sizes: Sequence[Size]) -> Precision:
+    if not backend.quantized:
+        return Precision("none")
+    return Precision("int4" if backend.bits == 4 else "int8", not all(size.may_narrow for size in sizes))
 
 
 def _named(backend: Backend) -> str:
@@ -91,7 +122,7 @@ def _named(backend: Backend) -> str:
 
 def plan(
     name: str, footprints: Sequence[Footprint], config: EngineConfig, backend: Backend, free: int,
-    published_groups: Sequence[int | None] = (), precision: str = "",
+    published_groups: Sequence[int | None] = (), precision: str = "", state: str = "is free",
 ) -> list[Size]:  # fmt: skip
     where = "." if backend.device.type == "cpu" else " on the GPU; --device cpu may have more."
     if config.gpu_memory_utilization and backend.device.type == "cuda":
@@ -112,7 +143,7 @@ def plan(
     if needed > free:
         raise _TooLarge(
             f"{name} does not fit: it needs {_gigabytes(needed)} of memory in {precision or _named(backend)} "
-            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} is free{where}"
+            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} {state}{where}"
         )
     spare = free - fixed - max((each.media_values for each in footprints), default=0) * backend.dtype.itemsize
     room = (config.kv_cache_memory_bytes or max(least, 0.8 * spare / config.seat.sharers)) / max(

@@ -35,7 +35,6 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
 class _Base:
     def __init__(self, model: str | EngineConfig | None = None, **flags: Any) -> None:
         """Loads the model. `flags` are those of `antiphon serve`, with underscores."""
-        patience = flags.pop("max_step_seconds", None) or MAX_STEP_SECONDS
         if isinstance(model, EngineConfig):  # From the command, which has read its flags already
             flags = vars(model) | resolve(flags)
         else:
@@ -44,7 +43,7 @@ class _Base:
             kind(**{field.name: flags[field.name] for field in fields(kind) if field.name in flags})
             for kind in (EngineConfig, Limits, MediaAccess)
         )
-        worker = WorkerClient(config, patience)  # type: ignore[arg-type]
+        worker = WorkerClient(config, flags.get("max_step_seconds", MAX_STEP_SECONDS))  # type: ignore[arg-type]
         self._service = Service(worker, limits, access)  # type: ignore[arg-type]
         try:
             self.default_sampling_params_list = default_stages(config, worker.ready.result())  # type: ignore[arg-type]

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 from antiphon.runtime.affinity import Marks, marks_of
 from antiphon.runtime.defaults import with_configured
+from antiphon.runtime.pins import Agreement
 from antiphon.runtime.placement import seated
 from antiphon.runtime.process import WorkerProcess
 from antiphon.runtime.protocol import AskLoad, Cancel, Emitted, Ended, More, Submit
 from antiphon.runtime.router import Line, Router
-from antiphon.runtime.supervisor import Launch, Link, Supervisor
-from antiphon.types.config import STAGES, EngineConfig, Load, ModelInfo, Seat
+from antiphon.runtime.supervisor import Link, Supervisor
+from antiphon.types.config import STAGES, EngineConfig, Load, ModelInfo, Pins, Seat
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, LoadError, Unavailable
 from antiphon.types.events import Event
@@ -30,6 +31,7 @@ _LOAD_SECONDS = 3  # A worker answers between steps, and a scrape must not wait 
 _NO_LOAD = Load(0, 0, 0, 0, 0, 0, 0, 0)
 # The worker that made the event which `run` yielded last
 SOURCE: ContextVar[Seat | None] = ContextVar("source", default=None)
+_Begin = Callable[[EngineConfig, Callable[[Any], None]], Link]
 
 
 def _running(future: Future[Any]) -> Future[Any]:
@@ -47,8 +49,8 @@ class Report(NamedTuple):
 class _Replica:
     """One seat, through all the lives of its worker."""
 
-    def __init__(self, client: "WorkerClient", seat: Seat) -> None:
-        self._client, self.seat = client, seat
+    def __init__(self, client: "WorkerClient", index: int, config: EngineConfig) -> None:
+        self._client, self._index, self._config, self.seat = client, index, config, config.seat
         self.line: Line | None = None
         self.info: ModelInfo | None = None
         self.absence = "The model is still loading."
@@ -57,16 +59,24 @@ class _Replica:
         self.supervisor: Supervisor
         self.has_settled = threading.Event()  # It has loaded, or failed to.
 
-    def launch(self, begin: Launch, elders: list["_Replica"], deliver: Callable[[Any], None]) -> Link:
+    def launch(self, begin: _Begin, deliver: Callable[[Any], None]) -> Link:
         """A worker sizes itself by what is free, so those that share a device load in turn."""
-        for elder in elders:
+        for elder in self._client._replicas[: self._index]:
             if {*elder.seat.devices} & {*self.seat.devices}:
                 elder.has_settled.wait()
-        return begin(deliver)
+
+        def sift(messages: list[object] | None) -> None:
+            match messages:
+                case [Pins() as pins]:
+                    self._client._agreement.record(self._index, pins)
+                case _:
+                    deliver(messages)
+
+        return begin(self._client._agreement.pinned(self._index, self._config), sift)
 
     def on_ready(self, info: ModelInfo, send: Callable[[object], None]) -> None:
         self._client._gain(self, info, Line(self.seat.stages, send))
-        self.has_settled.set()
+        self._settle()
 
     def on_messages(self, messages: list[object]) -> None:
         self._client._receive(self, messages)
@@ -77,10 +87,14 @@ class _Replica:
     def leave(self, absence: str) -> list[Line]:
         line, self.line, self.absence = self.line, None, absence
         self.load = _NO_LOAD  # The next worker counts from 0.
-        self.has_settled.set()
+        self._settle()
         while self.questions:
             self.questions.pop().set_result(None)
         return [line] if line else []
+
+    def _settle(self) -> None:
+        self._client._agreement.record(self._index)
+        self.has_settled.set()
 
 
 class WorkerClient:
@@ -95,19 +109,19 @@ class WorkerClient:
         self._request_ids = itertools.count()
         configs = seated(config)
         self.seats = [each.seat for each in configs]
-        self._replicas = [_Replica(self, seat) for seat in self.seats]
+        self._agreement = Agreement(self.seats)
+        self._replicas = [_Replica(self, index, each) for index, each in enumerate(configs)]
         self._copies = [sum(stage in each.seat.stages for each in configs) for stage in range(STAGES)]
         self._router = Router(self._copies, self._absence)
         self._cluster = None
-        launches: list[Launch] = [partial(WorkerProcess, each) for each in configs]
+        launches: list[_Begin] = [WorkerProcess] * len(configs)
         if config.distributed_executor_backend == "ray":
             from antiphon.runtime.cluster import Cluster
 
             self._cluster = Cluster(configs)
             launches = [partial(self._cluster.launch, index) for index in range(len(configs))]
-        for index, replica in enumerate(self._replicas):
-            launch = partial(replica.launch, launches[index], self._replicas[:index])
-            replica.supervisor = Supervisor(launch, replica, max_step_seconds)
+        for replica, begin in zip(self._replicas, launches, strict=True):
+            replica.supervisor = Supervisor(partial(replica.launch, begin), replica, max_step_seconds)
         atexit.register(self.close)
 
     def check(self) -> None:

@@ -23,13 +23,15 @@ class Cluster:
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def launch(self, index: int, deliver: Callable[[list[object] | None], None]) -> Link:
+    def launch(
+        self, index: int, config: EngineConfig, deliver: Callable[[list[object] | None], None]
+    ) -> Link:
         """Waits for neither the cluster nor room on it. What goes wrong with those is delivered."""
         with self._lock:
             connection.prepare(self._address)
             from antiphon.runtime.on_ray.link import ActorLink
 
-            link = self._links[index] = ActorLink(self._configs[index], lambda: self._actor(index), deliver)
+            link = self._links[index] = ActorLink(config, lambda: self._actor(index), deliver)
         return link
 
     def close(self) -> None:

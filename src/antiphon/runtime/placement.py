@@ -67,7 +67,14 @@ def seats(config: EngineConfig) -> list[Seat]:
         sharers = max(on_device[number] for number in ranks) if gpus else on_device.total()
         result.append(Seat(own, routed, ranks, sharers, sum(own[0] in other.stages for other in result)))
     called = {stage for seat in result for stage in seat.routed}
-    return [replace(seat, called=tuple(stage for stage in seat.stages if stage in called)) for seat in result]
+    return [
+        replace(
+            seat,
+            called=tuple(stage for stage in seat.stages if stage in called),
+            twins=sum(seat.stages[0] in each.stages and seat.devices[0] in each.devices for each in result),
+        )
+        for seat in result
+    ]
 
 
 def seated(config: EngineConfig) -> list[EngineConfig]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from antiphon.types.errors import LoadError
 
@@ -28,6 +28,11 @@ ToolCallParser = Literal["auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "
 STAGES = 3  # The most that a model has: one that writes text, one that talks or draws, and a vocoder
 
 
+class Precision(NamedTuple):
+    quantization: Quantization
+    spares_others: bool = False  # Beside a part that was published in int4, the others keep int8.
+
+
 @dataclass(frozen=True)
 class Seat:
     """One worker's place among the others."""
@@ -38,6 +43,7 @@ class Seat:
     sharers: int = 1  # Workers on its GPU, itself too. On a CPU: processes that compute on its machine.
     replica: int = 0  # Its number among the workers that hold its first stage
     called: tuple[int, ...] = ()  # Those of its stages that are called by way of the API process
+    twins: int = 1  # Workers that hold its first stage on its device, itself too
 
     @property
     def name(self) -> str:
@@ -45,8 +51,17 @@ class Seat:
 
 
 @dataclass(frozen=True)
+class Pins:
+    """What a revision and `auto` turned out to mean when the server started."""
+
+    commits: Mapping[str, str] = field(default_factory=dict)  # By repository
+    device: str = "auto"  # Its kind
+    precision: Precision | None = None
+
+
+@dataclass(frozen=True)
 class EngineConfig:
-    """Each field but `seat` is the flag of the same name, as docs/serving.md and migration.md describe."""
+    """But for `seat` and `pins`, a field is the flag of its name in docs/serving.md or migration.md."""
 
     model: str | None = None
     text_model: str | None = None
@@ -91,7 +106,9 @@ class EngineConfig:
     tensor_parallel_size: int = 1  # Of the first stage
     distributed_executor_backend: Executor = "mp"
     ray_address: str | None = None
+    revision: str = "main"  # Of `model`
     seat: Seat = Seat()
+    pins: Pins = field(default_factory=Pins)
 
     @property
     def default_max_tokens(self) -> int | None:
@@ -123,6 +140,10 @@ class EngineConfig:
         for name in ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "tensor_parallel_size"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise LoadError(f"--{name.replace('_', '-')} must be at least 1.")
+        if not self.revision:
+            raise LoadError("--revision is empty.")
+        if self.revision != "main" and not self.model:
+            raise LoadError("--revision is that of MODEL, and there is none.")
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise LoadError("--ray-address needs --distributed-executor-backend ray.")
         width, listed = self.tensor_parallel_size, self.devices.get(0, ())

@@ -1,11 +1,12 @@
 """Command-line flags, each named after the field that it fills."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
 from antiphon.cli.flags import ask, bench, check, serve
+from antiphon.cli.flags.repeats import Parser
 
 
 def values_for(kind: Any, flags: Namespace) -> dict[str, Any]:
@@ -15,8 +16,8 @@ def values_for(kind: Any, flags: Namespace) -> dict[str, Any]:
     }
 
 
-def build_parser() -> ArgumentParser:
-    parser = ArgumentParser("antiphon", description="Serve models that see, hear, speak and draw.")
+def build_parser() -> Parser:
+    parser = Parser("antiphon", description="Serve models that see, hear, speak and draw.")
     parser.add_argument("--version", action="version", version=version("antiphon"))
     commands = parser.add_subparsers(dest="command", required=True)
     serve.add_flags(commands.add_parser("serve", help="start an OpenAI-compatible server"))

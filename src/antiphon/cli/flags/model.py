@@ -83,6 +83,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
         "--tts-voice", metavar="NAME", help="a Piper voice's name or .onnx file, to speak with"
     )
     engine = parser.add_argument_group("engine")
+    engine.add_argument("--revision", metavar="NAME", help="MODEL's branch, tag or commit on the hub (main)")
     engine.add_argument(
         "--dtype",
         choices=(*get_args(Dtype), *VALUE_ALIASES["dtype"]),

@@ -11,7 +11,7 @@ from antiphon.types.voices import VOICES_DIR
 
 def _add_security_flags(serve: ArgumentParser) -> None:
     add = serve.add_argument_group("keys and TLS").add_argument
-    add("--api-key", nargs="+", action="extend", metavar="KEY", help="clients must send one ($VLLM_API_KEY)")
+    add("--api-key", nargs="+", metavar="KEY", help="clients must send one ($VLLM_API_KEY)")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--ssl-keyfile", metavar="FILE", help="its key, if that is in a file of its own")
     add("--ssl-ca-certs", metavar="FILE", help="who may sign clients' certificates")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from antiphon.cli.flags.repeats import STATED, Parser, note_repeat
 from antiphon.deploy.keys import HONOURED, NEEDLESS, REFUSED, nearest
 from antiphon.types.errors import LoadError
 
@@ -37,7 +38,7 @@ def _spelled(name: str) -> str:
 
 def _foreign_parser() -> ArgumentParser:
     """Takes the flags that only get a note or a refusal, and so are left out of --help."""
-    parser = ArgumentParser("antiphon serve", add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
+    parser = Parser("antiphon serve", add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
     parser.add_argument("--model")
     for name in (*NEEDLESS, *REFUSED):
         names = _spelled(name), *_SHORT.get(name, "").split()
@@ -68,6 +69,7 @@ def _undotted(words: Sequence[str]) -> list[str]:
         for name in parents:
             if not isinstance(level := level.setdefault(name, {}), dict):
                 raise LoadError(f"{word} goes inside `{name}`, which already has a value.")
+        note_repeat(f"{flag}.{path}", level.get(last, value), value)
         level[last] = value
     for flag, value in objects.items():
         if sum(word.partition("=")[0] == flag for word in plain) > 1:
@@ -91,9 +93,16 @@ def read_flags(parser: ArgumentParser, arguments: Sequence[str] | None = None) -
         raise LoadError(f"{word} is not a known flag; {advice}.")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    stated = vars(flags).pop(STATED, ())
+    vars(foreign).pop(STATED, None)
+    if "model" in foreign:
+        note_repeat("MODEL", flags.model or foreign.model, foreign.model)
     if "deploy_config" not in flags:
         return flags
     from antiphon.deploy.settings import resolve  # Not above, since --help needs no pydantic.
 
-    given = {name: value for name, value in vars(flags).items() if name in HONOURED}
-    return Namespace(**vars(flags) | dict.fromkeys(given) | resolve(given | vars(foreign)))
+    # A flag's default must not outrank the file.
+    typed = {name: value for name, value in vars(flags).items() if name in stated or value is True}
+    given = {name: value for name, value in typed.items() if name in HONOURED}
+    ours = resolve(given | vars(foreign), is_server=flags.command == "serve")
+    return Namespace(**vars(flags) | dict.fromkeys(given) | ours)
