@@ -72,7 +72,7 @@ class Echo:
 
     def __init__(self, cluster, index):
         self._heard = queue.SimpleQueue()
-        self.link = cluster.launch(index, self._heard.put)
+        self.link = cluster.launch(index, cluster._configs[index], self._heard.put)
 
     def next(self):
         messages = self._heard.get(timeout=60)
