@@ -1,4 +1,4 @@
-"""A known field is honoured or refused, and no body gives a 500."""
+"""A known field is honoured, refused or a hint, and no body gives a 500."""
 
 import inspect
 import json
@@ -21,32 +21,31 @@ HONOURED = {  # Each has a test of its effect in another file.
     "chat.completions": f"""{SAMPLING} model messages audio modalities max_completion_tokens top_logprobs
     tools parallel_tool_calls response_format""",
     "completions": f"{SAMPLING} model prompt echo",
-    "audio.speech": "model input voice response_format speed stream_format",
+    "audio.speech": "model input voice response_format speed stream_format instructions",
     "audio.transcriptions": "model file language prompt response_format stream temperature",
     "audio.translations": "model file prompt response_format temperature",
 }
-LABELS = {
+HINTS = {
     "user": "u",
     "safety_identifier": "u",
     "prompt_cache_key": "k",
     "metadata": {"a": "b"},
+    "prediction": {"type": "content", "content": "x"},
+    "prompt_cache_options": {"mode": "explicit"},
+    "prompt_cache_retention": "24h",
+    "reasoning_effort": "high",
+    "service_tier": "priority",
+    "verbosity": "low",
 }
 REFUSED = {
     "function_call": {"name": "f"},
     "functions": [{"name": "f"}],
     "tool_choice": "required",
     "moderation": {"model": "m"},
-    "prediction": {"type": "content", "content": "x"},
-    "prompt_cache_options": {"mode": "explicit"},
-    "prompt_cache_retention": "24h",
-    "reasoning_effort": "high",
-    "service_tier": "priority",
     "store": True,
-    "verbosity": "low",
     "web_search_options": {},
     "best_of": 2,
     "suffix": "x",
-    "instructions": "Whisper it.",
     "chunking_strategy": {"type": "server_vad"},
     "include": ["logprobs"],
     "keywords": ["x"],
@@ -93,8 +92,8 @@ def sdk_method(client, route):
 def test_every_parameter_of_the_sdk_is_accounted_for(tiny, route):
     create, names = sdk_method(tiny.client, route)
     for name in sorted(set(names) - set(HONOURED[route].split())):
-        if name in LABELS:  # They ask for nothing in the answer.
-            assert create(**ROUTES[route], **{name: LABELS[name]}).usage.completion_tokens == 1
+        if name in HINTS:
+            assert create(**ROUTES[route], **{name: HINTS[name]}).usage.completion_tokens == 1
             continue
         with pytest.raises(openai.BadRequestError) as caught:
             create(**ROUTES[route], **{name: REFUSED[name]})
@@ -115,6 +114,15 @@ def test_values_that_ask_for_nothing_are_accepted(tiny):
     assert reply.json()["usage"]["completion_tokens"] == 1
 
 
+def test_hints_leave_the_answer_as_it_was(tiny):
+    def answer(**fields):
+        body = {"input": "Hi", "temperature": 0, "max_output_tokens": 8, **fields}
+        return tiny.http.post("/v1/responses", json=body).raise_for_status().json()["output"][0]["content"]
+
+    nested = {"reasoning": {"effort": "low", "summary": "detailed"}, "text": {"verbosity": "high"}}
+    assert answer(**HINTS, **nested, stream_options={"include_obfuscation": True}) == answer()
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -130,7 +138,9 @@ def test_values_that_ask_for_nothing_are_accepted(tiny):
         ({"think": True}, "think"),
         ({"audio": {"voice": {}}}, "audio.voice.id"),
         ({"audio": {"format": "midi"}}, "audio.format"),
-        ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
+        ({"cache_salt": "a" * 1025}, "cache_salt"),
+        ({"language": "a" * 1025}, "language"),
+        ({"model": "a" * 1025}, "model"),
         ({"mm_processor_kwargs": {"fps": 2}}, "mm_processor_kwargs.fps"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ({"extra_body": {"guided_json": {"type": "object"}}}, "guided_json"),

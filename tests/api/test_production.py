@@ -8,6 +8,7 @@ import re
 import signal
 import ssl
 import subprocess
+from functools import partial
 from ipaddress import ip_address
 from types import SimpleNamespace
 
@@ -48,8 +49,9 @@ def write_certificate(path):
 
 
 @contextlib.contextmanager
-def puppet(folder, *flags, verify=True, **environment):
-    log, command = folder / "server.log", [*COMMAND, "serve", "--port", "0", *map(str, flags)]
+def puppet(folder, *flags, verify=True, prelude="", **environment):
+    log, program = folder / "server.log", f"{prelude}\n{COMMAND[-1]}"
+    command = [*COMMAND[:-1], program, "serve", "--port", "0", *map(str, flags)]
     with log.open("w") as file:
         process = subprocess.Popen(
             command, stdout=file, stderr=file, env=os.environ | environment, process_group=0
@@ -142,6 +144,17 @@ def test_the_log_names_requests_and_holds_nothing_of_theirs(keyed):
     log = keyed.log.read_text()
     assert "[mine-1] A request failed" in log and "KeyError" in log and given.startswith("req_")
     assert "my-prompt" not in log and "s3cret" not in log
+
+
+def test_the_log_gives_a_refusal_s_code_and_field(keyed):
+    for path, fields, ending in (
+        ("chat/completions", {"audio": {"format": "my-prompt"}}, "invalid_value audio.format"),
+        ("responses", {"metadata": {"my_prompt": 1}}, "invalid_value metadata"),
+        ("responses", {"background": True}, "unsupported_parameter background"),
+    ):
+        request_id = send(keyed, "hello", f"/v1/{path}", **fields).headers["x-request-id"]
+        line = wait_until(partial(lambda mark: re.search(f"{mark}.*\n", keyed.log.read_text()), request_id))
+        assert re.search(rf" 400 [\d.]+ s {ending}\n", line[0])
 
 
 def test_newcomers_are_refused_at_the_limit_and_those_under_way_finish(keyed, tmp_path):
@@ -290,6 +303,12 @@ def test_keys_and_origins_as_vllm_takes_them(monkeypatch):
     assert (read_keys(["first"]), read_keys(None)) == (("first",), ("second",))
     with pytest.raises(LoadError, match="empty"):
         read_keys([""])  # As from an unset variable
+    for nothing in "", " \r\n":  # As from a file that is missing
+        monkeypatch.setenv("VLLM_API_KEY", nothing)
+        with pytest.raises(LoadError, match=r"empty.*VLLM_API_KEY"):
+            read_keys(None)
+    monkeypatch.delenv("VLLM_API_KEY")
+    assert read_keys(None) == ()
     with pytest.raises(LoadError, match="MODEL first"):
         read_keys(["key", "Qwen/Qwen3-Omni"], has_model=False)
     assert read_origins(['["https://a.example", "*"]']) == ("https://a.example", "*")

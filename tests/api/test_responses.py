@@ -18,6 +18,8 @@ from PIL import Image
 from antiphon.api.app import build_app
 from antiphon.api.responses.store import Store
 from antiphon.api.service import Service
+from antiphon.api.tenants import Shelves
+from antiphon.types.config import ModelInfo
 from antiphon.types.errors import NotFound, Unavailable
 from antiphon.types.events import Started, TextDelta
 from antiphon.types.parts import Message, Picture
@@ -169,7 +171,7 @@ def test_the_store_counts_media_once_and_drops_the_least_recently_used():
     def picture(megabytes):
         return (Message("user", (Picture(np.zeros((megabytes, 333_333, 3), np.uint8)),)),)
 
-    store, common = Store(max_bytes=3_500_000), picture(2)
+    store, common = Shelves(Store, 3_500_000).current(), picture(2)
     for name, messages in {"a": common, "b": picture(1), "c": common, "d": picture(4)}.items():
         store.add({"id": name, "output": [{"id": f"item_{name}"}]}, messages)
     assert 3_000_000 < store.size < 3_100_000
@@ -312,8 +314,8 @@ def user(*parts):
         ),
         ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format"),
         ({"text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": "x"}}}}, "text.format"),
-        ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ({"reasoning": {"effort": "huge"}}, "reasoning.effort"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "auto"}, "truncation"),
@@ -332,7 +334,7 @@ def test_a_failure_under_way_ends_the_stream_and_is_a_status_when_whole():
         yield TextDelta(0, 5, "Hal", ())
         raise Unavailable("The worker stopped.")
 
-    worker = SimpleNamespace(run=run, seats=[], info=SimpleNamespace(name="lost", max_model_len=64))
+    worker = SimpleNamespace(run=run, seats=[], info=ModelInfo("lost", 64, False, None, ()))
 
     async def ask(**fields):
         transport = httpx.ASGITransport(build_app(Service(worker)))

@@ -1,10 +1,15 @@
+import asyncio
 import base64
+import tracemalloc
+import wave
 
 import numpy as np
 import pytest
 
+from antiphon.api.speech import SpeechOptions
 from antiphon.api.voice_routes import _Upload
-from antiphon.types.errors import InvalidRequest
+from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.events import AudioDelta, Finished
 from tests.api.served import SENTENCE, events, read_wav, refusal, words
 
 TWO_SENTENCES = f"Good morning, my friend. {SENTENCE}"
@@ -71,12 +76,43 @@ def test_voices(cascade):
     assert john != default and cascade.hear(john) == words(SENTENCE)
 
 
+def test_instructions_are_a_hint(cascade):
+    assert cascade.say(SENTENCE, instructions="Whisper it.") == cascade.say(SENTENCE)
+
+
+def recorded(seconds, reason="stop", **options):
+    async def spoken():
+        for _ in range(seconds):
+            yield AudioDelta(0, np.full(24_000, 0.1, np.float32), 24_000)
+        yield Finished(0, reason)
+
+    return asyncio.run(SpeechOptions(**options).recorded(spoken()))
+
+
+def test_a_long_file_is_not_held_in_memory():
+    tracemalloc.start()
+    try:
+        with recorded(150, speed=0.25, sample_rate=48_000) as file:
+            peak = tracemalloc.get_traced_memory()[1]
+            with wave.open(file, "rb") as header:
+                size = 2 * header.getnframes()
+            assert file.seek(0, 2) == 44 + size
+    finally:
+        tracemalloc.stop()
+    assert size == pytest.approx(150 * 4 * 96_000, rel=0.01) and peak < size / 3
+
+
+def test_a_file_of_speech_that_was_cut_is_an_error():
+    with pytest.raises(AntiphonError, match="stopped before the end"):
+        recorded(1, "length")
+
+
 @pytest.mark.parametrize(
     "fields",
     [
         {"input": ""},
         {"input": " \n"},
-        {"input": "😀"},
+        {"language": "Klingon"},
         {"voice": "nobody"},
         {"speaker": "nobody"},
         {"speed": 5},

@@ -29,7 +29,10 @@ from antiphon.api.lifetime import Lifetime
 from antiphon.api.metrics import Metrics
 from antiphon.api.realtime import calls, socket
 from antiphon.api.responses import routes as responses
+from antiphon.api.responses import socket as responses_socket
+from antiphon.api.responses import store
 from antiphon.api.service import Service
+from antiphon.api.tenants import Shelves
 from antiphon.types.errors import AntiphonError, InvalidRequest, NotFound
 
 router = APIRouter()
@@ -78,6 +81,7 @@ def build_app(service: Service) -> FastAPI:
     handlers = dict.fromkeys((AntiphonError, HTTPException), explain)
     app = FastAPI(title="Antiphon", openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
     app.state.service = service
+    app.state.responses = Shelves(store.Store, store.MAX_BYTES)
     # The name is known once the model has loaded.
     app.state.metrics = functools.cache(lambda: Metrics(service.names[0], service.worker.seats))
     app.add_middleware(Lifetime, service=service)  # Each wraps those before it.
@@ -92,7 +96,7 @@ def build_app(service: Service) -> FastAPI:
         )
     app.add_middleware(Journal, service=service)
     app.include_router(router)
-    answering = chat, completions, responses, batches, images
+    answering = chat, completions, responses, responses_socket, batches, images
     audio = speech, speech_stream, voice_routes, transcription
     for module in (*answering, *audio, socket, calls, page, openapi):
         app.include_router(module.router)

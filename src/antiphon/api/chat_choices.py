@@ -36,7 +36,7 @@ class Answer:
         if isinstance(event, AudioDelta) and not self._broadcast:
             self._recording.add(event)
         elif isinstance(event, Finished) and self._speaks:
-            self._service.transcripts.add(self._audio_id, self._choice.text)
+            self._service.transcripts.current().add(self._audio_id, self._choice.text)
 
     def _entry(self, logprob: Logprob) -> Json:
         name = token_name(logprob, self._body.return_tokens_as_token_ids)

@@ -29,10 +29,13 @@ class ChatFields(FormatFields, ThinkFields):
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
+    verbosity: Literal["low", "medium", "high"] | None = None
 
     def shaping(self, service: Service) -> dict[str, Any]:
         """Fields for `ChatRequest`."""
-        return self.thinking(service) | {
+        thinking, hint = self.thinking(service), {"verbosity": self.verbosity} if self.verbosity else {}
+        return thinking | {
+            "template_arguments": hint | thinking["template_arguments"],
             "tools": read_tools(self.tools, self.tool_choice, self.parallel_tool_calls),
             "grammar": self.grammar(),
         }
@@ -44,13 +47,10 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
         **GenerationFields.unsupported,
         **UNSUPPORTED_DRAWING,
         "function_call": ("none", "auto"),
-        "verbosity": ("medium",),
-        "service_tier": ("auto", "default"),
-        "prompt_cache_retention": ("in_memory",),
         "web_search_options": (),  # Even an empty object asks for a search.
         **dict.fromkeys(
-            """functions prediction prompt_cache_options moderation store echo documents chat_template
-            add_special_tokens ref_text instructions partial_images""".split(),  # noqa: SIM905
+            """functions moderation store echo documents chat_template add_special_tokens ref_text
+            instructions partial_images""".split(),  # noqa: SIM905
             (False, {}),
         ),
     }

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from antiphon.api.fields import Fields, Unsupported
+from antiphon.api.fields import Fields, Name, Unsupported
 from antiphon.api.service import Service
 from antiphon.media.image import ImageFormat, encode_image
 from antiphon.types.drawing import MAX_PICTURES, Drawing, Renorm
@@ -36,7 +36,7 @@ class DrawingFields(Fields):
     unsupported = UNSUPPORTED_DRAWING
     nests: ClassVar[tuple[str, ...]] = ("extra_body", "extra_args", "extra_params")
 
-    size: str | None = None
+    size: Name | None = None
     width: int | None = None
     height: int | None = None
     num_outputs_per_prompt: int | None = None
@@ -54,7 +54,7 @@ class DrawingFields(Fields):
     flow_shift: float | None = None
     step_cache: float | None = None
     output_format: Annotated[
-        ImageFormat, BeforeValidator(lambda name: str(name).lower().replace("jpg", "jpeg"))
+        ImageFormat, BeforeValidator(lambda name: str(name)[:10].lower().replace("jpg", "jpeg"))
     ] = "png"
     output_compression: int = Field(100, ge=0, le=100)
 

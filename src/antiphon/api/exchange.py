@@ -8,7 +8,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from antiphon.api.admission import Ticket
 from antiphon.api.fields import Json
@@ -27,11 +27,23 @@ def error_body(error: AntiphonError, omni: bool) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
+class _Refusal(JSONResponse):
+    error: AntiphonError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["refusal"] = self.error.code, self.error.param  # For the log
+        await super().__call__(scope, receive, send)
+
+
 def error_response(error: AntiphonError, omni: bool) -> Response:
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(error_body(error, omni), error.status, headers)
+    if error.status == 408:
+        headers["Connection"] = "close"
+    response = _Refusal(error_body(error, omni), error.status, headers)
+    response.error = error
+    return response
 
 
 def _event(payload: Json, named: bool = False) -> str:
@@ -49,8 +61,9 @@ class ByteStream(StreamingResponse):
 
 
 @dataclass(frozen=True)
-class Exchange:
-    http: Request
+class Work:
+    """An admitted request, whichever way it came. What it starts ends with `cleanup`."""
+
     service: Service
     metrics: Callable[[], Metrics]
     cleanup: AsyncExitStack
@@ -64,6 +77,11 @@ class Exchange:
         started = await anext(events)
         assert isinstance(started, Started)
         return started, events
+
+
+@dataclass(frozen=True)
+class Exchange(Work):
+    http: Request
 
     def event_stream(
         self, payloads: AsyncIterator[Json], ends_with_done: bool = True, named: bool = False
@@ -84,7 +102,7 @@ class Exchange:
 
 async def _current(http: Request) -> Exchange:
     state = http.app.state
-    return Exchange(http, state.service, state.metrics, http.scope["cleanup"], http.scope.get("ticket"))
+    return Exchange(state.service, state.metrics, http.scope["cleanup"], http.scope.get("ticket"), http)
 
 
 Current = Annotated[Exchange, Depends(_current)]

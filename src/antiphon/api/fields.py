@@ -1,4 +1,4 @@
-"""Validates request bodies. A field that we know is honoured or refused, never dropped."""
+"""Validates request bodies. A field that we know is honoured or refused, unless it is only a hint."""
 
 import codecs
 import re
@@ -10,15 +10,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 import pydantic_core
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from antiphon.api.json_size import check_json_size
 from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.limits import MAX_JSON_VALUES
+from antiphon.types.limits import MAX_NAME_CHARS
 from antiphon.types.sampling import SamplingParams
 
 Json = dict[str, Any]
 Unsupported = Mapping[str, tuple[Any, ...]]  # A field, and the values that ask for nothing
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million bad items make a million errors.
-Language = Annotated[str | None, AfterValidator(lambda name: None if name.lower() in ("auto", "") else name)]
+Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
+Language = Annotated[Name | None, AfterValidator(lambda name: None if name.lower() in ("auto", "") else name)]
 
 _MAX_STAGES = 8
 _UNSUPPORTED_SAMPLING: Unsupported = {
@@ -49,8 +51,7 @@ def blaming(param: str) -> Iterator[None]:
 
 
 def read_json_body(body: bytes) -> Any:
-    if body.count(b",") > MAX_JSON_VALUES:  # Parsed, each tiny value would take many times its size.
-        raise LimitExceeded(f"The body is over the limit of {MAX_JSON_VALUES:,} comma-separated values.")
+    check_json_size(body)
     try:
         return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
@@ -105,7 +106,7 @@ AudioFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm", "pcm16"]
 
 
 class VoiceId(Fields):
-    id: str
+    id: Name
 
 
 def voice_name(voice: str | VoiceId | None) -> str | None:
@@ -115,7 +116,6 @@ def voice_name(voice: str | VoiceId | None) -> str | None:
 class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-    include_obfuscation: Literal[False] = False
 
 
 class SamplingFields(Fields):
@@ -160,7 +160,7 @@ class GenerationFields(SamplingFields):
     sampling_params_list: Items[dict[str, Any]] = []  # pydantic copies defaults.
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: str = ""
+    cache_salt: Name = ""
 
     def stages(self, **route_values: Any) -> list[SamplingParams]:
         """The first stage's own values win over the top level's, which later stages do not take."""

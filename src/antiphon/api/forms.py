@@ -4,10 +4,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-import pydantic_core
 from fastapi import Request
 
-from antiphon.api.fields import Json
+from antiphon.api.fields import Json, read_json_body
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+
+_TEXT_BYTES = 2**20  # For a field that must be unescaped, and for all that hold JSON: both are slow.
 
 
 async def is_form(http: Request) -> bool:
@@ -22,15 +24,18 @@ async def read_form(http: Request, max_bytes: int, lists: Collection[str], encod
     The stock client writes a list's items as "name[]", and an object's fields as "name[field]".
     """
     given: Json = {}
-    async with http.form(max_part_size=max_bytes) as form:
+    is_multipart, encoded_chars = http.headers["content-type"].lower().startswith("multipart/"), 0
+    async with http.form(max_part_size=max_bytes if is_multipart else _TEXT_BYTES) as form:
         for key, part in form.multi_items():
             value: Any = part if isinstance(part, str) else await part.read()
             if value == "":
                 continue
             *outer, name = key.removesuffix("[]").replace("]", "").split("[", 2)
             if name in encoded and isinstance(value, str):
-                with suppress(ValueError):  # Left as text, it is refused by name.
-                    value = pydantic_core.from_json(value, allow_inf_nan=False)
+                if (encoded_chars := encoded_chars + len(value)) > _TEXT_BYTES:
+                    raise LimitExceeded(f"The form's JSON is over the limit of {_TEXT_BYTES:,} bytes.", name)
+                with suppress(InvalidRequest):  # Left as text, it is refused by name.
+                    value = read_json_body(value.encode())
             place = given
             for step in outer:
                 if not isinstance(place.get(step), dict):

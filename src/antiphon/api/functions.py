@@ -23,14 +23,16 @@ class _Function(Fields):
 
 
 def _check_size(value: Any, param: str) -> None:
-    level, count = [value], 0
+    level, count = [value], len(value) if isinstance(value, str) else 0
     for _ in range(MAX_SCHEMA_DEPTH):
         inner = (
-            each.values() if isinstance(each, Mapping) else each
+            (*each, *each.values()) if isinstance(each, Mapping) else each
             for each in level
             if isinstance(each, Mapping | list | tuple)
         )
         level = [item for items in inner for item in items]
+        if len(level) <= MAX_SCHEMA_CHARS:
+            count += sum(len(each) for each in level if isinstance(each, str))
         if (count := count + len(level)) > MAX_SCHEMA_CHARS:
             break
     else:
@@ -103,6 +105,7 @@ def _read_function(definition: Any, where: str) -> dict[str, Any]:
 def read_grammar(kind: Literal["json", "regex", "choice", "grammar"], source: Any, param: str) -> Grammar:
     """For any JSON object, give the schema {"type": "object"}. The worker refuses what it cannot enforce."""
     if kind == "json" and isinstance(source, str):
+        _check_size(source, param)
         try:
             source = json.loads(source)
         except (ValueError, RecursionError) as error:

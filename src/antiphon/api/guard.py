@@ -1,6 +1,5 @@
 """Who may call: keys, and which web pages."""
 
-import hashlib
 import hmac
 import re
 import socket
@@ -47,18 +46,13 @@ def opens_a_conversation(connection: HTTPConnection) -> bool:
     return scope["path"] == "/v1/realtime/calls"
 
 
-def _tenant_of(key: str) -> str:
-    """Saved voices record it, so it is the same at each start, and slow to guess a key from."""
-    return hashlib.scrypt(key.encode(), salt=b"antiphon tenant", n=2**14, r=8, p=1, dklen=16).hex()
-
-
 class Guard:
     """Middleware. It decides before the body is read."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
-        self._tenants = {key.encode(): _tenant_of(key) for key in service.api_keys}
+        self._tenants = service.tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from antiphon.api.attachments import Attachments
 from antiphon.api.drawing_fields import UNSUPPORTED_DRAWING, DrawingFields, SamplingSwitch, check_draws
-from antiphon.api.fields import Fields, Items, SamplingFields, blaming
+from antiphon.api.fields import Fields, Items, Name, SamplingFields, blaming
 from antiphon.api.service import Service
 from antiphon.api.thinking import ThinkFields
 from antiphon.types.drawing import Drawing
@@ -41,7 +41,7 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
     stream: bool = False
     partial_images: int | None = None
     stream_progress: bool = False
-    cache_salt: str = ""
+    cache_salt: Name = ""
     image: Items[str | bytes] | str = []  # noqa: RUF012
     url: Items[str] | str = []  # noqa: RUF012
     images: Items[dict[str, object]] = []  # noqa: RUF012

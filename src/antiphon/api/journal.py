@@ -17,6 +17,12 @@ from antiphon.runtime.logs import REQUEST_ID, explained
 access_log = logging.getLogger("antiphon.access")
 _HEADS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _USABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
+_FIELD = re.compile(r"metadata|logit_bias|[\w.]{0,100}", re.ASCII)  # The keys of those two are the client's.
+
+
+def _cause(code: str, param: str | None) -> str:
+    field = _FIELD.match(param or "")
+    return f" {code} {field[0] if field else ''}".rstrip()
 
 
 class Journal:
@@ -54,5 +60,6 @@ class Journal:
             if scope["path"].startswith("/v1"):  # Never the query, where a client may have put a key
                 client, method = (scope.get("client") or "-")[0], scope.get("method", "WebSocket")
                 path, seconds = quote(scope["path"][:100], errors="replace"), time.monotonic() - began
+                ending += _cause(*scope["refusal"]) if "refusal" in scope else ""
                 access_log.info("%s %s %s %s %.3f s%s", client, method, path, status or "-", seconds, ending)
             REQUEST_ID.reset(token)

@@ -1,15 +1,16 @@
 """One request's life: admission, a bounded body, and work that stops on a hang-up."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from antiphon.api.exchange import error_response
 from antiphon.api.service import Service
+from antiphon.api.uploads import Upload, Uploads
 from antiphon.media.yielding import SMALL_BYTES, YIELDING, Yielding
-from antiphon.types.errors import BodyTooLarge, Overloaded, Unavailable
+from antiphon.types.errors import BodyTooLarge, BodyTooSlow, Overloaded, Unavailable
 
 
 def _is_newcomer(scope: Scope) -> bool:
@@ -27,8 +28,19 @@ class Lifetime:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
+        most = service.limits.max_body_bytes
+        # Apart, so that a small request never waits for large ones.
+        self._small, self._large = Uploads(most, 64 * SMALL_BYTES), Uploads(most, 3 * most)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        declared = int(dict(scope["headers"]).get(b"content-length", 0)) if scope["type"] == "http" else 0
+        uploads = self._small if 0 < declared <= SMALL_BYTES else self._large
+        with uploads.holding(declared) if scope["type"] == "http" else nullcontext() as upload:
+            await self._serve(scope, receive, send, uploads, upload)
+
+    async def _serve(
+        self, scope: Scope, receive: Receive, send: Send, uploads: Uploads, upload: Upload | None
+    ) -> None:
         admission, is_newcomer = self._service.admission, _is_newcomer(scope)
         replay: asyncio.Queue[Message] = asyncio.Queue()
         yielding, parsed_bytes = Yielding(admission.speech_needs_the_cores), 0
@@ -36,12 +48,15 @@ class Lifetime:
             if is_newcomer:  # Before an upload, and again after it: a slow one holds no place.
                 admission.check_open()
                 admission.check_room()
-            if scope["type"] == "http" and not await self._read_body(scope, receive, replay, yielding):
-                return None
-            if scope["type"] == "websocket" and is_newcomer:
+            if upload:
+                async for piece in uploads.read(upload, receive, yielding):
+                    replay.put_nowait(piece)
+                if not upload.is_whole:
+                    return None
+            elif is_newcomer:
                 async with admission.admit():
                     pass  # A conversation holds a place only while it is being answered.
-        except (BodyTooLarge, Overloaded, Unavailable) as error:
+        except (BodyTooLarge, BodyTooSlow, Overloaded, Unavailable) as error:
             return await error_response(error, self._service.omni)(scope, receive, send)
         if scope["type"] == "websocket":
             return await self._app(scope, receive, send)
@@ -81,20 +96,3 @@ class Lifetime:
 
         async with asyncio.TaskGroup() as both:
             answering, listening = both.create_task(answer()), both.create_task(listen())
-
-    async def _read_body(
-        self, scope: Scope, receive: Receive, replay: asyncio.Queue[Message], yielding: Yielding
-    ) -> bool:
-        most = self._service.limits.max_body_bytes
-        declared, received = int(dict(scope["headers"]).get(b"content-length", 0)), 0
-        while max(declared, received) <= most:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return False
-            received += len(message.get("body", b""))
-            replay.put_nowait(message)
-            if not message.get("more_body") and received <= most:
-                return True
-            if received > SMALL_BYTES:
-                await yielding.wait()
-        raise BodyTooLarge(f"The request body is over the limit of {most:,} bytes (--max-body-bytes).")

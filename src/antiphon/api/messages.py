@@ -97,7 +97,7 @@ class ProcessorOptions(Fields):
 def _content(service: Service, message: _Message, where: str) -> list[_Part]:
     content = message.content or message.refusal or message.content
     if not content and message.audio:
-        content = service.transcripts.get(message.audio.id or "")
+        content = service.transcripts.current().get(message.audio.id or "")
         content = message.audio.transcript if content is None else content
         if content is None:
             raise InvalidRequest(

@@ -199,7 +199,7 @@ def document() -> Json:
     for line, route in ROUTES.items():
         method, path = line.split()
         paths.setdefault(path, {})[method] = _operation(path, route, schemas)
-    about = "Replies have OpenAI's shapes. /v1/realtime and /v1/audio/speech/stream are WebSockets."
+    about = "Replies have OpenAI's shapes. WebSockets, such as /v1/realtime, are not described here."
     return {
         "openapi": "3.1.0",
         "info": {"title": "Antiphon", "version": version("antiphon"), "description": about},

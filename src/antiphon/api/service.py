@@ -2,20 +2,25 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from antiphon.api.admission import Admission
-from antiphon.api.transcripts import Transcripts
+from antiphon.api.tenants import Shelves
+from antiphon.api.transcripts import MAX_CHARS, Transcripts
+from antiphon.api.voice_choice import voice_for
 from antiphon.api.voices import SavedVoices
 from antiphon.media.yielding import SMALL_BYTES
 from antiphon.runtime.client import WorkerClient
+from antiphon.runtime.tenant import tenant_of
 from antiphon.types.config import ModelInfo
-from antiphon.types.errors import NO_ANSWERS, NO_VOICE, InvalidRequest, LimitExceeded, NotFound
-from antiphon.types.limits import CHARS_PER_TOKEN, Limits, MediaAccess
+from antiphon.types.errors import NO_ANSWERS, NO_VOICE, InvalidRequest, LimitExceeded, NotFound, Unavailable
+from antiphon.types.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
 from antiphon.types.parts import Audio
 
 Result = TypeVar("Result")
@@ -25,6 +30,12 @@ _STOCK_MODEL = re.compile(r"(chat)?gpt-.+|o\d(-.+)?|whisper-1|tts-1(-.+)?|dall-e
 _STOCK_VOICE = re.compile(
     "default|alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse"
 )
+
+
+def check_name(name: str | None, param: str) -> None:
+    """Before it is folded or normalised, which can take quadratic time."""
+    if isinstance(name, str) and len(name) > MAX_NAME_CHARS:
+        raise LimitExceeded(f"`{param}` is over the limit of {MAX_NAME_CHARS:,} characters.", param)
 
 
 @dataclass
@@ -41,7 +52,7 @@ class Service:
     loopback_port: int | None = None  # If only this machine can connect
     admission: Admission = field(default_factory=Admission)
     conversations: int = 0  # Live ones, now open
-    transcripts: Transcripts = field(default_factory=Transcripts)
+    transcripts: Shelves[Transcripts] = field(default_factory=lambda: Shelves(Transcripts, MAX_CHARS))
     # Few threads, since each decode may briefly hold hundreds of megabytes. Small files have their own.
     _decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "media"))
     _small_decoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "media"))
@@ -54,17 +65,37 @@ class Service:
     def names(self) -> tuple[str, ...]:
         return self.served_names or (self.info.name,)
 
+    @cached_property
+    def tenants(self) -> dict[bytes, str]:
+        """By key, in the order of the keys."""
+        return {key: tenant_of(key) for key in map(str.encode, self.api_keys)}
+
+    @contextmanager
+    def connection(self) -> Iterator[None]:
+        """Holds one of the places for live connections."""
+        if self.conversations >= (most := self.limits.max_conversations):
+            message = f"The server is at its limit of {most} live connections (--max-conversations)."
+            raise Unavailable(message, code="too_many_conversations")
+        self.conversations += 1
+        try:
+            yield
+        finally:
+            self.conversations -= 1
+
     def check_model(self, name: str | None) -> None:
+        check_name(name, "model")
         if name not in (self.info.name, *self.names, None, "") and not _STOCK_MODEL.fullmatch(name or ""):
             message = f"The model {str(name)[:100]!r} does not exist; this server has {self.names[0]!r}."
             raise NotFound(message, "model", "model_not_found")
 
-    def voice(self, name: str | None, param: str) -> str:
+    def voice(self, name: str | None, param: str, language: str | None = None) -> str:
+        """A stock name names no voice of ours, so `language` then chooses."""
+        check_name(name, param)
         voices = self.info.voices
         if not voices:
             raise InvalidRequest(NO_VOICE, param)
         if name is None or _STOCK_VOICE.fullmatch(name.lower()):
-            return voices[0]
+            return voice_for(language, self.info) if language else voices[0]
         for voice in voices:
             if voice.lower() == name.lower():
                 return voice
@@ -77,6 +108,7 @@ class Service:
 
     def voice_sample(self, name: str | None) -> Audio | None:
         """The recording behind a saved voice."""
+        check_name(name, "voice")
         is_saved = name and self.info.clones_voices and not self.is_own_voice(name)
         return self.saved_voices.sample(name) if name and is_saved else None
 

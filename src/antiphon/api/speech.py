@@ -1,34 +1,42 @@
 """POST /v1/audio/speech."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import IO, Literal
 
 from fastapi import APIRouter
 from fastapi.responses import Response
 from pydantic import Field
 
 from antiphon.api.exchange import ByteStream, Current
-from antiphon.api.fields import AudioFormat, Fields, Json, VoiceId, read_json_body, voice_name
+from antiphon.api.fields import AudioFormat, Fields, Json, Language, VoiceId, read_json_body, voice_name
 from antiphon.api.service import Service
-from antiphon.api.speech_output import Broadcast, Recording, to_base64
+from antiphon.api.speech_output import Broadcast, read_out, record, to_base64
 from antiphon.media.encode import FORMATS
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.events import AudioDelta, Event
+from antiphon.types.errors import AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.types.events import AudioDelta, Event, Finished
 from antiphon.types.parts import OUTPUT_RATE
 from antiphon.types.requests import SpeechRequest
 
 router = APIRouter()
 
 
+async def _sound(events: AsyncIterator[Event]) -> AsyncIterator[AudioDelta]:
+    async for event in events:
+        if isinstance(event, AudioDelta):
+            yield event
+        elif isinstance(event, Finished) and event.reason == "length":  # A file has no field to say so.
+            raise AntiphonError("The speech was stopped before the end of the text.", code="incomplete")
+
+
 class SpeechOptions(Fields):
     """How to say a text, on each of the routes that read aloud."""
 
     unsupported = {  # noqa: RUF012
-        "language": ("auto", "Auto"),
         "task_type": ("CustomVoice",),  # A voice by its name
         **dict.fromkeys(
-            """instructions ref_audio ref_text max_new_tokens speaker_embedding x_vector_only_mode
+            """ref_audio ref_text max_new_tokens speaker_embedding x_vector_only_mode
             extra_params word_timestamps initial_codec_chunk_frames non_streaming_mode""".split(),  # noqa: SIM905
             (False, {}),
         ),
@@ -37,6 +45,7 @@ class SpeechOptions(Fields):
     model: str | None = None
     voice: str | VoiceId | None = None
     speaker: str | None = None
+    language: Language = None
     response_format: AudioFormat = "wav"
     speed: float = Field(1.0, ge=0.25, le=4)
     sample_rate: int = Field(OUTPUT_RATE, ge=8000, le=48_000)
@@ -45,32 +54,30 @@ class SpeechOptions(Fields):
     def known_voice(self, service: Service) -> str:
         service.check_model(self.model)
         if self.voice is None and self.speaker is not None:
-            return service.voice(self.speaker, "speaker")
-        return service.voice(voice_name(self.voice), "voice")
+            return service.voice(self.speaker, "speaker", self.language)
+        return service.voice(voice_name(self.voice), "voice", self.language)
 
     def typed(self, service: Service, text: str) -> SpeechRequest:
         service.check_model(self.model)
+        check_speech_size(service, text)
         if not text.strip():
             raise InvalidRequest("`input` is empty.", "input")
-        check_speech_size(service, text)
         return SpeechRequest(text=text, voice=self.known_voice(service), seed=self.seed)
 
     async def pieces(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
         broadcast = Broadcast(self.response_format, self.sample_rate, self.speed)
-        async for event in events:
-            for piece in (
-                await asyncio.to_thread(broadcast.add, event) if isinstance(event, AudioDelta) else ()
-            ):
+        async for delta in _sound(events):
+            for piece in await asyncio.to_thread(broadcast.add, delta):
                 yield piece
         for piece in broadcast.close():
             yield piece
 
+    async def recorded(self, events: AsyncIterator[Event]) -> IO[bytes]:
+        return await record(_sound(events), self.response_format, self.sample_rate, self.speed)
+
     async def file(self, events: AsyncIterator[Event]) -> bytes:
-        recording = Recording(self.response_format, self.sample_rate, self.speed)
-        async for event in events:
-            if isinstance(event, AudioDelta):
-                recording.add(event)
-        return (await asyncio.to_thread(recording.take))[0]
+        with await self.recorded(events) as file:
+            return file.read()
 
 
 class SpeechItem(SpeechOptions):
@@ -112,4 +119,7 @@ async def speech(exchange: Current) -> Response:
     # Raw samples have no size to wait for.
     if body.stream_format == "audio" or body.response_format.startswith("pcm"):
         return ByteStream(body.pieces(events), media_type=media_type)
-    return Response(await body.file(events), media_type=media_type)
+    file = exchange.cleanup.enter_context(await body.recorded(events))
+    headers = {"Content-Length": str(file.seek(0, os.SEEK_END))}
+    file.seek(0)
+    return ByteStream(read_out(file), media_type=media_type, headers=headers)

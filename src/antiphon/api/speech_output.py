@@ -1,11 +1,17 @@
 """A model's audio, as the bytes that a client asked for."""
 
+import asyncio
 import base64
-
-import numpy as np
+import io
+import tempfile
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import IO
 
 from antiphon.media.convert import Converter
-from antiphon.media.encode import AudioEncoder, encode_audio
+from antiphon.media.encode import AudioEncoder, AudioFile
+from antiphon.types.errors import AntiphonError
 from antiphon.types.events import AudioDelta
 from antiphon.types.parts import OUTPUT_RATE, Samples
 
@@ -13,6 +19,7 @@ from antiphon.types.parts import OUTPUT_RATE, Samples
 # Six bytes are whole in both base64 and 16-bit samples.
 _GRAIN = 6
 _PIECE_BYTES = 4000 * _GRAIN  # Some HTTP libraries refuse long lines.
+_SPOOL_BYTES = 8 * 2**20
 
 
 def to_base64(data: bytes) -> str:
@@ -20,28 +27,55 @@ def to_base64(data: bytes) -> str:
 
 
 class Recording:
-    """Gathers audio into whole files."""
+    """Gathers an answer's audio into whole files."""
 
-    def __init__(self, format: str, rate: int = OUTPUT_RATE, speed: float = 1.0) -> None:
+    def __init__(self, format: str) -> None:
         self._format = format
-        self._rate = rate
-        self._converter = Converter(rate, speed)
-        self._parts: list[Samples] = []
+        self._converter = Converter()
+        self._parts: deque[Samples] = deque()
 
     def add(self, delta: AudioDelta) -> None:
         self._parts.append(self._converter.write(delta.samples, delta.rate))
 
     def take(self, is_last: bool = True) -> tuple[bytes, dict[str, str | int]]:
         """A file of what came since the last one, and vLLM-Omni's description of it."""
-        samples = np.concatenate([*self._parts, self._converter.close()] if is_last else self._parts)
-        self._parts.clear()
-        facts = {
-            "format": self._format,
-            "sample_rate_hz": self._rate,
-            "frame_count": len(samples),
-            "channels": 1,
-        }
-        return encode_audio(samples, self._format, self._rate), facts  # type: ignore[return-value]
+        audio = AudioFile(file := io.BytesIO(), self._format)
+        while self._parts:
+            audio.write(self._parts.popleft())
+        if is_last:
+            audio.write(self._converter.close())
+        audio.finish()
+        facts = {"sample_rate_hz": OUTPUT_RATE, "frame_count": audio.frames, "channels": 1}
+        return file.getvalue(), {"format": self._format, **facts}
+
+
+async def record(deltas: AsyncIterator[AudioDelta], format: str, rate: int, speed: float) -> IO[bytes]:
+    """A whole file, for the caller to close. A long one is on disk: slow speech can last for hours."""
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))
+        audio, converter = AudioFile(file, format, rate), Converter(rate, speed)
+
+        def write(delta: AudioDelta | None) -> None:
+            audio.write(converter.write(delta.samples, delta.rate) if delta else converter.close())
+            if not delta:
+                audio.finish()
+
+        try:
+            async for delta in deltas:
+                await asyncio.to_thread(write, delta)
+            await asyncio.to_thread(write, None)
+        except OSError as error:
+            raise AntiphonError(
+                f"The speech could not be put in a temporary file: {error.strerror}."
+            ) from error
+        on_failure.pop_all()
+    return file
+
+
+async def read_out(file: IO[bytes]) -> AsyncIterator[bytes]:
+    """In pieces that join in base64 too."""
+    while piece := file.read(16 * _PIECE_BYTES):
+        yield piece
 
 
 class Broadcast:

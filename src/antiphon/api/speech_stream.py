@@ -15,11 +15,12 @@ from antiphon.api.service import Service
 from antiphon.api.speech import SpeechOptions, check_speech_size
 from antiphon.runtime.logs import explained
 from antiphon.text.speakable import ABBREVIATION
-from antiphon.types.errors import AntiphonError, InvalidRequest
+from antiphon.types.errors import AntiphonError, InvalidRequest, Unavailable
 from antiphon.types.events import Event
 
 router = APIRouter()
 _TRY_LATER = 1013
+_MESSAGE_BYTES = 64 * 2**20  # Over 20 minutes of WAV. Sending makes copies of each message.
 _CLOSERS = r"""["'”’»)\]}』」）】]*"""
 # An ASCII mark ends a unit only before a space, so that 3.14 and 1,000 stay whole.
 _ENDS = {
@@ -45,12 +46,22 @@ class _Reading:
         self._utterance = self._sentence = 0
         self._is_admitted = False
 
-    async def listen(self) -> None:
-        """Runs beside `answer`, so that a hang-up stops the speech."""
+    async def run(self) -> None:
+        tasks = [asyncio.create_task(work) for work in (self._listen(), self._answer())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _listen(self) -> None:
+        """Runs beside `_answer`, so that a hang-up stops the speech."""
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             await self._inbox.put(message.get("text") or message.get("bytes") or "")
 
-    async def answer(self) -> None:
+    async def _answer(self) -> None:
         while True:
             try:
                 async with asyncio.timeout(self._service.limits.max_idle_seconds):
@@ -140,25 +151,18 @@ class _Reading:
 
 
 async def _one(config: _Config, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
-    yield await config.file(events)
+    with await config.recorded(events) as file:
+        while piece := file.read(_MESSAGE_BYTES):
+            yield piece
 
 
 @router.websocket("/v1/audio/speech/stream")
 async def speech_stream(socket: WebSocket) -> None:
-    service, reading = socket.app.state.service, _Reading(socket)
     with suppress(WebSocketDisconnect):
         await accept(socket)
-        if service.conversations >= (most := service.limits.max_conversations):
-            message = f"The server is at its limit of {most} live connections (--max-conversations)."
-            await socket.send_json({"type": "error", "message": message})
-            return await socket.close(_TRY_LATER)
-        service.conversations += 1
-        tasks = [asyncio.create_task(work) for work in (reading.listen(), reading.answer())]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            service.conversations -= 1
-            for task in tasks:
-                task.cancel()
+            with socket.app.state.service.connection():
+                await _Reading(socket).run()
+        except Unavailable as error:
+            await socket.send_json({"type": "error", "message": error.message})
+            await socket.close(_TRY_LATER)

@@ -20,15 +20,15 @@ class ThinkFields(Fields):
     def thinking(self, service: Service) -> dict[str, Any]:
         """Fields for `ChatRequest`."""
         service.check_prompt_size("chat_template_kwargs", chars=len(str(self.chat_template_kwargs)))
-        for name in ("think", "enable_thinking", "reasoning_effort", "max_think_tokens"):
-            if (value := getattr(self, name)) and value != "none" and not service.info.reasons:
+        for name in ("think", "enable_thinking", "max_think_tokens"):
+            if (value := getattr(self, name)) and not service.info.reasons:
                 message = f"This model does not reason, so `{name}` cannot be {str(value).lower()}."
                 raise InvalidRequest(message, name, "unsupported_parameter")
         thinks = self.either("think", "enable_thinking")
         budget = self.either("max_think_tokens", "thinking_token_budget")
         switch = {"enable_thinking": thinks} if thinks is not None and service.info.reasons else {}
         return {
-            "reasoning_effort": self.reasoning_effort,
+            "reasoning_effort": self.reasoning_effort if service.info.reasons else None,  # A hint
             "thinking_budget": None if budget == -1 else budget,
             "template_arguments": switch | self.chat_template_kwargs,
         }

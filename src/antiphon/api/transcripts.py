@@ -2,21 +2,28 @@
 
 from collections import OrderedDict
 
+from antiphon.api.tenants import Shelves
+
 LIFETIME_SECONDS = 3600
-_MAX_CHARS = 32_000_000
+MAX_CHARS = 32_000_000
 _ENTRY_CHARS = 200  # What an entry costs beyond its text
 
 
 class Transcripts:
-    def __init__(self) -> None:
+    """One tenant's."""
+
+    def __init__(self, shelves: "Shelves[Transcripts]") -> None:
+        self.size = 0
+        self._shelves = shelves
         self._texts: OrderedDict[str, str] = OrderedDict()
-        self._chars = 0
 
     def add(self, audio_id: str, text: str) -> None:
         self._texts[audio_id] = text
-        self._chars += len(text) + _ENTRY_CHARS
-        while self._chars > _MAX_CHARS:
-            self._chars -= len(self._texts.popitem(last=False)[1]) + _ENTRY_CHARS
+        self.size += len(text) + _ENTRY_CHARS
+        self._shelves.make_room()
+
+    def drop_oldest(self) -> None:
+        self.size -= len(self._texts.popitem(last=False)[1]) + _ENTRY_CHARS
 
     def get(self, audio_id: str) -> str | None:
         return self._texts.get(audio_id)

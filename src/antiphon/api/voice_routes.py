@@ -12,6 +12,8 @@ from starlette.datastructures import UploadFile
 from antiphon.api.attachments import Attachments
 from antiphon.api.exchange import Current
 from antiphon.api.fields import Fields, Json
+from antiphon.api.service import check_name
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.errors import InvalidRequest
 
 router = APIRouter()
@@ -67,5 +69,7 @@ async def save_voice(exchange: Current) -> Json:
 async def delete_voice(name: str, exchange: Current) -> Json:
     if not exchange.service.info.clones_voices:
         raise InvalidRequest("This model has no saved voices.", "name")
-    await asyncio.to_thread(exchange.service.saved_voices.delete, name)
+    check_name(name, "name")
+    is_first_key = TENANT.get() == next(iter(exchange.service.tenants.values()), "")
+    await asyncio.to_thread(exchange.service.saved_voices.delete, name, is_first_key)
     return {"success": True, "message": f"The voice {name!r} has been deleted."}

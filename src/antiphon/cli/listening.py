@@ -39,10 +39,15 @@ def read_keys(given: Sequence[str] | None, has_model: bool = True) -> tuple[str,
     last = given[-1] if given and len(given) > 1 and not has_model else ""
     if os.path.isdir(last) or re.fullmatch(r"[\w.-]+/[\w.-]+", last):  # A public name would be a key.
         raise LoadError("The last of the keys looks like a model: put MODEL first, before --api-key.")
+    flag = "--api-key"
+    if given is None and "VLLM_API_KEY" in os.environ:
+        given, flag = [os.environ["VLLM_API_KEY"]], "VLLM_API_KEY"
+    if given is None:
+        return ()
     # A key that was read from a file may have kept its BOM or the end of its line.
-    keys = tuple(key.strip("\ufeff \t\r\n") for key in given or filter(None, [os.getenv("VLLM_API_KEY")]))
-    if not all(keys):
-        raise LoadError("The API key is empty.")
+    keys = tuple(key.strip("\ufeff \t\r\n") for key in given)
+    if not (keys and all(keys)):
+        raise LoadError(f"The API key is empty: give one in {flag}, or leave that out to serve with none.")
     if any(key.startswith("ek_") for key in keys):
         raise LoadError("An API key may not begin with ek_, which marks short-lived keys.")
     return keys

@@ -1,6 +1,7 @@
 """Runs the HTTP server, from its first connection to its last."""
 
 import asyncio
+import logging
 import signal
 import socket
 import time
@@ -12,6 +13,7 @@ import uvicorn
 from antiphon.api.app import build_app
 from antiphon.api.realtime.calls import hang_up_all
 from antiphon.api.service import Service
+from antiphon.cli.connections import Connection, ShortageLog, raise_descriptor_limit
 from antiphon.cli.listening import Tls
 from antiphon.media.voice_activity import load_network
 from antiphon.types.errors import AntiphonError
@@ -19,6 +21,7 @@ from antiphon.types.limits import MAX_EVENT_BYTES
 
 _GRACE_SECONDS = 3  # After Ctrl-C, for requests under way to finish
 _QUIET_SECONDS = 0.3  # A conversation may be between two steps of one answer.
+logger = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
@@ -32,6 +35,7 @@ class Server(uvicorn.Server):
             log_config=None,
             log_level="warning",
             lifespan="off",
+            http=Connection,
             ws="websockets-sansio",
             ws_max_size=2 * MAX_EVENT_BYTES,  # So that an event somewhat over gets an answer
             ws_ping_timeout=None,  # A pong may queue behind sound. The idle limit ends dead connections.
@@ -50,9 +54,27 @@ class Server(uvicorn.Server):
         try:
             await asyncio.to_thread(load_network)  # A first conversation would stall the others for it.
             await asyncio.wrap_future(self._service.worker.ready)
+            self._tell_of_stray_voices()
             print(self._greeting(), flush=True)
         except AntiphonError as error:
             self.failure, self.should_exit = error, True
+
+    def _tell_of_stray_voices(self) -> None:
+        """As after a change of key, which must not look like their loss."""
+        service, tenants = self._service, [*self._service.tenants.values()]
+        for folder in service.saved_voices.strays(tenants) if service.info.clones_voices else ():
+            homes = ", ".join(str(folder.parent / tenant) for tenant in tenants or [""])
+            logger.warning(
+                "The voices in %s were saved with a key that this server lacks. To use them, move them to "
+                "the folder of one that it has: %s",
+                folder,
+                homes,
+            )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        raise_descriptor_limit()
+        asyncio.get_running_loop().set_exception_handler(ShortageLog())
+        await super().startup(sockets)
 
     async def main_loop(self) -> None:
         chores = [self._announce(), *([self._tls.refresh()] if self._tls else [])]

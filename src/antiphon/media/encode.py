@@ -4,7 +4,7 @@ import io
 import struct
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -13,7 +13,7 @@ from antiphon.media.convert import Converter, check_output_rate, mono_frame
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import OUTPUT_RATE, Samples
 
-__all__ = ["FORMATS", "AudioEncoder", "AudioFormat", "Converter", "encode_audio"]
+__all__ = ["FORMATS", "AudioEncoder", "AudioFile", "AudioFormat", "Converter", "encode_audio"]
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,38 @@ class AudioEncoder:
         return data
 
 
+class AudioFile:
+    """Encodes into a file that can seek, so that its header gives its true length."""
+
+    def __init__(self, file: IO[bytes], format: str, rate: int = OUTPUT_RATE) -> None:
+        spec = _look_up(format, rate)
+        self.frames = 0
+        self._file, self._rate, self._is_wav = file, rate, format == "wav"
+        self._compressor = _Compressor(file, spec, rate) if spec.codec else None
+        if self._is_wav:
+            file.write(_wav_header(rate, 0))
+
+    def write(self, samples: Samples) -> None:
+        self.frames += len(samples)
+        if self._compressor:
+            self._compressor.write(samples)
+        else:
+            self._file.write(to_pcm16(samples).tobytes())
+
+    def finish(self) -> None:
+        """Leaves the file at its start."""
+        if self._compressor:
+            self._compressor.close()
+        elif self._is_wav:
+            self._file.seek(0)
+            self._file.write(_wav_header(self._rate, 2 * self.frames))
+        self._file.seek(0)
+
+
 def encode_audio(samples: Samples, format: str, rate: int = OUTPUT_RATE) -> bytes:
-    """A whole file, whose header gives its true length."""
-    spec = _look_up(format, rate)
-    if not spec.codec:
-        pcm = to_pcm16(samples).tobytes()
-        return _wav_header(rate, len(pcm)) + pcm if format == "wav" else pcm
-    file = io.BytesIO()
-    compressor = _Compressor(file, spec, rate)
-    compressor.write(samples)
-    compressor.close()
+    audio = AudioFile(file := io.BytesIO(), format, rate)
+    audio.write(samples)
+    audio.finish()
     return file.getvalue()
 
 
@@ -122,4 +144,11 @@ def to_pcm16(samples: Samples) -> np.ndarray:
 def _wav_header(rate: int, data_size: int) -> bytes:
     mono_pcm16 = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
     riff_size = struct.pack("<I", min(data_size + 36, _OPEN_ENDED))
-    return b"RIFF" + riff_size + b"WAVEfmt " + mono_pcm16 + b"data" + struct.pack("<I", data_size)
+    return (
+        b"RIFF"
+        + riff_size
+        + b"WAVEfmt "
+        + mono_pcm16
+        + b"data"
+        + struct.pack("<I", min(data_size, _OPEN_ENDED))
+    )

@@ -14,11 +14,12 @@ from urllib.request import url2pathname
 
 from antiphon.media.download import check_size, download
 from antiphon.media.yielding import SMALL_BYTES, give_way
-from antiphon.types.errors import InvalidRequest
+from antiphon.types.errors import InvalidRequest, LimitExceeded
 from antiphon.types.limits import MediaAccess
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SCHEME, _BASE64 = re.compile(r"\s{0,4096}(\w{1,5}):"), re.compile(";base64,", re.IGNORECASE)
+_MAX_URL_CHARS = 16_384  # Unless it is the data itself
 _PIECE_CHARS = 2**18
 _READERS = ThreadPoolExecutor(4, "fetch")  # Not the default threads, which encode speech
 
@@ -28,6 +29,8 @@ async def fetch(url: str, access: MediaAccess, max_bytes: int) -> bytes:
     match scheme and scheme[1].lower():
         case "data":
             data = await loop.run_in_executor(_READERS, copy_context().run, _decode_data_url, url)
+        case "file" | "http" | "https" if len(url) > _MAX_URL_CHARS:
+            raise LimitExceeded(f"The URL is over the limit of {_MAX_URL_CHARS:,} characters.")
         case "file":
             data = await loop.run_in_executor(_READERS, _read_file, url.strip(), access, max_bytes)
         case "http" | "https":

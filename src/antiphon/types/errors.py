@@ -33,6 +33,16 @@ class BodyTooLarge(LimitExceeded):
     status = 413
 
 
+class BodyTooSlow(InvalidRequest):
+    status = 408
+    code = "request_timeout"
+
+
+class Forbidden(InvalidRequest):
+    status = 403
+    code = "forbidden"
+
+
 class NotFound(InvalidRequest):
     status = 404
     code = "not_found"

@@ -22,9 +22,13 @@ class Limits:
 CHARS_PER_TOKEN = 32  # Text longer than this many characters a token of context is refused untokenised.
 MAX_DECODED_PIXELS = 256_000_000  # In one request, once reduced to what the model can use
 MAX_EVENT_BYTES = 24 * 2**20  # From the client of a live conversation
+MAX_JSON_ESCAPES = 4_000_000
+MAX_JSON_OBJECTS = 500_000  # Strings and arrays too
+MAX_JSON_SYNTAX_BYTES = 24 * 2**20  # Outside strings
 MAX_JSON_VALUES = 2_000_000
 MAX_MESSAGES = 4096
 MAX_NAME_CHARS = 1024  # Of a name, an id, a language or the like
+MAX_SILENT_SECONDS = 30  # For a request's head to come, and for each next piece of its body
 MAX_STEP_SECONDS = 600  # A worker that computes one step for longer is taken to hang.
 
 

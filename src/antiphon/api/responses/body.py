@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from antiphon.api.chat_request import ChatFields
-from antiphon.api.fields import Fields, Items, Json, SamplingFields, StreamOptions
-from antiphon.api.functions import read_grammar
+from antiphon.api.fields import Fields, Items, Json, Name, SamplingFields, StreamOptions
+from antiphon.api.functions import MAX_SCHEMA_CHARS, read_grammar
 from antiphon.api.service import Service
 from antiphon.types.errors import InvalidRequest
 from antiphon.types.parts import Message
@@ -18,7 +18,7 @@ from antiphon.types.sampling import SamplingParams
 _Label = Annotated[str, Field(max_length=512)]
 _ECHOED = """instructions max_output_tokens max_tool_calls metadata parallel_tool_calls previous_response_id
 prompt_cache_key safety_identifier store temperature tool_choice tools top_logprobs top_p user""".split()  # noqa: SIM905
-_CHAT_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning.effort"}
+_CHAT_NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def in_our_words() -> Iterator[None]:
 
 class _Reasoning(Fields):
     unsupported = {  # noqa: RUF012
-        **dict.fromkeys(("summary", "generate_summary", "context"), ("auto",)),
+        "context": ("auto",),
         "mode": ("standard",),
         "experimental": ({},),
     }
@@ -44,9 +44,9 @@ class _Reasoning(Fields):
 
 class _Format(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str | None = None
+    name: Name | None = None
     json_schema: Json | None = Field(default=None, alias="schema")
-    description: str | None = None
+    description: str | None = Field(default=None, max_length=MAX_SCHEMA_CHARS)
     strict: bool | None = None
 
     def grammar(self) -> Grammar | None:
@@ -80,12 +80,10 @@ class ResponseBody(SamplingFields, ChatFields):
     unsupported = {  # noqa: RUF012
         **SamplingFields.unsupported,
         "truncation": ("disabled",),
-        "service_tier": ("auto", "default"),
-        "prompt_cache_retention": ("in_memory",),
         "n": (1,),
         **dict.fromkeys(
             """access_programs background background_options context_management conversation image moderation
-            prompt prompt_cache_options storage_routing response_format""".split(),  # noqa: SIM905
+            prompt storage_routing response_format""".split(),  # noqa: SIM905
             (False, {}),
         ),
     }
@@ -93,8 +91,9 @@ class ResponseBody(SamplingFields, ChatFields):
     model: str | None = None
     input: str | list[Any] = Field(default=[])
     instructions: str | None = None
-    previous_response_id: str | None = None
+    previous_response_id: Name | None = None
     store: bool = True
+    generate: bool = True  # If false, the input is only kept, for a later response to go on from.
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_output_tokens: int | None = Field(None, ge=1)
@@ -109,7 +108,7 @@ class ResponseBody(SamplingFields, ChatFields):
     prompt_cache_key: _Label | None = None
     safety_identifier: _Label | None = None
     user: _Label | None = None
-    cache_salt: str = ""
+    cache_salt: Name = ""
 
     @property
     def items(self) -> list[Any]:
@@ -135,13 +134,12 @@ class ResponseBody(SamplingFields, ChatFields):
             if names != {tool["name"] for tool in tools}:
                 raise InvalidRequest("`tool_choice` names a function that is not in `tools`.", "tool_choice")
         effort = _Reasoning.read(self.reasoning, "reasoning").effort or self.reasoning_effort
-        arguments = self.text.model_dump(include={"verbosity"}, exclude_none=True) | self.chat_template_kwargs
         return self.model_copy(
             update={
                 "tools": tools,
                 "tool_choice": choice,
                 "reasoning_effort": effort,
-                "chat_template_kwargs": arguments,
+                "verbosity": self.text.verbosity or self.verbosity,
             }
         )
 

@@ -29,7 +29,7 @@ class _Sound(Fields):
 
 
 class _Part(Fields):
-    unsupported = {"file_id": (), "prompt_cache_breakpoint": ()}  # noqa: RUF012
+    unsupported = {"file_id": ()}  # noqa: RUF012
 
     type: Literal["input_text", "output_text", "refusal", "input_image", "input_audio"]
     text: str | None = None

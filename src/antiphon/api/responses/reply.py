@@ -154,7 +154,7 @@ class Reply:
             yield from self._close("incomplete")
             yield self._end("incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"})
             return
-        if not self._item or self._item.kind == "reasoning":
+        if self._body.generate and (not self._item or self._item.kind == "reasoning"):
             yield from self._open("message")  # An empty answer is still one: agents ask again until it comes.
         yield from self._close("completed")
         yield self._end("completed", usage=usage, completed_at=int(time.time()))

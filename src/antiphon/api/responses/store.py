@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from antiphon.api.fields import Json
 from antiphon.api.responses.items import characters
+from antiphon.api.tenants import Shelves
 from antiphon.types.errors import NotFound
 from antiphon.types.parts import Audio, Message, Picture
 
@@ -25,6 +26,7 @@ class Stored:
     encoded: bytes  # As JSON, whose size is known
     messages: tuple[Message, ...]  # The whole conversation, this response included
     items: dict[str, bytes]
+    socket_id: str | None  # Of the one socket that may see it
 
     @property
     def own_size(self) -> int:
@@ -33,40 +35,43 @@ class Stored:
 
 
 class Store:
-    """The least recently used go first. A conversation's responses share messages, which count once."""
+    """One tenant's. A conversation's responses share messages, which count once."""
 
-    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, shelves: "Shelves[Store]") -> None:
         self.size = 0
-        self._max_bytes = max_bytes
+        self._shelves = shelves
         self._responses: OrderedDict[str, Stored] = OrderedDict()
         self._items: dict[str, bytes] = {}
         self._uses: Counter[int] = Counter()  # By a message's identity
 
-    def add(self, response: Json, messages: tuple[Message, ...]) -> None:
-        items = {item["id"]: json.dumps(item).encode() for item in response["output"]}
-        stored = Stored(json.dumps(response).encode(), messages, items)
-        if stored.own_size + sum(map(_size, messages)) > self._max_bytes:
+    def add(self, response: Json, messages: tuple[Message, ...], socket_id: str | None = None) -> None:
+        items = {item["id"]: json.dumps(item).encode() for item in response["output"] if not socket_id}
+        stored = Stored(json.dumps(response).encode(), messages, items, socket_id)
+        if stored.own_size + sum(map(_size, messages)) > self._shelves.room:
             return  # It would push out all the others, and then itself.
         self._responses[response["id"]] = stored
         self._items |= items
         self.size += stored.own_size + sum(_size(each) for each in messages if id(each) not in self._uses)
         self._uses.update(map(id, messages))
-        while self.size > self._max_bytes:
-            self.delete(next(iter(self._responses)))
+        self._shelves.make_room()
 
-    def get(self, response_id: str) -> Stored:
-        if response_id not in self._responses:
+    def drop_oldest(self) -> None:
+        response_id, stored = next(iter(self._responses.items()))
+        self.delete(response_id, stored.socket_id)
+
+    def get(self, response_id: str, socket_id: str | None = None) -> Stored:
+        if not (stored := self._responses.get(response_id)) or stored.socket_id not in (None, socket_id):
             raise NotFound(f"The response {response_id[:100]!r} was never stored, or is no longer kept.")
         self._responses.move_to_end(response_id)
-        return self._responses[response_id]
+        return stored
 
     def item(self, item_id: str) -> Json:
         if item_id not in self._items:
             raise NotFound(f"The item {item_id[:100]!r} was never stored, or is no longer kept.")
         return json.loads(self._items[item_id])
 
-    def delete(self, response_id: str) -> None:
-        stored = self.get(response_id)
+    def delete(self, response_id: str, socket_id: str | None = None) -> None:
+        stored = self.get(response_id, socket_id)
         del self._responses[response_id]
         self.size -= stored.own_size
         for item_id in stored.items:

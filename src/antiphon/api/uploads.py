@@ -1,0 +1,78 @@
+"""Reads request bodies. Each must keep coming, and together they have a bounded size."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from starlette.types import Message, Receive
+
+from antiphon.media.yielding import SMALL_BYTES, Yielding
+from antiphon.types.errors import BodyTooLarge, BodyTooSlow
+from antiphon.types.limits import MAX_SILENT_SECONDS
+
+_LEAST_RATE = 1024  # Bytes a second
+_NAP_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class Upload:
+    declared: int
+    size: int = 0
+    is_whole: bool = False
+
+
+class Uploads:
+    """A body counts until its request ends. With no room, the rest of it waits in the network."""
+
+    def __init__(self, max_body_bytes: int, room: int) -> None:
+        self._most, self._room = max_body_bytes, room
+        self._arriving: dict[Upload, None] = {}  # The eldest first
+        self._held = self._held_whole = 0
+
+    @contextmanager
+    def holding(self, declared: int) -> Iterator[Upload]:
+        self._arriving[upload := Upload(declared)] = None
+        try:
+            yield upload
+        finally:
+            self._arriving.pop(upload, None)
+            self._held -= upload.size
+            self._held_whole -= upload.size * upload.is_whole
+
+    async def read(self, upload: Upload, receive: Receive, yielding: Yielding) -> AsyncIterator[Message]:
+        """The body's pieces. If the client hangs up, they end before `upload` is whole."""
+        patience: float = MAX_SILENT_SECONDS
+        while max(upload.declared, upload.size) <= self._most:
+            asked_at = time.monotonic()
+            try:
+                async with asyncio.timeout(patience):
+                    message = await receive()
+            except TimeoutError:
+                raise BodyTooSlow(
+                    f"The request body stopped for {MAX_SILENT_SECONDS} seconds, "
+                    f"or came at under {_LEAST_RATE:,} bytes a second."
+                ) from None
+            if message["type"] == "http.disconnect":
+                return
+            size = len(message.get("body", b""))
+            patience = min(patience + size / _LEAST_RATE - (time.monotonic() - asked_at), MAX_SILENT_SECONDS)
+            upload.size += size
+            self._held += size
+            yield message
+            if not message.get("more_body") and upload.size <= self._most:
+                del self._arriving[upload]
+                upload.is_whole = True
+                self._held_whole += upload.size
+                return
+            if upload.size > SMALL_BYTES:
+                await yielding.wait()
+            while not self._has_room_for(upload):
+                await asyncio.sleep(_NAP_SECONDS)
+        raise BodyTooLarge(f"The request body is over the limit of {self._most:,} bytes (--max-body-bytes).")
+
+    def _has_room_for(self, upload: Upload) -> bool:
+        """The eldest does not wait for other halves of bodies, which may be waiting for it."""
+        is_eldest = upload is next(iter(self._arriving))
+        return self._held < self._room or (is_eldest and self._held_whole < self._room / 4)
