@@ -20,6 +20,9 @@ Rows = TypeVar("Rows")
 class Ops(Protocol[Rows]):
     """Operations on (rows, width) activations. `rotate`, `gate` and the activations may reuse their input."""
 
+    def columns_from(self, x: Rows, column: int) -> Rows:
+        """Of a network's input, which is how it takes two things."""
+
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
     def linear(self, x: Rows, linear: Linear, residual: Rows | None = None) -> Rows: ...

@@ -38,6 +38,9 @@ class TorchOps:
     layout: Layout | None
     _views: dict[tuple[int, bool], list[_View]] = field(default_factory=dict)
 
+    def columns_from(self, x: Tensor, column: int) -> Tensor:
+        return x[:, column:]
+
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.bias is not None:
             return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)

@@ -15,21 +15,26 @@ class Unmasked(Layout):
     """Each run's pages are consecutive, and all its rows see from index 0 to one stop."""
 
 
+def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Each is shaped (batch, heads, rows, head size)."""
+    with sdpa_kernel(_READY):
+        is_grouped = queries.shape[1] != keys.shape[1]
+        return scaled_dot_product_attention(queries, keys, values, enable_gqa=is_grouped)
+
+
 def attend(
     x: Tensor, layout: Unmasked, heads: int, store: KvStore, layer: int, window: int, memory: bool
 ) -> Tensor:
     """By torch's own kernels, which read no pages, and so are given a copy of the keys and values."""
     assert not (window or memory)
-    (_, _, kv_heads, _, size), outputs, row = store.keys.shape, [], 0
-    with sdpa_kernel(_READY):
-        for run in layout.runs:
-            pages, stop = slice(run.pages[0], run.pages[-1] + 1), int(layout.stop[row])
-            queries = x[row : row + run.rows, : heads * size].unflatten(1, (heads, size)).transpose(0, 1)
-            keys, values = (
-                cache[layer, pages].transpose(0, 1).flatten(1, 2)[None, :, :stop]
-                for cache in (store.keys, store.values)
-            )
-            y = scaled_dot_product_attention(queries[None], keys, values, enable_gqa=heads != kv_heads)
-            outputs.append(y[0].transpose(0, 1).flatten(1))
-            row += run.rows
+    size, outputs, row = store.keys.shape[-1], [], 0
+    for run in layout.runs:
+        pages, stop = slice(run.pages[0], run.pages[-1] + 1), int(layout.stop[row])
+        queries = x[row : row + run.rows, : heads * size].unflatten(1, (heads, size)).transpose(0, 1)
+        keys, values = (
+            cache[layer, pages].transpose(0, 1).flatten(1, 2)[None, :, :stop]
+            for cache in (store.keys, store.values)
+        )
+        outputs.append(attention(queries[None], keys, values)[0].transpose(0, 1).flatten(1))
+        row += run.rows
     return torch.cat(outputs)

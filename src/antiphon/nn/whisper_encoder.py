@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, CrossAttention, GeluMlp, Heads, Layer
+from antiphon.nn.work import Work, finish, mapped, products
 from antiphon.types.parts import INPUT_RATE, Samples
 
 HOP = 160
@@ -68,15 +70,17 @@ def load_layer(layer: Checkpoint, width: int, heads: int) -> Layer:
 class Convolutions:
     def __init__(self, checkpoint: Checkpoint) -> None:
         backend, first, second = checkpoint.backend, checkpoint.linear("conv1"), checkpoint.linear("conv2")
+        self._backend = backend
         self._convolutions = (
-            (1, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, first), tanh=False))),
-            (2, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, second), tanh=False))),
+            (1, first, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, first), tanh=False))),
+            (2, second, backend.compile(lambda ops, x: ops.gelu(ops.linear(x, second), tanh=False))),
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Work[Tensor]:
         """Log-mel frames to one row for every two."""
-        for stride, convolve in self._convolutions:
-            x = convolve(pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1))
+        for stride, linear, convolve in self._convolutions:
+            windows = pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1)
+            x = yield from mapped(self._backend, convolve, windows, products(linear))
         return x
 
 
@@ -95,5 +99,8 @@ class WhisperEncoder:
         self._encoder = Encoder(layers, norm, checkpoint.backend, len(self._positions))
 
     def __call__(self, frames: Tensor) -> Tensor:
-        x = self._convolve(frames)
-        return self._encoder(x + self._positions[: len(x)])[-1]
+        return finish(self.encode(frames))
+
+    def encode(self, frames: Tensor) -> Work[Tensor]:
+        x = yield from self._convolve(upload(frames.contiguous(), self._positions.device))
+        return (yield from self._encoder(x + self._positions[: len(x)]))[-1]

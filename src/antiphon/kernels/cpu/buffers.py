@@ -23,7 +23,7 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        return self.memory.shape[1]
+        return self.memory.stride(0)
 
 
 class Buffers:

@@ -60,6 +60,9 @@ class Recorder:
             if isinstance(argument, Buffer | Tensor):
                 self.referenced.append(argument.memory if isinstance(argument, Buffer) else argument)
 
+    def columns_from(self, x: Buffer, column: int) -> Buffer:
+        return Buffer(x.memory[:, column:], x.width - column, x.fan)
+
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         out = self.buffer(x.width)
         assert out.stride == x.stride

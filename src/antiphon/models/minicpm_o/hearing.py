@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 from transformers import WhisperConfig
 
+from antiphon.engine.encodings import Encodings
 from antiphon.engine.kv import Kv
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
+from antiphon.kernels.ops import Ops, Rows
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
+from antiphon.kernels.weights import Linear
 from antiphon.models.roles import Materials
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, Convolutions, LogMel, load_encoder_layers
+from antiphon.nn.work import Work, finish, mapped, products
 from antiphon.runtime.scope import Scope
 from antiphon.types.parts import INPUT_RATE, Audio, Samples
 
@@ -27,6 +31,18 @@ _LEAD, _CARRIED = 560, 80  # Samples of a stream: the silence before it, and wha
 _OVERLAP = 7 * HOP
 _SLIDE_SECONDS, _SETTLED_SECONDS = 10, 5
 _RANGE = 2  # Whisper's eight decades, in its scaled levels
+
+
+def _multiply(linear: Linear, ops: Ops[Rows], x: Rows) -> Rows:
+    return ops.linear(x, linear)
+
+
+def _alone(works: list[Work[Tensor]]) -> Work[list[Tensor]]:
+    return [(yield from works[0])]
+
+
+async def _at_once(work: Work[Tensor]) -> Tensor:
+    return finish(work)
 
 
 class Ears:
@@ -41,7 +57,12 @@ class Ears:
         self.log_mel = LogMel(config.num_mel_bins)
         self._convolve = Convolutions(root)
         projector = materials.checkpoint / "audio_projection_layer"
-        self._first, self._second = projector.projection("linear1"), projector.projection("linear2")
+        linears = projector.linear("linear1"), projector.linear("linear2")
+        first, second = (root.backend.compile(partial(_multiply, each)) for each in linears)
+        self._project = partial(
+            mapped, root.backend, lambda x: second(first(x).relu()), cost=products(*linears)
+        )
+        self._in_steps = Encodings(materials.engine, "audio encoder", _alone, lambda _: 1)
         self._pool: int = getattr(materials.config, "audio_pool_step", 5)
         self._block = int(_BLOCK * getattr(materials.config, "audio_chunk_length", 1.0))
         self._placeholder = materials.tokenizer.encode("<unk>")
@@ -78,12 +99,19 @@ class Ears:
         padded = np.pad(piece, (0, min(_WINDOW_REACH, _PIECE - len(piece))))
         frames = (await asyncio.to_thread(self.log_mel, padded))[: -(-len(piece) // HOP)]
         with Kv(self.scheduler, scope) as kv:
-            return await self.encode(kv, frames, slice(None), self._block)
+            return await self.encode(kv, frames, slice(None), self._block, partial(self._in_steps, scope))
 
-    async def encode(self, kv: Kv, frames: Tensor, kept: slice, block: int) -> Tensor:
-        states = self._convolve(upload(frames.contiguous(), self.scheduler.decoder.device))[kept]
+    async def encode(
+        self,
+        kv: Kv,
+        frames: Tensor,
+        kept: slice,
+        block: int,
+        run: Callable[[Work[Tensor]], Awaitable[Tensor]] = _at_once,
+    ) -> Tensor:
+        states = (await run(self._convolve(upload(frames.contiguous(), self.scheduler.decoder.device))))[kept]
         blocks = (Span.of(each, mask=Mask.FULL) for each in states.split(block))
-        rows = self._second(self._first((await kv.feed(*blocks, outputs=len(states))).hidden).relu())
+        rows = await run(self._project((await kv.feed(*blocks, outputs=len(states))).hidden))
         return rows.unfold(0, self._pool, self._pool).mean(dim=2)
 
 

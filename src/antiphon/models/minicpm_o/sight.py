@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,15 +9,18 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import layer_norm, scaled_dot_product_attention
+from torch.nn.functional import layer_norm
 from transformers import SiglipVisionConfig
 
+from antiphon.engine.encodings import Encodings
 from antiphon.engine.span import Embeds, Span, content_hash
 from antiphon.kernels.transfer import upload
+from antiphon.kernels.unmasked import attention
 from antiphon.models.hub import read_json
 from antiphon.models.roles import Materials
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.siglip import Siglip
+from antiphon.nn.work import Work, by_rows, mapped, products
 from antiphon.runtime.scope import Scope
 from antiphon.types.parts import Pixels
 
@@ -65,7 +67,7 @@ class Slicing:
 
 class _Resampler:
     def __init__(self, weights: Checkpoint) -> None:
-        backend = weights.backend
+        self._backend = backend = weights.backend
         matrices, biases = (weights.read(f"attn.in_proj_{kind}").chunk(3) for kind in ("weight", "bias"))
         query, key, value = map(backend.linear, matrices, biases)
         widen, out, last = weights.linear("kv_proj"), weights.linear("attn.out_proj"), weights.read("proj")
@@ -80,19 +82,27 @@ class _Resampler:
         self._finish = backend.compile(
             lambda ops, x: ops.linear(ops.norm(ops.linear(x, out), last_norm), project)
         )
+        self._costs = products(widen, key, value), products(out, project)
         quarter = queries.shape[1] // 4
         self._frequencies = 10_000 ** -(torch.arange(quarter, device=backend.device) / quarter)
 
-    def __call__(self, patches: Tensor, columns: int) -> Tensor:
-        index = torch.arange(len(patches), device=patches.device)[:, None]
-        across, down = index % columns * self._frequencies, index // columns * self._frequencies
-        places = torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], dim=1)
-        rows = self._widen(patches)
-        queries, keys, values = (
-            each.unflatten(1, (each.shape[1] // _WIDTH_A_HEAD, -1)).transpose(0, 1)[None]
-            for each in (self.queries, self._key(rows + places), self._value(rows))
-        )
-        return self._finish(scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1))
+    def __call__(self, patches: Tensor, columns: int) -> Work[Tensor]:
+        def keys_and_values(rows: slice) -> Tensor:
+            index = torch.arange(rows.start, rows.stop, device=patches.device)[:, None]
+            across, down = index % columns * self._frequencies, index // columns * self._frequencies
+            places = torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], dim=1)
+            wide = self._widen(patches[rows])
+            return torch.cat([self._key(wide + places), self._value(wide)], dim=1)
+
+        def heads(x: Tensor) -> Tensor:
+            return x.unflatten(1, (x.shape[1] // _WIDTH_A_HEAD, -1)).transpose(0, 1)[None]
+
+        def gather(queries: Tensor) -> Tensor:
+            attended = attention(heads(queries), *map(heads, both.chunk(2, dim=1)))
+            return self._finish(attended[0].transpose(0, 1).flatten(1))
+
+        both = yield from by_rows(self._backend, keys_and_values, len(patches), self._costs[0])
+        return (yield from mapped(self._backend, gather, self.queries, self._costs[1] + both.numel()))
 
 
 class Eyes:
@@ -106,7 +116,7 @@ class Eyes:
         self._buckets = vision.image_size // vision.patch_size
         self._tower = Siglip(materials.checkpoint / "vpm", vision)
         self._resample = _Resampler(materials.checkpoint / "resampler")
-        self._encode = materials.engine.add_network(self._encode_pieces, name="vision encoder")
+        self._encode = Encodings(materials.engine, "vision encoder", self._encode_piece, self._tower.count)
         self._spell = materials.tokenizer.encode
         self._placeholders = self._spell("<unk>") * len(self._resample.queries)
 
@@ -139,10 +149,9 @@ class Eyes:
         bounds = torch.arange(1 / self._buckets, 1.0, 1 / self._buckets)
         return torch.bucketize(torch.arange(0, 1 - 1e-6, 1 / count), bounds, right=True)
 
-    def _encode_pieces(self, pieces: Sequence[Pixels]) -> list[Tensor]:
+    def _encode_piece(self, pieces: list[Pixels]) -> Work[list[Tensor]]:
         [piece], device = pieces, self._resample.queries.device
         rows, columns = (side // self._slicing.patch for side in piece.shape[:2])
         places = (self._bucketed(rows)[:, None] * self._buckets + self._bucketed(columns)).flatten()
-        return [
-            self._resample(self._tower(upload(piece, device) / 127.5 - 1, upload(places, device)), columns)
-        ]
+        patches = yield from self._tower.encode(upload(piece, device) / 127.5 - 1, upload(places, device))
+        return [(yield from self._resample(patches, columns))]

@@ -11,11 +11,13 @@ from torch.nn.functional import conv2d, gelu, pad
 from antiphon.kernels.paged import PAGE
 from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import round_up
+from antiphon.models.hardware import on_all_cores
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.whisper_encoder import NORM_EPS, load_layer
+from antiphon.nn.work import Work, mapped, products
 
-MAX_BATCH = 4
+_MAX_BATCH = 16
 _STRIDE = 8  # Three convolutions, each of stride 2
 
 
@@ -30,12 +32,18 @@ class Window:
 class AudioEncoder:
     def __init__(self, tower: Checkpoint, config: Any) -> None:
         backend, width = tower.backend, config.d_model
+        self._backend = backend
         self._piece = 2 * config.n_window
         self._window = config.n_window_infer // self._piece * self._piece
         self._convolutions = [
             (tower.tensor(f"conv2d{n}.weight"), tower.tensor(f"conv2d{n}.bias")) for n in (1, 2, 3)
         ]
         self._flatten = tower.projection("conv_out")
+        self._convolve = on_all_cores(self._convolved)
+        self._frame_cost = sum(  # Each convolution leaves a quarter of the places.
+            weight.numel() * config.num_mel_bins // 4**count
+            for count, (weight, _) in enumerate(self._convolutions, 1)
+        )
         rates = torch.exp(-math.log(10_000) / (width // 2 - 1) * torch.arange(width // 2))
         angles = torch.arange(self.rows_for(self._piece))[:, None] * rates
         self._positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(backend.device, backend.dtype)
@@ -43,9 +51,11 @@ class AudioEncoder:
             load_layer(tower / "layers" / i, width, config.encoder_attention_heads)
             for i in range(config.encoder_layers)
         ]
-        most_rows = MAX_BATCH * round_up(self.rows_for(self._window), PAGE)
+        most_rows = _MAX_BATCH * round_up(self.rows_for(self._window), PAGE)
         self._encoder = Encoder(layers, tower.norm("ln_post", NORM_EPS), backend, most_rows)
+        self.batch_rows = self._encoder.batch_rows
         first, second = tower.linear("proj1"), tower.linear("proj2")
+        self._row_cost = products(first, second)
         self._project = backend.compile(
             lambda ops, x: ops.linear(ops.gelu(ops.linear(x, first), tanh=False), second)
         )
@@ -57,19 +67,23 @@ class AudioEncoder:
     def windows(self, frames: Tensor) -> list[Window]:
         return [Window(part, min(self._piece, len(frames))) for part in frames.split(self._window)]
 
-    def _embed(self, window: Window) -> Tensor:
-        padded = pad(window.frames, (0, 0, 0, -len(window.frames) % window.piece))
-        padded = upload(padded, self._positions.device).to(self._positions)
-        x = padded.unflatten(0, (-1, window.piece)).transpose(1, 2)[:, None]
+    def _convolved(self, pieces: Tensor) -> Tensor:
+        x = pieces.transpose(1, 2)[:, None]
         for weight, bias in self._convolutions:
             x = gelu(conv2d(x, weight, bias, stride=2, padding=1))
-        pieces, _, _, steps = x.shape
-        rows = self._flatten(x.permute(0, 3, 1, 2).flatten(2).flatten(0, 1)) + self._positions[:steps].repeat(
-            pieces, 1
-        )
+        return x.permute(0, 3, 1, 2).flatten(2)
+
+    def _embed(self, window: Window) -> Work[Tensor]:
+        padded = pad(window.frames, (0, 0, 0, -len(window.frames) % window.piece))
+        pieces = upload(padded, self._positions.device).to(self._positions).unflatten(0, (-1, window.piece))
+        x = yield from mapped(self._backend, self._convolve, pieces, window.piece * self._frame_cost)
+        rows = self._flatten(x.flatten(0, 1)) + self._positions[: x.shape[1]].repeat(len(x), 1)
         return rows[: self.rows_for(len(window.frames))]
 
-    def __call__(self, windows: list[Window]) -> list[Tensor]:
-        inputs = [self._embed(window) for window in windows]
+    def __call__(self, windows: list[Window]) -> Work[list[Tensor]]:
+        inputs = []
+        for window in windows:
+            inputs.append((yield from self._embed(window)))
         lengths = list(map(len, inputs))
-        return list(self._project(self._encoder(torch.cat(inputs), lengths)[-1]).split(lengths))
+        [states] = yield from self._encoder(torch.cat(inputs), lengths)
+        return list((yield from mapped(self._backend, self._project, states, self._row_cost)).split(lengths))

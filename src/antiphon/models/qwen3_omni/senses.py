@@ -11,14 +11,12 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
+from antiphon.engine.encodings import Encodings
 from antiphon.engine.span import content_hash
-from antiphon.kernels.paged import PAGE
 from antiphon.kernels.transfer import upload
-from antiphon.kernels.weights import round_up
-from antiphon.models.hardware import on_all_cores
 from antiphon.models.hub import read_json
-from antiphon.models.qwen3_omni.audio_encoder import MAX_BATCH, AudioEncoder
-from antiphon.models.qwen3_omni.vision_encoder import VisionEncoder
+from antiphon.models.qwen3_omni.audio_encoder import AudioEncoder
+from antiphon.models.qwen3_omni.vision_encoder import Patches, VisionEncoder
 from antiphon.models.roles import Materials
 from antiphon.nn.whisper_encoder import HOP, LogMel
 from antiphon.runtime.scope import Scope
@@ -29,7 +27,6 @@ SIGHT = Sight(image_side=4096, video_side=1280, video_fps=2.0, video_frames=64)
 _VIDEO_AREAS = (131_072, 786_432)  # The processor's defaults, which the checkpoint's files leave out
 LARGEST_PICTURE = 12_845_056  # Pixels
 _FEWEST_SAMPLES = 3 * HOP
-_CHUNKS_OF_PATCHES = 4  # A batch of patches costs about what one chunk of a prompt does.
 
 Place = tuple[int, int, int]  # Time, height and width
 
@@ -87,22 +84,20 @@ class Senses:
         self._step = vision.patch_size * vision.spatial_merge_size
         most = min(settings.get("max_pixels", LARGEST_PICTURE), materials.context * self._step**2)
         self._picture_areas = settings.get("min_pixels", 3136), most
-        self._mean, self._deviation = (
-            torch.tensor(settings.get(name, 0.5), device=thinker.backend.device)
-            for name in ("image_mean", "image_std")
-        )
         self._log_mel = LogMel(config.audio_config.num_mel_bins)
-        self._audio = AudioEncoder(thinker / "audio_tower", config.audio_config)
-        batch = _CHUNKS_OF_PATCHES * materials.engine.chunk_rows
+        self._audio = audio = AudioEncoder(thinker / "audio_tower", config.audio_config)
         largest = 2 * max(most, _VIDEO_AREAS[1]) // vision.patch_size**2
-        self._vision = VisionEncoder(thinker / "visual", vision, max(largest, batch))
-        self._hear = materials.engine.add_network(on_all_cores(self._audio), MAX_BATCH, name="audio encoder")
-        self._see = materials.engine.add_network(
-            self._encode_pairs,
-            batch,
-            lambda pair: round_up(pair[0, :, :, 0].size // vision.patch_size**2, PAGE),
-            name="vision encoder",
+        levels = (settings.get(name, 0.5) for name in ("image_mean", "image_std"))
+        self._vision = VisionEncoder(thinker / "visual", vision, largest, *levels)
+        engine = materials.engine
+        self._hear = Encodings(
+            engine,
+            "audio encoder",
+            audio,
+            lambda window: audio.rows_for(len(window.frames)),
+            audio.batch_rows,
         )
+        self._see = Encodings(engine, "vision encoder", self._vision, len, self._vision.batch_rows)
 
     def block(self, scope: Scope, part: Audio | Picture | Video) -> Block:
         if isinstance(part, Audio):
@@ -137,12 +132,12 @@ class Senses:
             for column in range(width // self._step)
         ]
 
-        def resize(pair: Sequence[Pixels]) -> Pixels:
+        def resize(pair: Sequence[Pixels]) -> Patches:
             sized = [
                 np.array(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
                 for frame in pair
             ]
-            return np.stack([sized[0], sized[-1]])
+            return self._vision.patches(np.stack([sized[0], sized[-1]]))
 
         async def see(pair: Sequence[Pixels]) -> Tensor:
             return await self._see(scope, await asyncio.to_thread(resize, pair))
@@ -152,7 +147,3 @@ class Senses:
 
         digest = content_hash(repr((token, height, width)).encode(), *map(np.ascontiguousarray, frames))
         return Block([token] * len(places), places, _extent(places), digest, compute)
-
-    def _encode_pairs(self, pairs: list[Pixels]) -> list[Tensor]:
-        device = self._mean.device
-        return self._vision([(upload(pair, device) / 255 - self._mean) / self._deviation for pair in pairs])

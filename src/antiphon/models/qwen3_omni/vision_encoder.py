@@ -1,25 +1,41 @@
 """A pair of frames to thinker rows, one for each square of merged patches."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.nn.rotary import Rotary
+from antiphon.nn.work import Work, by_rows, products, step_products
+from antiphon.types.parts import Pixels
 
 _EPS = 1e-6
+_UPLOADED_PATCHES = 8192  # In a step, since the host must copy them, however fast the device
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    """Those of each square are together."""
+
+    pixels: Tensor  # (patches, 3, values), in bytes
+    places: Tensor  # (patches, 2): the row and the column
+    ends: Tensor  # The last row and column, for each patch
+
+    def __len__(self) -> int:
+        return len(self.pixels)
 
 
 class _Merger:
     def __init__(self, merger: Checkpoint) -> None:
         norm, first, second = merger.norm("ln_q", _EPS), merger.linear("mlp.0"), merger.linear("mlp.2")
         self._widths = len(norm.weight), first.inputs  # Some normalise each patch, and some each square.
+        self.products = products(first, second)
         self._norm = merger.backend.compile(lambda ops, x: ops.norm(x, norm))
         self._mlp = merger.backend.compile(
             lambda ops, x: ops.linear(ops.gelu(ops.linear(x, first), tanh=False), second)
@@ -43,41 +59,74 @@ def _load_layer(block: Checkpoint, config: Any) -> Layer:
 
 
 class VisionEncoder:
-    def __init__(self, visual: Checkpoint, config: Any, max_patches: int) -> None:
+    def __init__(self, visual: Checkpoint, config: Any, max_patches: int, mean: Any, deviation: Any) -> None:
+        self._backend = backend = visual.backend
+        self._mean, self._deviation = (
+            torch.tensor(each).reshape(-1, 1).to(backend.device) for each in (mean, deviation)
+        )
         self._patch, self._merged = config.patch_size, config.spatial_merge_size
         self._embed = visual.projection("patch_embed.proj")
-        side = math.isqrt(config.num_position_embeddings)
-        self._positions = visual.tensor("pos_embed.weight").T.reshape(1, -1, side, side)
+        self._side = math.isqrt(config.num_position_embeddings)
+        self._positions = visual.tensor("pos_embed.weight")
         # Half of a head turns with the row, and half with the column.
         half_head = config.hidden_size // config.num_heads // 2
-        self._rotary = Rotary(config.rope_parameters, half_head, 0, visual.backend.device)
+        self._rotary = Rotary(config.rope_parameters, half_head, 0, backend.device)
         layers = [_load_layer(visual / "blocks" / index, config) for index in range(config.depth)]
         taps = [index + 1 for index in config.deepstack_visual_indexes]
-        self._encoder = Encoder(layers, None, visual.backend, max_patches, taps)
-        self._output = _Merger(visual / "merger")
-        self._deepstack = [_Merger(visual / "merger_list" / index) for index in range(len(taps))]
+        self._encoder = Encoder(layers, None, backend, max_patches, taps)
+        self.batch_rows = self._encoder.batch_rows
+        deepstack = (_Merger(visual / "merger_list" / index) for index in range(len(taps)))
+        self._mergers = [_Merger(visual / "merger"), *deepstack]
 
     def _by_square(self, grid: Tensor) -> Tensor:
-        """(rows, columns, width) to a list in which each square's patches are together."""
+        """(rows, columns, ...) to a list in which each square's patches are together."""
         squares = grid.unflatten(1, (-1, self._merged)).unflatten(0, (-1, self._merged))
         return squares.transpose(1, 2).flatten(0, 3)
 
-    def _prepare(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """The patches as rows, and their rotation."""
-        patches = frames.unfold(1, self._patch, self._patch).unfold(2, self._patch, self._patch)
-        grid = patches.shape[1:3]
-        x = self._embed(self._by_square(patches.permute(1, 2, 3, 0, 4, 5).flatten(2)))
-        positions = interpolate(self._positions.float(), grid, mode="bilinear", align_corners=True)
-        x = x + self._by_square(positions[0].permute(1, 2, 0)).to(x.dtype)
+    def patches(self, pair: Pixels) -> Patches:
+        """Of (2, height, width, 3) pixels. This is for a thread."""
+        cut = torch.from_numpy(pair).unfold(1, self._patch, self._patch).unfold(2, self._patch, self._patch)
+        grid = cut.shape[1:3]
         places = self._by_square(torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"), dim=-1))
-        cos, sin = self._rotary.rotation(places).chunk(2, dim=-1)
-        return x, upload(torch.cat([cos.flatten(1), sin.flatten(1)], dim=1), x.device)
+        pixels = self._by_square(cut.permute(1, 2, 3, 0, 4, 5)).flatten(2)
+        return Patches(pixels, places, places[-1].expand_as(places))
 
-    def __call__(self, pairs: list[Tensor]) -> list[Tensor]:
-        """From normalised (2, height, width, 3) pixels. Each row is followed by its deepstack additions."""
-        inputs, rotations = zip(*map(self._prepare, pairs), strict=True)
-        lengths = list(map(len, inputs))
-        *states, last = self._encoder(torch.cat(inputs), lengths, torch.cat(rotations))
-        additions = [merge(state) for merge, state in zip(self._deepstack, states, strict=True)]
-        rows = torch.cat([self._output(last), *additions], dim=1)
-        return list(rows.split([length // self._merged**2 for length in lengths]))
+    def _position(self, places: Tensor, ends: Tensor) -> Tensor:
+        """The table is stretched over the picture, corner to corner, and read bilinearly."""
+        device, last = self._backend.device, self._side - 1
+        exact = last / ends.clamp_min(1) * places
+        before = exact.long().clamp_max(last)
+        rows, columns = torch.stack([before, (before + 1).clamp_max(last)]).unbind(2)
+        corners = self._positions[upload(rows[:, None] * self._side + columns, device)].float()
+        down, across = upload(exact - before, device).split(1, dim=1)
+        above, below = corners[:, 0].lerp(corners[:, 1], across)
+        return above.lerp(below, down)
+
+    def __call__(self, pairs: list[Patches]) -> Work[list[Tensor]]:
+        """Each row is followed by its deepstack additions."""
+        backend, lengths, square = self._backend, list(map(len, pairs)), self._merged**2
+        pixels = torch.cat([each.pixels for each in pairs]) if pairs[1:] else pairs[0].pixels
+        places, ends = torch.cat([each.places for each in pairs]), torch.cat([each.ends for each in pairs])
+
+        def embed(rows: slice) -> Tensor:
+            normalised = (upload(pixels[rows], backend.device) / 255 - self._mean) / self._deviation
+            x = self._embed(normalised.flatten(1))
+            return x + self._position(places[rows], ends[rows]).to(x.dtype)
+
+        def rotate(rows: slice) -> Tensor:
+            cos, sin = self._rotary.rotation(places[rows]).chunk(2, dim=-1)
+            return upload(torch.cat([cos.flatten(1), sin.flatten(1)], dim=1), backend.device)
+
+        def merge(squares: slice) -> Tensor:
+            rows = slice(squares.start * square, squares.stop * square)
+            inputs = zip(self._mergers, [last, *tapped], strict=True)
+            return torch.cat([merger(states[rows]) for merger, states in inputs], dim=1)
+
+        copying = step_products(backend) // _UPLOADED_PATCHES + 1
+        embedding = pixels[0].numel() * self._positions.shape[1]
+        rotation = yield from by_rows(backend, rotate, len(pixels), copying)
+        x = yield from by_rows(backend, embed, len(pixels), copying + embedding)
+        *tapped, last = yield from self._encoder(x, lengths, rotation)
+        cost = sum(merger.products for merger in self._mergers)
+        merged = yield from by_rows(backend, merge, len(pixels) // square, cost)
+        return list(merged.split([length // square for length in lengths]))

@@ -11,13 +11,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from antiphon.engine.encodings import Encodings
 from antiphon.engine.span import Embeds, Span, content_hash
+from antiphon.kernels.transfer import upload
 from antiphon.models.hub import read_json
 from antiphon.models.language import LanguageModel, decoder_footprint
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.smolvlm.tiling import Tiling
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.siglip import Siglip
+from antiphon.nn.work import Work, mapped
 from antiphon.runtime.scope import Scope
 from antiphon.types.config import Sight
 from antiphon.types.errors import InvalidRequest
@@ -42,7 +45,8 @@ class SmolVlm(LanguageModel):
         )
         self._vision = Siglip(checkpoint / "model.vision_model", config.vision_config)
         self._project = checkpoint.projection("model.connector.modality_projection.proj")
-        self._encode = materials.engine.add_network(self._encode_tiles, name="vision encoder")
+        self._encode = Encodings(materials.engine, "vision encoder", self._encode_tile, self._vision.count)
+        self._backend, self._width = checkpoint.backend, config.text_config.hidden_size
 
         settings, side = (
             read_json(materials.folder / "preprocessor_config.json"),
@@ -53,7 +57,8 @@ class SmolVlm(LanguageModel):
             side, longest, Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
         )
         self._mean, self._deviation = (
-            torch.tensor(settings.get(name, 0.5)) for name in ("image_mean", "image_std")
+            torch.tensor(settings.get(name, 0.5), device=self._backend.device)
+            for name in ("image_mean", "image_std")
         )
         self._merged = config.scale_factor  # Squares of this many patches a side become one row.
         self._rows_a_side = side // config.vision_config.patch_size // self._merged
@@ -112,13 +117,12 @@ class SmolVlm(LanguageModel):
             spans.append(Span(list(run), embeds))
         return spans
 
-    def _encode_tiles(self, tiles: list[Pixels]) -> list[Tensor]:
-        side, merged = self._rows_a_side, self._merged
-        patches = (
-            self._vision((torch.from_numpy(tile) / 255 - self._mean) / self._deviation) for tile in tiles
-        )
-        squares = (rows.view(side, merged, side, merged, -1).transpose(1, 2) for rows in patches)
-        return [self._project(rows.reshape(side * side, -1)) for rows in squares]
+    def _encode_tile(self, tiles: list[Pixels]) -> Work[list[Tensor]]:
+        [tile], side, merged = tiles, self._rows_a_side, self._merged
+        pixels = (upload(tile, self._backend.device) / 255 - self._mean) / self._deviation
+        patches = yield from self._vision.encode(pixels)
+        squares = patches.view(side, merged, side, merged, -1).transpose(1, 2).reshape(side * side, -1)
+        return [(yield from mapped(self._backend, self._project, squares, squares.shape[1] * self._width))]
 
 
 load = SmolVlm
