@@ -1,1 +1,1 @@
-"""Every GPU check and benchmark. Needs no network, FastAPI, pydantic or PyAV."""
+"""Every GPU check and benchmark. Needs no network, no installation, and no web or media library."""

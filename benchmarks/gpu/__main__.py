@@ -1,80 +1,45 @@
-"""Checks the kernels and the omni models' goldens on a GPU, and times their full sizes on random weights."""
+"""Checks every family on a GPU, and times its full size on random weights."""
 
 import argparse
-import json
-import multiprocessing
-import subprocess
+import os
 import sys
-import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import torch
+from benchmarks.gpu.parts import GROUPS, MACHINE, chosen
+from benchmarks.gpu.runner import Runner
 
-from benchmarks.gpu import bagel, goldens, minicpm, speed
-from benchmarks.omni_peer import copy_tokenizer, real_settings
-
-PARTS = ("kernels", "goldens", "speed", "minicpm-goldens", "minicpm-speed", "bagel-goldens", "bagel-speed")
+ROOT = Path(__file__).resolve().parents[2]
 
 
-def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, which gives the card back when it ends. Two copies of the model do not fit."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def _kernels_hold() -> bool:
-    tests = ["tests/gpu/running.py", "tests/models/test_devices.py", "-k", "not golden and not encoders"]
-    return subprocess.run([sys.executable, "-m", "pytest", "-q", *tests]).returncode == 0
-
-
-def _time(flags: argparse.Namespace) -> None:
-    tiny = json.loads((flags.source / "tiny/config.json").read_bytes())
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "config.json").write_text(
-            json.dumps(tiny if flags.tiny else real_settings(flags.source, {}))
-        )
-        copy_tokenizer(flags.source, folder)
-        speed.report(folder, flags.device, flags.seconds, flags.rounds, _apart)
-    print(
-        torch.cuda.get_device_name(flags.device) if flags.device != "cpu" else "CPU",
-        "torch",
-        torch.__version__,
+def _flags() -> argparse.Namespace:
+    listing = (f"  {group}: {' '.join(part.name for part in parts)}" for group, parts in GROUPS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(["groups, and their parts:", *listing]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    add, names = parser.add_argument, [*GROUPS, *(part.name for parts in GROUPS.values() for part in parts)]
+    add("--only", nargs="+", choices=names, default=[*GROUPS], metavar="NAME", help="groups or parts")
+    add("--dry-run", action="store_true", help="run on the CPU, at a tiny size")
+    add("--pack", type=Path, metavar="DIR", help="only copy the data there, with its media decoded")
+    add("--source", type=Path, metavar="DIR", default=ROOT.parent / "shared/models", help="the data")
+    add("--output", type=Path, metavar="FILE", help="add each result to it, as a line of JSON")
+    add("--minutes", type=float, default=8, help="for each group (default: %(default)s)")
+    add("--jobs", type=int, default=max(1, (os.cpu_count() or 1) // 2), help="untimed parts at once")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", type=Path, default=Path("../shared/models/qwen3-omni"))
-    parser.add_argument("--minicpm-source", type=Path, default=Path("../shared/models/minicpm-o"))
-    parser.add_argument("--bagel-source", type=Path, default=Path("../shared/models/bagel"))
-    parser.add_argument("--pack", type=Path, metavar="FOLDER", help="only make a --source that needs no PyAV")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--tiny", action="store_true", help="time the tiny configuration, to try this script")
-    parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
+    flags = _flags()
+    sys.path.insert(0, str(ROOT / "src"))  # The package need not be installed.
+    os.environ |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(flags.dry_run))}
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if flags.pack:
-        return goldens.pack(flags.source, flags.pack)
-    if flags.device != "cpu" and not torch.cuda.is_available():
-        sys.exit("torch finds no GPU.")
-    held = ["kernels" not in flags.only or _kernels_hold()]
-    held.append("goldens" not in flags.only or _apart(goldens.check, flags.source, flags.device))
-    if "speed" in flags.only:
-        _time(flags)
-    if "minicpm-goldens" in flags.only:
-        held.append(_apart(minicpm.check, flags.minicpm_source, flags.device))
-    if "minicpm-speed" in flags.only:
-        _apart(minicpm.time_units, flags.minicpm_source, flags.device, flags.tiny, round(flags.seconds))
-    if "bagel-goldens" in flags.only:
-        held.append(_apart(bagel.check, flags.bagel_source, flags.device))
-    if "bagel-speed" in flags.only:
-        _apart(bagel.time_picture, flags.bagel_source, flags.device, flags.tiny)
-    sys.exit(not all(held))
+        from benchmarks.gpu.packing import pack
+
+        return pack(flags.source, flags.pack)
+    runner = Runner(flags.source, flags.output, flags.dry_run, 60 * flags.minutes, flags.jobs)
+    sys.exit(runner.run(MACHINE, chosen(flags.only)))
 
 
 if __name__ == "__main__":

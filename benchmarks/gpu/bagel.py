@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from antiphon.models.bagel.flow import NEW_PICTURE
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.types.config import EngineConfig
 from benchmarks.bagel_cases import Case, Cases, picture_request
 from benchmarks.gpu.driver import Reply, ask, running
-from benchmarks.report import print_table
+from benchmarks.gpu.full_size import refusing_nan, serving
+from benchmarks.gpu.machine import MATMUL_RATE
+from benchmarks.gpu.trial import Trial
 
 
 def _holds(cases: Cases, case: Case, reply: Reply) -> bool:
@@ -22,32 +20,13 @@ def _holds(cases: Cases, case: Case, reply: Reply) -> bool:
     return is_drawn and (reply.prompt, reply.tokens) == (case["prompt"]["ids"], case.get("output_ids", []))
 
 
-async def _check(cases: Cases, device: str) -> bool:
-    async with running(EngineConfig(str(cases.tiny), dtype="float32", device=device)) as model:
-        replies = await asyncio.gather(*(ask(model, cases.request(case)) for case in cases.all.values()))
-    held = {
-        case["id"]: _holds(cases, case, reply)
-        for case, reply in zip(cases.all.values(), replies, strict=True)
-    }
-    print_table(["Golden", "Batched"], ([name, "holds" if each else "wrong"] for name, each in held.items()))
-    return all(held.values())
-
-
-def check(source: Path, device: str) -> bool:
-    return asyncio.run(_check(Cases(source), device))
-
-
-def _matmul_rate(device: str, side: int) -> float:
-    """Operations a second, kept up for long enough that the card's clock settles."""
-    matrix = torch.randn(
-        side, side, dtype=torch.float32 if device == "cpu" else torch.bfloat16, device=device
-    )
-    for count in (20, 1000):
-        start = time.perf_counter()
-        for _ in range(count):
-            product = matrix @ matrix
-        product[0, 0].item()
-    return 2 * count * side**3 / (time.perf_counter() - start)
+async def check(trial: Trial) -> None:
+    cases = Cases(trial.data)
+    chosen = [*cases.all.values()][:: trial.sized(1, len(cases.all) - 1)]
+    async with running(EngineConfig(str(cases.tiny), dtype="float32", device=trial.device)) as model:
+        replies = await asyncio.gather(*(ask(model, cases.request(case)) for case in chosen))
+    for case, reply in zip(chosen, replies, strict=True):
+        trial.check(case["id"], _holds(cases, case, reply))
 
 
 def _operations(decoder: dict[str, Any], side: int) -> float:
@@ -62,31 +41,20 @@ def _operations(decoder: dict[str, Any], side: int) -> float:
     )
 
 
-async def _picture_seconds(config: EngineConfig, side: int) -> float:
-    async with running(config) as model:
-        for steps in (2, None):  # The first may compile.
-            start = time.perf_counter()
-            await ask(model, picture_request("A fox", height=side, width=side, num_inference_steps=steps))
-    return time.perf_counter() - start
-
-
-def time_picture(source: Path, device: str, is_tiny: bool) -> None:
-    cases, side = Cases(source), 64 if is_tiny else 1024
-    with tempfile.TemporaryDirectory() as name:
-        if is_tiny:
-            config = EngineConfig(str(cases.tiny), device=device)
-            decoder = json.loads((cases.tiny / "llm_config.json").read_bytes())
-        else:
-            config = EngineConfig(name, dtype="bfloat16", device=device, load_format="dummy")
-            decoder = cases.write_config(Path(name))
-        seconds = asyncio.run(_picture_seconds(config, side))
-    rate = _matmul_rate(device, 128 if is_tiny else 8192)
-    rows = [
-        ["Seconds", f"{seconds:.1f}", "9"],
-        [
-            f"Share of the measured {rate / 1e12:.3g} TFLOP/s",
-            f"{_operations(decoder, side) / seconds / rate:.0%}",
-            "75%",
-        ],
-    ]
-    print_table([f"{side}×{side} in 50 steps", "Measured", "Goal"], rows)
+async def time_picture(trial: Trial) -> None:
+    cases, side = Cases(trial.data), trial.sized(1024, 32)
+    published = cases.write_config(trial.scratch)
+    decoder = trial.sized(published, json.loads((cases.tiny / "llm_config.json").read_bytes()))
+    # Random weights always have the published VAE, which is slow on a CPU.
+    flags = trial.sized({"model": str(trial.scratch)}, {"model": str(cases.tiny), "load_format": "auto"})
+    async with serving(trial, **flags) as model:
+        with refusing_nan(trial, "A picture"):
+            reply = await ask(model, picture_request("A hen", height=side, width=side, num_inference_steps=4))
+        [pixels] = reply.pictures
+        trial.check("A picture is not blank, as one of NaN would be", pixels.min() < pixels.max())
+        start = time.perf_counter()
+        await ask(model, picture_request("A fox", height=side, width=side))
+        seconds = time.perf_counter() - start
+        trial.figure(f"A picture of {side}×{side} in 50 steps", seconds, "s", "9 s")
+        share = _operations(decoder, side) / 1e12 / seconds / trial.measured("machine", MATMUL_RATE)
+        trial.figure("Its share of the matmul rate", 100 * share, "%", "75%")

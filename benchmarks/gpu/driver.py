@@ -23,6 +23,7 @@ from antiphon.types.requests import ChatRequest, CompletionRequest
 class Reply:
     prompt: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
     sounds: list[Samples] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)  # Of each sound, in seconds from the request
     pictures: list[Pixels] = field(default_factory=list)
@@ -51,6 +52,7 @@ async def ask(model: Model, request: ChatRequest | CompletionRequest) -> Reply:
                     reply.prompt += event.prompt_token_ids
                 case TextDelta():
                     reply.tokens.append(event.token_id)
+                    reply.logprobs += [each.logprob for each in event.logprobs]
                 case Drawn():
                     reply.pictures.append(event.pixels)
                 case AudioDelta():

@@ -1,9 +1,9 @@
-"""The tiny checkpoint's reference outputs: alone, from the prefix cache, and in one batch."""
+"""Qwen3-Omni's tiny reference outputs: alone, from the prefix cache, and in one batch."""
 
 import asyncio
+import gzip
 import json
 import pickle
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,10 @@ from antiphon.types.parts import Message, Part, Picture
 from antiphon.types.requests import ChatRequest
 from antiphon.types.sampling import SamplingParams
 from benchmarks.gpu.driver import Reply, ask, running
-from benchmarks.report import print_table
+from benchmarks.gpu.trial import Trial
 
 Case = dict[str, Any]
-_DECODED = "decoded.pickle"
+_DECODED = "decoded.pickle.gz"
 
 
 def cases_of(source: Path) -> list[Case]:
@@ -55,11 +55,10 @@ def _decode(source: Path, case: Case) -> tuple[Message, ...]:
     )
 
 
-def pack(source: Path, target: Path) -> None:
-    """Copy the test data with its media decoded, for a machine that cannot decode them."""
-    shutil.copytree(source, target, copy_function=shutil.copyfile)
-    target.chmod(0o755)
-    (target / _DECODED).write_bytes(pickle.dumps([_decode(source, case) for case in cases_of(source)]))
+def save_decoded(source: Path) -> None:
+    """For a machine that cannot decode the media."""
+    conversations = [_decode(source, case) for case in cases_of(source)]
+    (source / _DECODED).write_bytes(gzip.compress(pickle.dumps(conversations), 1))
 
 
 def fault(case: Case, waveform: np.ndarray, reply: Reply) -> str | None:
@@ -71,15 +70,12 @@ def fault(case: Case, waveform: np.ndarray, reply: Reply) -> str | None:
     return None if is_close else "sound"
 
 
-def check(source: Path, device: str) -> bool:
-    return asyncio.run(_check(source, device))
-
-
 def requests_of(source: Path) -> list[ChatRequest]:
     cases, decoded = cases_of(source), source / _DECODED
-    conversations = (
-        pickle.loads(decoded.read_bytes()) if decoded.exists() else [_decode(source, case) for case in cases]
-    )
+    if decoded.exists():
+        conversations = pickle.loads(gzip.decompress(decoded.read_bytes()))
+    else:
+        conversations = [_decode(source, case) for case in cases]
     return [
         ChatRequest(
             messages=messages,
@@ -92,20 +88,21 @@ def requests_of(source: Path) -> list[ChatRequest]:
     ]
 
 
-async def _check(source: Path, device: str) -> bool:
-    cases, requests = cases_of(source), requests_of(source)
-    tensors = load_file(source / "golden/tensors.safetensors")
-    async with running(EngineConfig(str(source / "tiny"), dtype="float32", device=device)) as model:
-        rounds = {name: [await ask(model, each) for each in requests] for name in ("Alone", "Cached")}
-        rounds["Batched"] = await asyncio.gather(
-            *(ask(model, replace(each, cache_salt="new")) for each in requests)
-        )
-    faults = [
-        [fault(case, tensors[f"{case['name']}.waveform"], reply) for reply in replies]
-        for case, *replies in zip(cases, *rounds.values(), strict=True)
-    ]
-    verdicts = ([f"wrong {each}" if each else "holds" for each in row] for row in faults)
-    print_table(
-        ["Golden", *rounds], ([case["name"], *row] for case, row in zip(cases, verdicts, strict=True))
-    )
-    return not any(map(any, faults))
+async def check(trial: Trial) -> None:
+    pairs = zip(cases_of(trial.data), requests_of(trial.data), strict=True)
+    pairs = [pair for pair in pairs if not trial.is_dry or pair[0]["name"] in ("truncated", "mixed")]
+    tensors = load_file(trial.data / "golden/tensors.safetensors")
+
+    def judge(manner: str, replies: list[Reply]) -> None:
+        faults = [
+            f"{case['name']} has wrong {wrong}"
+            for (case, _), reply in zip(pairs, replies, strict=True)
+            if (wrong := fault(case, tensors[f"{case['name']}.waveform"], reply))
+        ]
+        trial.check(f"{len(pairs)} cases, {manner}", not faults, "; ".join(faults))
+
+    async with running(EngineConfig(str(trial.data / "tiny"), dtype="float32", device=trial.device)) as model:
+        for manner in ("alone", "cached"):
+            judge(manner, [await ask(model, request) for _, request in pairs])
+        fresh = (replace(request, cache_salt="new") for _, request in pairs)
+        judge("batched", await asyncio.gather(*(ask(model, request) for request in fresh)))

@@ -1,33 +1,43 @@
-"""Speech from random weights: ours at each precision, and transformers' on the same card."""
+"""Qwen3-Omni's speech from random weights: ours at each precision, and transformers' on the same card."""
 
 import asyncio
 import json
 import statistics
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from transformers import AutoTokenizer
 
 from antiphon.kernels.packing import bytes_a_weight
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, GROUP
 from antiphon.models.hub import Source
 from antiphon.nn import llama
-from antiphon.types.config import EngineConfig, Quantization
-from antiphon.types.parts import OUTPUT_RATE, Message
+from antiphon.runtime.host import Model
+from antiphon.types.config import Quantization
+from antiphon.types.parts import OUTPUT_RATE, Message, Part
 from antiphon.types.requests import ChatRequest
 from antiphon.types.sampling import SamplingParams
-from benchmarks.gpu.driver import Reply, ask, running
-from benchmarks.omni_peer import QUESTION, peer_seconds, random_model, samples_for
-from benchmarks.report import print_table, progress
+from benchmarks.gpu.driver import Reply, ask
+from benchmarks.gpu.full_size import check_sound, recording, refusing_nan, serving
+from benchmarks.gpu.machine import BANDWIDTH, memory
+from benchmarks.gpu.trial import Trial
+from benchmarks.omni_peer import (
+    QUESTION,
+    copy_tokenizer,
+    peer_seconds,
+    random_model,
+    real_settings,
+    samples_for,
+)
 
 _LETTERS = "abcdefghij"  # One for each of ten answers, so that they do not all choose the same experts
-_CROWD, _LONGEST_GAP = 64, 0.1
+_SECONDS, _CROWD, _LONGEST_GAP = 30, 64, 0.1
 _SMALL_CARD = 24 * 2**30
+_WHOLE = "A typed question's whole answer"
 
 
 def _lengths(seconds: float) -> tuple[int, int]:
@@ -35,20 +45,22 @@ def _lengths(seconds: float) -> tuple[int, int]:
     return round(4 * seconds), round(12.5 * seconds)
 
 
-def theirs(folder: Path, device: str, seconds: float) -> float:
-    model = random_model(json.loads((folder / "config.json").read_bytes()), device)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    peer_seconds(model, tokenizer, *_lengths(1))
-    return peer_seconds(model, tokenizer, *_lengths(seconds))
+def _write_model(trial: Trial) -> dict[str, Any]:
+    tiny = json.loads((trial.data / "tiny/config.json").read_bytes())
+    settings = trial.sized(real_settings(trial.data, {}), tiny)
+    (trial.scratch / "config.json").write_text(json.dumps(settings))
+    copy_tokenizer(trial.data, trial.scratch)
+    return settings
 
 
-def _bandwidth(device: str) -> float:
-    """Bytes read a second."""
-    memory = torch.ones(2**22 if device == "cpu" else 2**28, device=device)
-    for count in (3, 100):
-        start = time.perf_counter()
-        torch.stack([memory.sum() for _ in range(count)]).sum().item()
-    return count * memory.nbytes / (time.perf_counter() - start)
+def theirs(trial: Trial) -> None:
+    model = random_model(_write_model(trial), trial.device)
+    tokenizer = AutoTokenizer.from_pretrained(trial.scratch)
+    peer_seconds(model, tokenizer, *_lengths(0.5))
+    seconds = peer_seconds(model, tokenizer, *_lengths(trial.sized(_SECONDS, 0.5)))
+    trial.figure(_WHOLE, seconds, "s")
+    if mine := trial.measured("qwen3-omni", _WHOLE):
+        trial.figure("Ours is faster by", seconds / mine, "times", "20")
 
 
 def _bytes_a_token(folder: Path, precision: Quantization) -> float:
@@ -72,81 +84,81 @@ def _longest_gap(reply: Reply) -> float:
     return max(gaps)
 
 
-async def _ours(config: EngineConfig, seconds: float, rounds: int) -> dict[str, float]:
-    folder, (tokens, frames) = Path(str(config.model)), _lengths(seconds)
-    tokenizer, bandwidth = AutoTokenizer.from_pretrained(folder), _bandwidth(config.device)
+class _Timing:
+    def __init__(self, trial: Trial, model: Model) -> None:
+        self._trial, self._model = trial, model
+        self._tokens, self._frames = _lengths(trial.sized(_SECONDS, 0.5))
+        self._letters = AutoTokenizer.from_pretrained(trial.scratch).convert_tokens_to_ids([*_LETTERS])
 
-    def request(letter: str, tokens: int, voice: str | None = None) -> ChatRequest:
-        bias = {tokenizer.convert_tokens_to_ids(letter): 100}  # Random weights choose ids that it lacks.
-        return ChatRequest(
-            messages=(Message("user", (QUESTION,)),),
-            voice=voice,
+    async def _ask(self, question: Part, number: int, tokens: int, frames: int = 0) -> Reply:
+        bias = {self._letters[number % len(_LETTERS)]: 100}  # Random weights choose ids that it lacks.
+        request = ChatRequest(
+            messages=(Message("user", (question,)),),
+            voice="ethan" if frames else None,
             sampling=SamplingParams(min_tokens=tokens, max_tokens=tokens, logit_bias=bias),
-            later_stages=(SamplingParams(min_tokens=frames, max_tokens=frames),) if voice else (),
+            later_stages=(SamplingParams(min_tokens=frames, max_tokens=frames),) if frames else (),
             cache_salt=uuid.uuid4().hex,
         )
+        return await ask(self._model, request)
 
-    async def speak(letter: str) -> Reply:
-        reply = await ask(model, request(letter, tokens, "ethan"))
-        if len(reply.samples) != samples_for(frames):
-            raise RuntimeError(f"We gave {len(reply.samples)} samples, not {samples_for(frames)}.")
-        return reply
+    async def _speak(self, kind: str, count: int) -> Sequence[Reply]:
+        """So many at once. The sound of each is checked."""
+        questions = [recording() if kind == "spoken" else QUESTION for _ in range(count)]
+        asked = (self._ask(each, number, self._tokens, self._frames) for number, each in enumerate(questions))
+        replies = await asyncio.gather(*asked)
+        for samples in (reply.samples for reply in replies):
+            if (finite := np.isfinite(samples).sum()) != samples_for(self._frames):
+                raise RuntimeError(f"An answer had {finite} finite samples, not {samples_for(self._frames)}.")
+        return replies
 
-    async def writing_seconds(count: int) -> float:
-        start = time.perf_counter()
-        await ask(model, request(_LETTERS[0], count))
-        return time.perf_counter() - start
+    def _report(self, name: str, replies: Sequence[Reply], first_goal: str, factor_goal: str) -> float:
+        first, whole = (statistics.median(reply.arrivals[end] for reply in replies) for end in (0, -1))
+        self._trial.figure(f"First audio, {name}", 1000 * first, "ms", first_goal)
+        factor = whole * OUTPUT_RATE / samples_for(self._frames)
+        self._trial.figure(f"Real-time factor, {name}", factor, goal=factor_goal)
+        return whole
 
-    async with running(config) as model:
-        alone = [await speak(_LETTERS[0]) for _ in range(rounds)]
-        ten = [reply for _ in range(rounds) for reply in await asyncio.gather(*map(speak, _LETTERS))]
-        steps = [
-            (await writing_seconds(1 + 2 * tokens) - await writing_seconds(1)) / (2 * tokens) for _ in alone
-        ]
-        crowd = await asyncio.gather(*map(speak, (_LETTERS * _CROWD)[: config.max_num_seqs]))
-        # What the driver counts includes CUDA's context and the graphs. torch keeps all that it has held.
-        free, total = (0, 0) if config.device == "cpu" else torch.cuda.mem_get_info(config.device)
-    whole = statistics.median(reply.arrivals[-1] for reply in alone)
-    return {
-        "first": 1000 * statistics.median(reply.arrivals[0] for reply in alone),
-        "first of ten": 1000 * statistics.median(reply.arrivals[0] for reply in ten),
-        "whole": whole,
-        "factor": whole * OUTPUT_RATE / samples_for(frames),
-        "bandwidth": _bytes_a_token(folder, config.quantization) / statistics.median(steps) / bandwidth,
-        "smooth": sum(_longest_gap(reply) <= _LONGEST_GAP for reply in crowd),
-        "memory": (total - free) / 2**30,
-    }
+    async def check(self) -> None:
+        with refusing_nan(self._trial, "An answer"):
+            [reply] = await self._speak("spoken", 1)
+        check_sound(self._trial, "An answer", reply.samples)
+
+    async def alone(self) -> None:
+        for kind in ("spoken", "typed"):
+            replies = [(await self._speak(kind, 1))[0] for _ in range(self._trial.sized(3, 1))]
+            whole = self._report(f"one {kind} question", replies, "150 ms", "0.06")
+        self._trial.figure(_WHOLE, whole, "s")
+
+    async def decode(self, weight_bytes: float) -> None:
+        async def seconds(tokens: int) -> float:
+            start = time.perf_counter()
+            await self._ask(QUESTION, 0, tokens)
+            return time.perf_counter() - start
+
+        step = (await seconds(1 + 2 * self._tokens) - await seconds(1)) / (2 * self._tokens)
+        self._trial.figure("The thinker's step", 1000 * step, "ms")
+        share = weight_bytes / 1e9 / step / self._trial.measured("machine", BANDWIDTH)
+        self._trial.figure("Its share of the bandwidth", 100 * share, "%", "50%")
+
+    async def together(self, few: int, crowd: int) -> None:
+        for kind in ("spoken", "typed"):
+            self._report(f"{few} {kind} questions", await self._speak(kind, few), "400 ms", "")
+        replies = await self._speak("spoken", crowd)
+        self._report(f"{crowd} spoken questions", replies, "", "")
+        smooth = sum(_longest_gap(reply) <= _LONGEST_GAP for reply in replies)
+        self._trial.figure(f"Of those, streams with no gap over {_LONGEST_GAP} s", smooth, goal=str(_CROWD))
 
 
-def ours(folder: Path, device: str, precision: Quantization, seconds: float, rounds: int) -> dict[str, float]:
-    config = EngineConfig(str(folder), device=device, quantization=precision, load_format="dummy")
-    if device == "cpu":  # Only to try this script
-        return asyncio.run(_ours(replace(config, max_num_seqs=2), seconds, rounds))
-    config = replace(config, max_num_seqs=_CROWD)
+async def ours(trial: Trial, precision: Quantization) -> None:
+    _write_model(trial)
+    few, crowd = trial.sized((10, _CROWD), (2, 3))
+    flags = {"model": str(trial.scratch), "quantization": precision, "max_num_seqs": crowd}
     if precision == "int4":  # Held to a smaller card, less what CUDA's context takes
-        share = (_SMALL_CARD - 2**30) / torch.cuda.mem_get_info(device)[1]
-        config = replace(config, gpu_memory_utilization=min(share, 1), kv_cache_memory_bytes=7 * 2**28)
-    return asyncio.run(_ours(config, seconds, rounds))
-
-
-def report(folder: Path, device: str, seconds: float, rounds: int, apart: Callable[..., Any]) -> None:
-    """`apart` calls a function in a process of its own."""
-    progress("transformers")
-    peer, results = apart(theirs, folder, device, seconds), []
-    for precision in ("none", "int8", "int4"):
-        progress(f"Antiphon with --quantization {precision}")
-        mine = apart(ours, folder, device, precision, seconds, rounds)
-        results.append(mine | {"ratio": peer / mine["whole"]})
-    rows = [
-        ("First audio, one request", "{first:.0f} ms", "150 ms"),
-        ("First audio, ten at once", "{first of ten:.0f} ms", "400 ms"),
-        ("Real-time factor, one request", "{factor:.3f}", "0.06"),
-        (f"Whole request against transformers' {peer:.1f} s", "{ratio:.1f}×", "20×"),
-        ("Thinker's decode, of the measured bandwidth", "{bandwidth:.0%}", "50%"),
-        (f"Streams at once with no gap over {_LONGEST_GAP} s", "{smooth}", _CROWD),
-        ("Memory in use", "{memory:.1f} GiB", "24 GiB in int4"),
-    ]
-    print_table(
-        [f"{seconds:g} s of speech", "Unquantised", "int8", "int4", "Goal"],
-        ([name, *map(form.format_map, results), goal] for name, form, goal in rows),
-    )
+        share = min((_SMALL_CARD - 2**30) / memory(trial)[1], 1)
+        flags |= {"gpu_memory_utilization": share, "kv_cache_memory_bytes": trial.sized(7 * 2**28, 2**25)}
+    async with serving(trial, **flags) as model:
+        timing = _Timing(trial, model)
+        await timing.check()
+        await timing.alone()
+        await timing.decode(_bytes_a_token(trial.scratch, precision))
+        await timing.together(few, crowd)

@@ -3,14 +3,11 @@
 import asyncio
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import triton.language as tl
 from safetensors.numpy import load_file
-from triton.runtime import interpreter
 
 from antiphon.engine.span import Span
 from antiphon.kernels.gpu import graphs
@@ -24,6 +21,7 @@ from antiphon.models import hardware
 from antiphon.types.sampling import SamplingParams
 from tests import test_kernels
 from tests.engine.rig import Rig, logits_alone
+from tests.gpu.emulation import quickened, true_bfloat16
 from tests.gpu.tape import Tape
 from tests.models.served import FLOAT32, Served, chat
 from tests.test_kernels import assert_twins, randn
@@ -35,44 +33,14 @@ TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_interpreter():
-    """It patches the whole language at each call, and works out overflow checks that it never makes."""
-    patch_language, patch_tensor, seen = interpreter._patch_lang, interpreter._patch_lang_tensor, set()
-    builder = interpreter.interpreter_builder
-
-    def patch_once(function):
-        if function.__module__ not in seen:
-            seen.add(function.__module__)
-            patch_language(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    def mend_loop_bounds(tensor, scope):
-        """Triton 3.6 reads them in a way that NumPy 2.4 refuses."""
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter, "_patch_lang", patch_once)
-        patch.setattr(interpreter, "_patch_lang_tensor", mend_loop_bounds)
-        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    with quickened():
         yield
 
 
 @pytest.fixture
-def real_bfloat16(monkeypatch):
-    """The interpreter multiplies matrices of bfloat16 as integers, and truncates where a GPU rounds."""
-    builder = interpreter.interpreter_builder
-    dot = builder.create_dot
-
-    def widen(operand):
-        return builder.create_fp_ext(operand, tl.float32) if operand.dtype.scalar == tl.bfloat16 else operand
-
-    def narrow(source, target):
-        assert target.scalar == tl.bfloat16
-        bits = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
-        return interpreter.TensorHandle(bits, tl.bfloat16)
-
-    monkeypatch.setattr(builder, "create_dot", lambda a, b, *rest: dot(widen(a), widen(b), *rest))
-    monkeypatch.setattr(builder, "create_fp_trunc", narrow)
+def real_bfloat16():
+    with true_bfloat16():
+        yield
 
 
 @pytest.fixture(params=TOLERANCES, ids=str)

@@ -1,0 +1,31 @@
+"""The tests that the suite runs under Triton's interpreter, on the card: odd sizes, stale pages, NaN."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu.trial import Trial
+
+_TESTS = Path(__file__).resolve().parents[2] / "tests"
+_FILES = ("gpu/running.py", "gpu/alternatives.py", "models/test_devices.py")
+
+
+class _Tally:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self.passed = trial, 0
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.passed += report.passed and report.when == "call"
+        if report.failed:
+            self._trial.check(report.head_line or report.nodeid, False)
+
+
+def check(trial: Trial) -> None:
+    import_module("hypothesis")  # So that its lack is told as such
+    # The tests that need data or a download are left to the other parts.
+    chosen = trial.sized("not golden and not encoders", "test_gated_silu")
+    tally, files = _Tally(trial), [str(_TESTS / name) for name in _FILES]
+    options = ["-q", "--tb=short", "--disable-plugin-autoload", "-p", "no:cacheprovider"]
+    status = pytest.main([*options, f"--basetemp={trial.scratch}/tests", "-k", chosen, *files], [tally])
+    trial.check("pytest", status == pytest.ExitCode.OK and tally.passed > 0, f"{tally.passed} passed")
