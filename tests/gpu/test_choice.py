@@ -52,3 +52,10 @@ def test_a_cpu_imports_no_triton():
 def test_torchs_own_kernels_can_take_the_place_of_ours():
     pytest.importorskip("triton", reason="needs Triton")
     run("", "alternatives.py")
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_attention_on_a_gpu_builds_no_plan_for_each_length(choose, kernels):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    choose(kernels=kernels)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

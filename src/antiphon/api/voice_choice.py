@@ -12,4 +12,6 @@ def voice_for(language: str, info: ModelInfo) -> str:
         for voice, spoken in zip(info.voices, info.voice_languages, strict=True):
             if wanted in (spoken.lower(), spoken.partition("-")[0]):
                 return voice
-    raise InvalidRequest(f"No voice speaks the `language` {language[:40]!r}: see /v1/audio/voices.", "language")
+    raise InvalidRequest(
+        f"No voice speaks the `language` {language[:40]!r}: see /v1/audio/voices.", "language"
+    )

@@ -142,6 +142,9 @@ class TorchBackend:
         self.quantized, self.bits = quantized, bits
         self.runs_behind = device.type != "cpu"
         self.filters = Filters(device, dtype)
+        if device.type == "cuda":
+            # On an H100 torch prefers cuDNN's attention, which builds a plan for each new length.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         weight = weight.reshape(-1, *weight.shape[-2:])

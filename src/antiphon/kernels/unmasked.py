@@ -2,24 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from antiphon.kernels.paged import KvStore, Layout
 
-# Not cuDNN, which torch prefers on an H100: it builds a plan for each new length, and pictures have any.
-_READY = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
 
 class Unmasked(Layout):
     """Each run's pages are consecutive, and all its rows see from index 0 to one stop."""
-
-
-def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Each is shaped (batch, heads, rows, head size)."""
-    with sdpa_kernel(_READY):
-        is_grouped = queries.shape[1] != keys.shape[1]
-        return scaled_dot_product_attention(queries, keys, values, enable_gqa=is_grouped)
 
 
 def attend(
@@ -35,6 +24,7 @@ def attend(
             cache[layer, pages].transpose(0, 1).flatten(1, 2)[None, :, :stop]
             for cache in (store.keys, store.values)
         )
-        outputs.append(attention(queries[None], keys, values)[0].transpose(0, 1).flatten(1))
+        y = scaled_dot_product_attention(queries[None], keys, values, enable_gqa=heads != keys.shape[1])
+        outputs.append(y[0].transpose(0, 1).flatten(1))
         row += run.rows
     return torch.cat(outputs)

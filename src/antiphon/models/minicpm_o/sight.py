@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import layer_norm
+from torch.nn.functional import layer_norm, scaled_dot_product_attention
 from transformers import SiglipVisionConfig
 
 from antiphon.engine.encodings import Encodings
 from antiphon.engine.span import Embeds, Span, content_hash
 from antiphon.kernels.transfer import upload
-from antiphon.kernels.unmasked import attention
 from antiphon.models.hub import read_json
 from antiphon.models.roles import Materials
 from antiphon.nn.checkpoint import Checkpoint
@@ -98,7 +97,7 @@ class _Resampler:
             return x.unflatten(1, (x.shape[1] // _WIDTH_A_HEAD, -1)).transpose(0, 1)[None]
 
         def gather(queries: Tensor) -> Tensor:
-            attended = attention(heads(queries), *map(heads, both.chunk(2, dim=1)))
+            attended = scaled_dot_product_attention(heads(queries), *map(heads, both.chunk(2, dim=1)))
             return self._finish(attended[0].transpose(0, 1).flatten(1))
 
         both = yield from by_rows(self._backend, keys_and_values, len(patches), self._costs[0])

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,27 +13,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from antiphon.kernels.filters import Filter
-from antiphon.kernels.paged import Layout, Run, pages_for
+from antiphon.kernels.ops import Ops
 from antiphon.kernels.transfer import upload
+from antiphon.kernels.twins import rotate_halves
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.llama import heads_of
 from antiphon.nn.rotary import Rotary
-from antiphon.nn.stack import Stack
 from antiphon.types.parts import Samples
 
 MAX_CHUNK = 25  # Frames in one call
+MAX_BATCH = 16
 _PIECE = 5  # Frames that a CPU takes through the fastest rates at once. They then stay in its cache.
 
-Tails = dict[object, Tensor]  # For each convolution, the inputs that its next call needs again
+Tails = dict[object, Tensor]  # For each layer and convolution, the inputs that its next call needs again
 Step = Callable[[Tensor, Tails], Tensor]  # On (batch, channels, time)
 
 
 @dataclass(frozen=True, eq=False)
 class VocoderState:
-    cache: Tensor  # (pages, bytes)
     frames: int = 0
-    tails: Tails = field(default_factory=dict)
+    tails: Tensor | None = None  # End to end
 
 
 Chunk = tuple[VocoderState, list[list[int]]]  # What came before, and the next frames
@@ -127,16 +127,28 @@ def _load_layer(layer: Checkpoint, config: Any) -> Layer:
     )
     return Layer(
         heads_of(config),
-        Attention(
-            layer.norm("input_layernorm", config.rms_norm_eps),
-            qkv,
-            output,
-            rotary=True,
-            window=config.sliding_window,
-        ),
+        Attention(layer.norm("input_layernorm", config.rms_norm_eps), qkv, output),
         layer.norm("post_attention_layernorm", config.rms_norm_eps),
         GatedMlp((layer / "mlp").linear("gate_proj", "up_proj"), scaled("mlp.down_proj", "mlp_layer_scale")),
     )
+
+
+def _attend(layer: Layer, qkv: Tensor, rotation: Tensor, mask: Tensor, tails: Tails) -> Tensor:
+    """The window's keys and values are a tail and need no pages, so a chunk's launches never vary."""
+    heads, (batch, _, length, keys) = layer.heads, mask.shape
+    x = qkv.view(batch, length, -1, heads.size)
+    turned = rotate_halves(x[:, :, : -heads.keys], rotation[:, :, None])
+    new = torch.cat([turned[:, :, heads.queries :], x[:, :, -heads.keys :]], dim=2).flatten(2)
+    old = tails[layer].mT if layer in tails else new.new_zeros(batch, keys - length, new.shape[2])
+    both = torch.cat([old, new], dim=1)
+    tails[layer] = both[:, length:].mT
+    y = functional.scaled_dot_product_attention(
+        turned[:, :, : heads.queries].transpose(1, 2),
+        *both.unflatten(2, (2, heads.keys, heads.size)).permute(2, 0, 3, 1, 4),
+        attn_mask=mask,
+        enable_gqa=heads.queries != heads.keys,
+    )
+    return y.transpose(1, 2).reshape(len(qkv), -1)
 
 
 class Vocoder:
@@ -150,9 +162,10 @@ class Vocoder:
         ]
         self._norm = body.norm("norm", config.rms_norm_eps)
         self._rotary = Rotary(config.rope_parameters, heads.size, 0, root.backend.device)
-        # Pages outside the window are used again.
-        self._ring = pages_for(config.sliding_window + MAX_CHUNK) + 1
-        self._shape = len(self._layers), heads.keys, heads.size
+        self._window: int = config.sliding_window
+        self.samples_a_frame: int = math.prod([*config.upsampling_ratios, *config.upsample_rates])
+        self._tail_shapes: dict[object, torch.Size] = {}  # Known from the first chunk on
+        self._recorded = cache(lambda length, is_first: self._backend.replaying(self._run, MAX_BATCH))
         steps: list[Step] = []
         for index, ratio in enumerate(config.upsampling_ratios):
             steps += [
@@ -171,45 +184,55 @@ class Vocoder:
         )
 
     def begin(self) -> VocoderState:
-        size = self._ring, self._backend.page_bytes(*self._shape)
-        return VocoderState(torch.empty(size, dtype=torch.uint8, device=self._backend.device))
+        return VocoderState()
 
     def __call__(self, chunks: list[Chunk]) -> list[tuple[VocoderState, Samples]]:
-        """Chunks of one length run together. First chunks are trimmed, and so run apart from the others."""
+        """Chunks of one length run together. First chunks are trimmed, and so run apart from the others.
+
+        On a GPU, each such kind of chunk has its graphs recorded when it first comes.
+        """
         groups: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         for index, (state, frames) in enumerate(chunks):
             assert 0 < len(frames) <= MAX_CHUNK
             groups[len(frames), not state.frames].append(index)
-        results: dict[int, tuple[VocoderState, Tensor]] = {}
-        for group in groups.values():
-            results.update(zip(group, self._decode([chunks[index] for index in group]), strict=True))
-        return [(results[index][0], results[index][1].cpu().numpy()) for index in range(len(chunks))]
+        launched = [self._launch([chunks[index] for index in group]) for group in groups.values()]
+        results: dict[int, tuple[VocoderState, Samples]] = {}
+        for ((length, _), group), (sounds, tails) in zip(groups.items(), launched, strict=True):
+            for index, sound, tail in zip(group, sounds.cpu().numpy(), tails, strict=True):
+                results[index] = VocoderState(chunks[index][0].frames + length, tail), sound
+        return [results[index] for index in range(len(chunks))]
 
-    def _decode(self, chunks: list[Chunk]) -> list[tuple[VocoderState, Tensor]]:
-        states, codes = [state for state, _ in chunks], np.array([frames for _, frames in chunks])
-        backend, length, ring = self._backend, codes.shape[1], self._ring
-        x = self._table[upload(codes + self._offsets, backend.device)].to(backend.dtype).mean(dim=2)
-        runs = [
-            Run(
-                [place * ring + page % ring for page in range(pages_for(state.frames + length))],
-                state.frames,
-                length,
-            )
-            for place, state in enumerate(states)
-        ]
-        index = np.concatenate([np.arange(state.frames, state.frames + length) for state in states])
-        rotation = upload(self._rotary.rotation(torch.from_numpy(index)), backend.device)
-        cache = torch.cat([state.cache for state in states])
-        stack = Stack(self._layers, self._norm, backend.kv_store(cache, *self._shape), backend, ())
-        rows = stack(x.flatten(0, 1), Layout(runs, np.zeros_like(index), index + 1, rotation))
-        tails = {key: torch.cat([state.tails[key] for state in states]) for key in states[0].tails}
+    def _launch(self, chunks: list[Chunk]) -> tuple[Tensor, ...]:
+        codes = np.array([frames for _, frames in chunks]) + self._offsets
+        before, length = torch.tensor([[state.frames] for state, _ in chunks]), codes.shape[1]
+        queries, keys = before + torch.arange(length), before + torch.arange(1 - self._window, length)
+        distances = queries[:, :, None] - keys[:, None]
+        mask = (keys[:, None] >= 0) & (distances >= 0) & (distances < self._window)
+        given = codes, self._rotary.rotation(queries), mask[:, None]
+        inputs = [upload(each, self._backend.device) for each in given]
+        if tails := [state.tails for state, _ in chunks if state.tails is not None]:
+            inputs.append(torch.stack(tails))
+        return self._recorded(length, not tails)(*inputs)
+
+    def _run(
+        self, codes: Tensor, rotation: Tensor, mask: Tensor, before: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The samples and the new tails. Each tensor has a row for each chunk."""
+        tails: Tails = {}
+        if before is not None:
+            parts = before.split([shape.numel() for shape in self._tail_shapes.values()], dim=1)
+            for (key, shape), part in zip(self._tail_shapes.items(), parts, strict=True):
+                tails[key] = part.unflatten(1, shape).mT
+
+        def transform(ops: Ops[Tensor], x: Tensor) -> Tensor:
+            for layer in self._layers:
+                qkv = ops.linear(ops.norm(x, layer.attention.norm), layer.attention.qkv)
+                x = ops.linear(_attend(layer, qkv, rotation, mask, tails), layer.attention.output, x)
+                x = layer.mix(ops, x, x)
+            return ops.norm(x, self._norm)
+
+        x = self._table[codes].to(self._backend.dtype).mean(dim=2)
+        rows = self._backend.compile(transform)(x.flatten(0, 1))
         samples = self._to_samples(rows.view_as(x).mT, tails)[:, 0].float().clamp(-1, 1)
-        return [
-            (
-                VocoderState(
-                    pages, state.frames + length, {key: tail[place, None] for key, tail in tails.items()}
-                ),
-                samples[place],
-            )
-            for place, (state, pages) in enumerate(zip(states, cache.split(ring), strict=True))
-        ]
+        self._tail_shapes = {key: tail.mT.shape[1:] for key, tail in tails.items()}
+        return samples, torch.cat([tail.mT.flatten(1) for tail in tails.values()], dim=1)
