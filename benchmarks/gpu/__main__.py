@@ -31,8 +31,7 @@ def _flags() -> argparse.Namespace:
 
 def main() -> None:
     flags = _flags()
-    sys.path.insert(0, str(ROOT / "src"))  # The package need not be installed.
-    os.environ |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(flags.dry_run))}
+    os.environ["TRITON_INTERPRET"] = str(int(flags.dry_run))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if flags.pack:
         from benchmarks.gpu.packing import pack

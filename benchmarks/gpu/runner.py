@@ -19,7 +19,12 @@ from benchmarks.gpu.trial import Part, Result, Trial, perform
 GROUP_SECONDS = 8 * 60
 FAILED, INCOMPLETE = 1, 3
 _DYING_SECONDS = 10
-_PRELOADED = ["antiphon.models.loading", "transformers.modeling_utils", "transformers.generation.utils"]
+_PRELOADED = [
+    "benchmarks",
+    "antiphon.models.loading",
+    "transformers.modeling_utils",
+    "transformers.generation.utils",
+]
 
 
 class Runner:

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 import torch
 
@@ -38,7 +38,8 @@ def a_decode_that_attends_to_nothing(trial):
 
 async def nan_that_no_sampler_meets(trial):
     spoil(Decoder, "forward", lambda y, *_: y.index_fill(0, torch.tensor(0), torch.nan) if len(y) > 8 else y)
-    await speed.ours(trial, "none")
+    with patch.multiple(speed._Timing, alone=AsyncMock(), decode=AsyncMock(), together=AsyncMock()):
+        await speed.ours(trial, "none")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,10 @@ from benchmarks.gpu.trial import Part
 ROOT = Path(__file__).resolve().parents[2]
 ABSENT = """aiortc av fastapi llguidance openai piper playwright pydantic ray silero_vad starlette uvicorn
 websockets""".split()  # noqa: SIM905
+BARE = f"""import os, sys
+sys.modules.update(dict.fromkeys({ABSENT}))
+sys.path[:] = [path for path in sys.path if not (path.endswith("src") and os.path.isdir(path + "/antiphon"))]
+"""
 PARTS = [part for parts in GROUPS.values() for part in parts]
 PATIENT = "--minutes", "60"  # So that no limit depends on the processor
 
@@ -54,7 +58,7 @@ def test_every_part_runs_on_a_bare_machine(request, tmp_path):
         code = (ROOT / name for name in ("src", "tests", "benchmarks", "docs", "examples"))
         files = (path for folder in (data, *code) for path in folder.rglob("*") if path.suffix != ".pyc")
         assert sum(path.stat().st_size for path in files) < 60 * 2**20
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")
+    (tmp_path / "sitecustomize.py").write_text(BARE)
     bare = {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     status, found, log = dry_run(tmp_path, "--source", data, "--jobs", 1, **bare)
     assert status == (0 if has_data else INCOMPLETE), log
