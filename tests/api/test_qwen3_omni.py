@@ -4,6 +4,7 @@ import base64
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -131,6 +132,7 @@ def test_a_seed_repeats_sampled_speech_and_choices_differ(omni, golden):
 def test_speech_that_runs_on_is_stopped_logged_and_counted(omni, golden):
     response = omni.chat(**golden.body("one_token", sampling_params_list=[{}, {"min_tokens": 1000}]))
     assert len(sound_of(response)) == 1920 * 75 - 555  # Five seconds, and one for the token
+    assert response.json()["choices"][0]["finish_reason"] == "length"
     assert omni.metrics()["antiphon:speech_stopped_total"] == 1
     assert "Speech was stopped" in omni.new_output()
 
@@ -166,6 +168,16 @@ def test_the_thinker_transcribes(omni, golden):
     assert said and transcribe(language="fr-CA").json()["text"].startswith(said)
     assert refusal(transcribe(language="xx"))["param"] == "language"
     assert refusal(transcribe(response_format="srt"))["param"] == "response_format"
+
+
+def test_a_verbose_transcript_claims_only_what_is_known(omni, golden):
+    file = (golden.folder / "media/tones.wav").read_bytes()
+    create = partial(omni.client.audio.transcriptions.create, model="whisper-1", file=file)
+    reply = create(response_format="verbose_json")
+    [segment] = reply.segments
+    assert (segment.start, segment.end, segment.text.strip()) == (0, reply.duration, create().text.strip())
+    assert segment.avg_logprob < 0 and (segment.no_speech_prob, reply.language) == (None, "")
+    assert create(response_format="verbose_json", languages=["fr"]).language == "french"
 
 
 def test_what_it_cannot_do_is_refused(omni, golden):

@@ -120,6 +120,29 @@ def test_language_and_temperature(cascade, spoken):
     assert refusal(cascade.upload(wav([spoken], 48_000), language="elvish"))["param"] == "language"
 
 
+def test_languages_narrow_the_detection(cascade, spoken):
+    def heard(*languages):
+        return cascade.client.audio.transcriptions.create(
+            model="whisper-1", file=wav([spoken], 48_000), response_format="verbose_json", languages=languages
+        ).language
+
+    assert heard("de", "en-GB", "zu") == "english"
+    assert heard("de", "nl") in ("german", "dutch")
+    assert refusal(cascade.upload(wav([spoken], 48_000), languages="elvish"))["param"] == "languages"
+
+
+def test_hints_are_taken(cascade):
+    file = cascade.say("I spoke to Catherine this morning.")
+    hints = {"keywords[]": ["Kathryn is my friend", "Kathryn"], "chunking_strategy[type]": "server_vad"}
+    assert "Kathryn" in cascade.upload(file, **hints).json()["text"]
+
+
+@pytest.mark.parametrize("name", ["model", "language", "languages[]", "seed", "prompt", "keywords[]"])
+def test_lengths_are_checked_before_the_file_is_read(cascade, name):
+    error = refusal(cascade.upload(b"No recording", **{name: "1" * 70_000}))
+    assert (error["code"], error["param"]) == ("limit_exceeded", name.strip("[]"))
+
+
 @pytest.mark.parametrize(
     ("data", "cause"), [(b"", "empty"), (b"Dear diary,\n", "text"), (wav([[]]), "no samples")]
 )

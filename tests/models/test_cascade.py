@@ -254,6 +254,24 @@ def test_a_change_of_speaker_does_not_end_the_transcript(cascade, shared):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("text", ["...", "🙂", " - ", "https://example.com"])
+def test_text_with_nothing_to_say_is_a_moment_of_silence(cascade, text):
+    reply = cascade.one(SpeechRequest(text=text, voice=VOICE))
+    assert 0 < len(sound_of(reply)) < INPUT_RATE / 2 and not reply.samples.any()
+    assert reply[-1] == Finished(0, "stop")
+
+
+def test_words_that_outnumber_the_decoders_positions_are_all_heard(cascade, monkeypatch):
+    text = """The old keeper climbed the stairs every evening, and he lit the great lamp above the sea.
+    Ships from many countries passed the rocks in safety, and nobody ever knew his name.
+    When the winter came, he wrote long letters to his sister, who lived in the city."""
+    monkeypatch.setattr(cascade.model.ears, "_positions", 44)
+    reply = hear(cascade, say(cascade, text))
+    assert words(reply.text) == words(text) and not any(each.is_cut for each in reply.only(Segment))
+    monkeypatch.setattr(cascade.model.ears, "_positions", 8)
+    assert hear(cascade, say(cascade, "The old keeper climbed the stairs every evening."))[-1].is_cut
+
+
 def test_long_numbers_are_spoken_a_breath_at_a_time(cascade):
     pieces = cascade.one(SpeechRequest(text="987654321987 " * 4, voice=VOICE)).only(AudioDelta)
     seconds = [len(piece.samples) / piece.rate for piece in pieces]

@@ -15,34 +15,41 @@ from starlette.datastructures import UploadFile
 from antiphon.api.exchange import Current, Exchange
 from antiphon.api.fields import Fields, Json, Language, blaming
 from antiphon.media.audio import decode_audio
-from antiphon.types.errors import NO_EARS, InvalidRequest
+from antiphon.types.errors import NO_EARS, AntiphonError, InvalidRequest, LimitExceeded
 from antiphon.types.events import Segment
+from antiphon.types.limits import MAX_NAME_CHARS
 from antiphon.types.requests import TranscriptionRequest
 
 router = APIRouter()
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # A bad form is told to its sender.
 
+_LISTS = ("timestamp_granularities", "languages", "keywords")
+_PROMPTS, _MAX_PROMPT_CHARS = ("prompt", "keywords", "hotwords"), 65_536
+
 
 class _Form(Fields):
-    unsupported = {  # noqa: RUF012
-        "chunking_strategy": ("auto",),
-        **dict.fromkeys(
-            """include keywords languages known_speaker_names known_speaker_references top_p top_k min_p
-            frequency_penalty presence_penalty repetition_penalty max_completion_tokens hotwords
-            vllm_xargs""".split(),  # noqa: SIM905
-            (),
-        ),
-    }
+    unsupported = dict.fromkeys(
+        """include known_speaker_names known_speaker_references top_p top_k min_p frequency_penalty
+        presence_penalty repetition_penalty max_completion_tokens vllm_xargs""".split(),  # noqa: SIM905
+        (),
+    )
 
     model: str | None = None
     language: Language = None
     to_language: Literal["en"] | None = None
+    languages: list[Language] = []  # noqa: RUF012
     prompt: str = ""
+    keywords: list[str] = []  # noqa: RUF012
+    hotwords: str = ""
     temperature: float = Field(0.0, ge=0, le=2)
     seed: int | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     timestamp_granularities: list[Literal["segment"]] | None = None
     stream: bool = False
+
+    @property
+    def whole_prompt(self) -> str:
+        return ", ".join(filter(None, [self.prompt, *self.keywords, self.hotwords]))
 
 
 def _clock(seconds: float, decimal_mark: str) -> str:
@@ -81,25 +88,40 @@ def _describe(index: int, segment: Segment, temperature: float) -> Json:
     }
 
 
+def _check_lengths(given: dict[str, Any]) -> None:
+    for name in sorted(given.keys() & _Form.model_fields.keys()):
+        values = given[name] if isinstance(given[name], list) else [given[name]]
+        most = _MAX_PROMPT_CHARS if name in _PROMPTS else MAX_NAME_CHARS
+        if sum(len(value) for value in values if isinstance(value, str)) > most:
+            raise LimitExceeded(f"`{name}` is over the limit of {most:,} characters.", name)
+
+
 async def _read_form(exchange: Exchange) -> tuple[_Form, bytes]:
     async with exchange.http.form() as form:
         given: dict[str, Any] = {}
-        for key in form:  # A list's name ends in "[]", and an object's fields are "name[field]".
-            name = key.partition("[")[0]
-            given[name] = (
-                form.getlist(key) if name != key or name == "timestamp_granularities" else form[key] or None
-            )
+        for key, value in form.multi_items():
+            # A list's name ends in "[]", and an object's fields are "name[field]".
+            if (name := key.partition("[")[0]) == key and name not in _LISTS:
+                given[name] = value or None
+            elif value:
+                given[name] = [*earlier, value] if isinstance(earlier := given.get(name), list) else [value]
+        _check_lengths(given)
         if not isinstance(file := given.get("file"), UploadFile):
             raise InvalidRequest("`file` is required, as a file in a multipart form.", "file")
         return _Form.read(given), await file.read()
 
 
-async def _stream(segments: AsyncIterator[Segment]) -> AsyncIterator[Json]:
-    texts: list[str] = []
-    async for segment in segments:
-        texts.append(segment.text if texts else segment.text.lstrip())
-        yield {"type": "transcript.text.delta", "delta": texts[-1]}
-    yield {"type": "transcript.text.done", "text": "".join(texts)}
+def _transcript(segments: Sequence[Segment]) -> Json:
+    ending = {"finish_reason": "length"} if any(segment.is_cut for segment in segments) else {}
+    return {"text": "".join(segment.text for segment in segments).lstrip(), **ending}
+
+
+async def _stream(arriving: AsyncIterator[Segment]) -> AsyncIterator[Json]:
+    segments: list[Segment] = []
+    async for segment in arriving:
+        yield {"type": "transcript.text.delta", "delta": segment.text if segments else segment.text.lstrip()}
+        segments.append(segment)
+    yield {"type": "transcript.text.done", **_transcript(segments)}
 
 
 async def _listen(exchange: Exchange, translate: bool) -> Response:
@@ -116,7 +138,11 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
         raise InvalidRequest(message, "timestamp_granularities")
     with blaming("file"):
         audio = await service.decode(decode_audio, file, service.limits.max_audio_seconds)
-    settings = form.model_dump(include={"language", "prompt", "temperature", "seed"})
+    settings = form.model_dump(include={"language", "temperature", "seed"}) | {
+        "languages": () if None in form.languages else tuple(form.languages),
+        "prompt": form.whole_prompt,
+        "subtitles": form.response_format in ("srt", "vtt"),
+    }
     _, events = await exchange.start(
         TranscriptionRequest(audio=audio, translate=translate, timestamps=timestamps, **settings)
     )
@@ -127,11 +153,16 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
         return exchange.event_stream(_stream(arriving))
 
     segments = [segment async for segment in arriving]
-    text = "".join(segment.text for segment in segments).lstrip()
-    reply: Json = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    cut = next((segment for segment in segments if segment.is_cut), None)
+    if cut and not form.response_format.endswith("json"):  # The others have no place to say so.
+        raise AntiphonError(
+            f"The transcript is incomplete between {cut.start:.0f} and {cut.end:.0f} s, where the model "
+            "never came to an end. With `response_format` json, it is returned as it is."
+        )
+    reply = _transcript(segments) | {"usage": {"type": "duration", "seconds": math.ceil(seconds)}}
     match form.response_format:
         case "text":
-            return PlainTextResponse(text + "\n")
+            return PlainTextResponse(reply["text"] + "\n")
         case "srt":
             return PlainTextResponse(_srt(segments))
         case "vtt":

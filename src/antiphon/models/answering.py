@@ -13,7 +13,7 @@ from antiphon.runtime.writing import Prompt, Writer, fit, next_logits, score
 from antiphon.types.events import Echo, Event, Finished, Logprob, Started, TextDelta
 from antiphon.types.requests import ChatRequest, CompletionRequest
 
-# Reads one choice's text to its end, and sends its audio. True if the speech had to be stopped.
+# Reads one choice's text to its end, and sends its audio. True if the speech was stopped short.
 Narrator = Callable[[int, AsyncIterator[TextDelta]], Awaitable[bool]]
 
 
@@ -69,10 +69,8 @@ async def answer(
             kv, model.tokenizer, prompt, params, model.eos, choice, new_guide(), model.lookup(kv, prompt)
         )
         was_stopped = await narrate(choice, sending(writer))
-        thought = writer.reading.reasoning_tokens
-        await out.send(
-            Finished(choice, writer.reason, kv.cached_rows, was_stopped, thought, scope.queued_seconds)
-        )
+        reason, thought = "length" if was_stopped else writer.reason, writer.reading.reasoning_tokens
+        await out.send(Finished(choice, reason, kv.cached_rows, was_stopped, thought, scope.queued_seconds))
 
     async with asyncio.TaskGroup() as choices:
         for choice, kv in enumerate([first, *(first.fork() for _ in range(params.n - 1))]):

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from antiphon.cache import remembered
 from antiphon.types.errors import InvalidRequest
+from antiphon.types.requests import TranscriptionRequest
 
 
 def _from_transformers() -> bytes:
@@ -21,10 +22,16 @@ LANGUAGES, TO_LANGUAGE_CODE = json.loads(
 )
 
 
-def language_code(given: str, known: Container[str] = LANGUAGES) -> str:
+def _code(given: str) -> str:
     """From a code such as `en` or `en-GB`, or a name such as `English`."""
     spelled = given.strip().lower()
-    code = TO_LANGUAGE_CODE.get(spelled) or spelled.replace("_", "-").partition("-")[0]
-    if code not in known:
-        raise InvalidRequest(f"`language` {given[:40]!r} is not one that this model knows.", "language")
-    return code
+    return TO_LANGUAGE_CODE.get(spelled) or spelled.replace("_", "-").partition("-")[0]
+
+
+def language_codes(request: TranscriptionRequest, known: Container[str] = LANGUAGES) -> tuple[str, ...]:
+    """Those that the speech may be in, less any that the model does not know. None leaves it open."""
+    param, given = ("language", [request.language]) if request.language else ("languages", request.languages)
+    codes = tuple(code for code in dict.fromkeys(map(_code, given)) if code in known)
+    if given and not codes:
+        raise InvalidRequest(f"`{param}` {given[0][:40]!r} is not one that this model knows.", param)
+    return codes

@@ -82,7 +82,7 @@ class Finished:
     choice: int
     reason: FinishReason
     cached_tokens: int = 0
-    speech_was_stopped: bool = False
+    speech_was_stopped: bool = False  # Short of its text. The reason is then "length".
     reasoning_tokens: int = 0
     queued_seconds: float = field(default=0.0, compare=False)
 
@@ -95,9 +95,10 @@ class Segment:
     end: float
     text: str
     token_ids: tuple[int, ...]
-    language: str
+    language: str  # Empty if the model does not say
     mean_logprob: float
-    no_speech_probability: float
+    no_speech_probability: float | None
+    is_cut: bool = False  # The model never came to its end, so words may be missing.
 
 
 Event = Started | Echo | TextDelta | AudioDelta | Progress | Drawn | Finished | Segment | Reaction

@@ -82,7 +82,8 @@ class TranscriptionRequest:
     languages: tuple[str, ...] = ()  # Without `language`, it is detected among these; among all if none
     prompt: str = ""
     translate: bool = False
-    timestamps: bool = False
+    timestamps: bool = False  # Segments are timed as finely as the model can.
+    subtitles: bool = False  # And it is refused unless that is about a sentence.
     temperature: float = 0.0
     seed: int | None = None
 

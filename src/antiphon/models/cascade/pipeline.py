@@ -138,8 +138,7 @@ class Cascade:
             await out.send(segment)
 
     async def _speak(self, scope: Scope, request: SpeechRequest, out: Sink[Event]) -> None:
-        if not (clauses := _all_clauses(request.text)):
-            raise InvalidRequest("`input` holds no words to speak.", "input")
+        clauses = _all_clauses(request.text) or [""]  # Frameworks send pieces such as "..." on their own.
         manner = Manner(request.voice, request.seed is not None)
         speaking = await self._stage_for(scope, manner, out)
         await out.send(Started())

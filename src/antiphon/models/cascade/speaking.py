@@ -3,13 +3,10 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from antiphon.models.roles import Voices
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
 from antiphon.types.events import AudioDelta, Event
-from antiphon.types.parts import OUTPUT_RATE
 
 SPEAKING = 1
 GREETING = "Hello, how are you?"
@@ -39,8 +36,8 @@ class Speaking:
                 if held:
                     await out.send(held)
                 held = AudioDelta(manner.choice, samples, rate, says="")
-            silence = AudioDelta(manner.choice, np.zeros(0, np.float32), OUTPUT_RATE)
-            await out.send(replace(held or silence, says=text))
+            assert held, "With nothing to say, a voice is silent for a moment."
+            await out.send(replace(held, says=text))
 
     async def warm_up(self, scope: Scope) -> None:
         speaker = await self.voices.speaker(scope, self.voices.names[0], repeatable=True)

@@ -23,7 +23,7 @@ from antiphon.models.minicpm_o.narration import Narration
 from antiphon.models.minicpm_o.playing import PLAYING, Manner, Playing, rehearsed_codes, send_reaction
 from antiphon.models.minicpm_o.shapes import shapes as shapes
 from antiphon.models.minicpm_o.talker import backbone, settle
-from antiphon.models.minicpm_o.talking import TALKING, Talking, Task, most_whole_codes
+from antiphon.models.minicpm_o.talking import TALKING, Talking, Task, passage_tokens
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.voices import default_sample, imitable
 from antiphon.models.roles import Footprint, Materials
@@ -109,7 +109,7 @@ class MiniCpmO:
         self.thinker = Thinker(materials)
         self.talking = materials.stages.reach(TALKING, partial(Talking, materials))
         self._default_sample = default_sample(materials.folder / "assets")
-        self._most_whole_tokens = most_whole_codes(materials.config) - 3
+        self._passage_tokens = passage_tokens(materials.config)
         self._rehearsed = rehearsed_codes(materials)
         self.info = ModelInfo(
             materials.name,
@@ -132,7 +132,7 @@ class MiniCpmO:
         talking, *_ = request.later_stages or [SamplingParams()]  # A vocoder, the third, samples nothing.
         manner = Manner(imitable(_voice_sample(request)), request.is_streamed)
         task = Task(settle(talking, request.sampling.seed), manner)
-        narration = Narration(self.thinker, self.talking, self._most_whole_tokens, scope, task, out)
+        narration = Narration(self.thinker, self.talking, self._passage_tokens, scope, task, out)
         if request.is_streamed:
             scope.plays(0)
         await answer(scope, self.thinker, request, out, narration.prepare)

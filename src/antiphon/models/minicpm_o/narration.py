@@ -1,4 +1,4 @@
-"""Hands a chat's answer to the talker: whole, or for a listener, group by group as it is written."""
+"""Hands a chat's answer to the talker: in passages, or for a listener, group by group as it is written."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, closing
@@ -13,6 +13,7 @@ from antiphon.runtime.scope import Scope
 from antiphon.runtime.stages import Stage
 from antiphon.runtime.stream import Sink
 from antiphon.runtime.writing import Prompt
+from antiphon.text.passages import passages
 from antiphon.types.events import Event, TextDelta
 
 _GROUP_TOKENS = 10
@@ -29,7 +30,7 @@ async def _read(reader: Context, tokens: list[int], ends_text: bool) -> Group:
 class Narration:
     thinker: Thinker
     talking: Stage[Task, Group]
-    most_whole_tokens: int
+    passage_tokens: int
     scope: Scope
     task: Task
     out: Sink[Event]
@@ -40,11 +41,14 @@ class Narration:
         ending = self.thinker.token("<|tts_eos|>")
 
         async def narrate(choice: int, deltas: AsyncIterator[TextDelta]) -> bool:
+            unsaid: list[int] = []
+
             async def think(to_talker: Sink[int]) -> None:
                 left = room
                 async for delta in deltas:
                     for token in delta.returned_ids[:left]:
                         await to_talker.send(token)
+                    unsaid.extend(delta.returned_ids[left:])
                     left = 0 if delta.token_id == ending else max(0, left - len(delta.returned_ids))
 
             text = self.scope.stream(think, room)  # The text need not wait for its slower speech.
@@ -54,14 +58,20 @@ class Narration:
                     was_stopped = await self.talking(self.scope, task, groups, self.out)
             async for _ in text:  # The speech may end before the text does.
                 pass
-            return bool(was_stopped)
+            return bool(was_stopped or b"".join(map(self.thinker.tokenizer.piece, unsaid)).strip())
 
         return narrate
 
     async def _groups(self, reader: Context, text: AsyncIterator[int]) -> AsyncGenerator[Group, None]:
         if not self.task.manner.is_streamed:
-            if tokens := [token async for token in text]:
-                yield await _read(reader, tokens[: self.most_whole_tokens], ends_text=True)
+            parts: list[list[int]] = [[]]
+            async for token in passages(text, self.thinker.tokenizer.piece, self.passage_tokens):
+                if token is None:
+                    parts.append([])
+                else:
+                    parts[-1].append(token)
+            for part in filter(None, parts):
+                yield await _read(reader, part, ends_text=part is parts[-1])
             return
         following = await anext(text, None)
         while following is not None:

@@ -51,7 +51,7 @@ class Playing:
     async def __call__(
         self, scope: Scope, manner: Manner, inputs: AsyncIterator[Codes], out: Sink[Event]
     ) -> None:
-        voice = await self.token2wav.voices.of(manner.sample)
+        voice = await self.token2wav.voices.of(manner.sample, scope.cache_salt)
         playout = Playout(self.token2wav, scope, voice)
         async for each in inputs:
             if each.begins_turn:

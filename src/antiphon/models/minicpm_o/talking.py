@@ -1,4 +1,4 @@
-"""The middle stage: spoken tokens to codes, from a whole text, group by group, or a second at a time."""
+"""The middle stage: spoken tokens to codes, passage by passage, group by group, or a second at a time."""
 
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -24,7 +24,8 @@ from antiphon.types.sampling import SamplingParams
 logger = logging.getLogger(__name__)
 
 TALKING = 1
-_WHOLE_CODES = (50, 2048)  # The least and the most
+_PASSAGE_CODES = (50, 2048)  # The least and the most
+_CODES_A_TOKEN = 12.8  # Half a second, which is slower than any speech
 _GROUP_CODES = 500
 
 
@@ -42,67 +43,81 @@ class Task:
     params: SamplingParams
     manner: Manner
     is_duplex: bool = False
+    said: int = 0  # Codes
     was_stopped: bool = False
 
 
-def most_whole_codes(config: Any) -> int:
-    return min(_WHOLE_CODES[1], backbone(config.tts_config).max_position_embeddings // 2)
+def _passage_codes(config: Any) -> int:
+    return min(_PASSAGE_CODES[1], backbone(config.tts_config).max_position_embeddings // 2)
+
+
+def passage_tokens(config: Any) -> int:
+    """As much text as can surely be said in one piece."""
+    return int(_passage_codes(config) / _CODES_A_TOKEN)
 
 
 class Talking:
     def __init__(self, materials: Materials) -> None:
         self.playing = materials.stages.reach(PLAYING, partial(Playing, materials))
         self.talker = Talker(materials)
-        self._most_whole, self._rehearsed = most_whole_codes(materials.config), rehearsed_codes(materials)
+        self._passage_codes, self._rehearsed = _passage_codes(materials.config), rehearsed_codes(materials)
 
     async def __call__(
         self, scope: Scope, task: Task, groups: AsyncIterator[Group], out: Sink[Event]
     ) -> bool:
-        """True if the speech had to be stopped."""
+        """True if the speech was stopped short."""
         speech = Speech(self.talker, scope, task.params, task.manner.choice)
         say = (
             self._say_units
             if task.is_duplex
             else self._say_groups
             if task.manner.is_streamed
-            else self._say_all
+            else self._say_passages
         )
         with speech.kv:
             async with aclosing(say(task, speech, groups)) as codes:
                 await self.playing(scope, task.manner, codes, out)
-        if task.was_stopped:
-            logger.warning("Speech was stopped at its limit of codes.")
         return task.was_stopped
 
     async def warm_up(self, scope: Scope) -> None:
         params = settle(SamplingParams(max_tokens=self._rehearsed, min_tokens=self._rehearsed), None)
         await self(scope, Task(params, Manner()), given(Group((), (), ends_text=True)), Discard())
 
-    def _condition(self, group: Group) -> Tensor:
-        return self.talker.condition(group.tokens, group.states, group.ends_text)
+    async def _say(
+        self, task: Task, speech: Speech, group: Group, least: int, limit: int
+    ) -> AsyncIterator[int]:
+        asked, before = task.params.max_tokens, task.said
+        least = max(least, task.params.min_tokens - before if group.ends_text else 0)
+        most = limit if asked is None else min(asked - before, limit)
+        is_whole = group.ends_text or not task.manner.is_streamed
+        async for code in speech.say(
+            self.talker.condition(group.tokens, group.states, is_whole), least, most
+        ):
+            task.said += 1
+            yield code
+        task.was_stopped = task.said - before == most
+        if task.said - before == limit:
+            logger.warning(
+                "Speech was stopped after %d codes, for %d tokens of text.", limit, len(group.tokens)
+            )
 
-    async def _say_all(
+    async def _say_passages(
         self, task: Task, speech: Speech, groups: AsyncIterator[Group]
     ) -> AsyncGenerator[Codes, None]:
-        least, asked = task.params.min_tokens or _WHOLE_CODES[0], task.params.max_tokens
-        most = self._most_whole if asked is None else min(asked, self._most_whole)
-        async for group in groups:
-            codes = [code async for code in speech.say(self._condition(group), least, most)]
-            task.was_stopped = len(codes) == self._most_whole
-            yield Codes(codes)
+        """Each is said afresh, as if it were the whole answer."""
+        least = 0 if task.params.min_tokens else _PASSAGE_CODES[0]
+        while not task.was_stopped and (group := await anext(groups, None)):
+            yield Codes([code async for code in self._say(task, speech, group, least, self._passage_codes)])
+            speech.recent.clear()
+            await speech.restart()
 
     async def _say_groups(
         self, task: Task, speech: Speech, groups: AsyncIterator[Group]
     ) -> AsyncGenerator[Codes, None]:
-        said, asked = 0, task.params.max_tokens
-        while said != asked and not task.was_stopped and (group := await anext(groups, None)):
-            least, before = task.params.min_tokens - said if group.ends_text else 0, said
-            most = _GROUP_CODES if asked is None else min(asked - said, _GROUP_CODES)
-            async for code in speech.say(self._condition(group), least, most):
-                said += 1
+        while not task.was_stopped and (group := await anext(groups, None)):
+            async for code in self._say(task, speech, group, 0, _GROUP_CODES):
                 yield Codes([code])
-            task.was_stopped = said - before == _GROUP_CODES
-        if said:
+        if task.said:
             yield Codes([], ends_turn=True)
 
     async def _say_units(
@@ -121,9 +136,8 @@ class Talking:
                 continue
             begins, ends = not is_open, reaction.ends_turn
             speech.recent.clear()
-            saying = speech.say(
-                self._condition(group), 0 if begins or ends else CODES_A_SECOND, CODES_A_SECOND
-            )
+            condition = self.talker.condition(group.tokens, group.states)
+            saying = speech.say(condition, 0 if begins or ends else CODES_A_SECOND, CODES_A_SECOND)
             yield Codes([code async for code in saying], begins, ends, reaction)
             is_open = not ends
             if ends:

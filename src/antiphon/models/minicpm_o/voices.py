@@ -66,13 +66,14 @@ class Voices:
         self._networks = [] if is_dummy else list(map(_Onnx, files))
         self._device, self._log_mel = device, LogMel(128)
         self.default_sample = default_sample(assets)
-        self._kept: OrderedDict[bytes, Voice] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, bytes], Voice] = OrderedDict()
         self.default = self._analyse(self.default_sample.samples)
 
-    async def of(self, sample: Audio | None) -> Voice:
+    async def of(self, sample: Audio | None, salt: str) -> Voice:
+        """Only those with the same salt share a voice, or its speed would tell what others had sent."""
         if sample is None:
             return self.default
-        key = content_hash(np.ascontiguousarray(sample.samples))
+        key = salt, content_hash(np.ascontiguousarray(sample.samples))
         voice = self._kept.get(key) or await asyncio.to_thread(self._analyse, sample.samples)
         voice = self._kept.setdefault(key, voice)  # Those who asked for it together share one.
         self._kept.move_to_end(key)

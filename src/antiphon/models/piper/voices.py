@@ -146,8 +146,11 @@ class PiperVoices:
             settings = SynthesisConfig(noise_scale=min(voice.config.noise_scale, MOST_NOISE))
 
         async def speak(clause: str) -> AsyncIterator[tuple[Samples, int]]:
-            for sentence in voice.phonemize(clause):
-                for phonemes in _in_breaths(sentence):
-                    yield await self._synthesize(scope, (voice, phonemes, settings)), voice.config.sample_rate
+            rate = voice.config.sample_rate
+            breaths = [phonemes for each in voice.phonemize(clause) for phonemes in _in_breaths(each)]
+            for phonemes in breaths:
+                yield await self._synthesize(scope, (voice, phonemes, settings)), rate
+            if not breaths:
+                yield np.zeros(int(_SENTENCE_PAUSE * rate), np.float32), rate
 
         return speak

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,6 +24,7 @@ from antiphon.nn.llama import load_decoder
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stages import given
 from antiphon.runtime.stream import Sink
+from antiphon.text.passages import passages
 from antiphon.types.events import Event
 from antiphon.types.sampling import SamplingParams
 
@@ -31,7 +33,8 @@ logger = logging.getLogger(__name__)
 TALKING = 1
 REHEARSED_TOKENS = 400
 FRAMES_A_SECOND = 12.5
-MAX_FRAMES = 4096
+MAX_FRAMES = 4096  # Of one passage
+PASSAGE_TOKENS = 640  # Those frames give each half a second.
 _OPENING_ROWS = 9
 _GRACE_SECONDS, _SECONDS_A_TOKEN = 5, 1  # Speech any longer than this has lost its text.
 
@@ -67,7 +70,9 @@ class Speech:
     speaker: int
     params: SamplingParams
     choice: int
-    text_tokens: int = 0
+    frames: int = 0
+    text_tokens: int = 0  # Of the passage under way
+    has_read_passage: bool = False
     was_stopped: bool = False
 
 
@@ -99,6 +104,7 @@ class Talker:
             name="code predictor",
         )
         self._embed = thinker.embed if thinker else _embedding(materials.checkpoint)
+        self._spelling = materials.tokenizer.piece
         [self._newline] = materials.tokenizer.encode("\n")
         self._project_text = _Projection(root / "text_projection")
         self._project_state = _Projection(root / "hidden_projection")
@@ -107,7 +113,7 @@ class Talker:
     async def __call__(
         self, scope: Scope, speech: Speech, text: AsyncIterator[int], out: Sink[Event]
     ) -> bool:
-        """True if the speech had to be stopped."""
+        """True if the speech was stopped short."""
         await self._voice(scope, speech.choice, scope.stream(partial(self._talk, scope, speech, text)), out)
         return speech.was_stopped
 
@@ -140,47 +146,50 @@ class Talker:
         rows[len(role) :] += self._decoder.embed([*thinking, speaker, codes.codec_pad_id, codes.codec_bos_id])
         return Span.of(rows)
 
-    async def _trailing(self, speech: Speech, text: AsyncIterator[int]) -> AsyncIterator[Tensor]:
-        """Waits for the thinker's tokens; then the text's end, exactly once; then padding."""
-        async for token in text:
+    async def _trailing(self, speech: Speech, text: AsyncIterator[int | None]) -> AsyncIterator[Tensor]:
+        """Waits for the thinker's tokens; then the passage's end, exactly once; then padding."""
+        while (token := await anext(text, None)) is not None:
             speech.text_tokens += 1
             yield self._text([token])
+        speech.has_read_passage = True
         yield self._text([self._ids.tts_eos_token_id])
         padding = self._text([self._ids.tts_pad_token_id])
         while True:
             yield padding
 
-    async def _talk(self, scope: Scope, speech: Speech, text: AsyncIterator[int], out: Sink[Frame]) -> None:
-        if (first_token := await anext(text, None)) is None:
-            return
-        speech.text_tokens, params, end = 1, speech.params, self._config.codec_eos_token_id
+    async def _talk(self, scope: Scope, speech: Speech, tokens: AsyncIterator[int], out: Sink[Frame]) -> None:
+        """Each passage of a long answer is said afresh, as if it were the whole."""
+        params, end = speech.params, self._config.codec_eos_token_id
         ends = {end, *(code for code in params.stop_token_ids if 0 <= code < self._decoder.vocabulary)}
         sampler = Sampler(params, end_tokens=ends, choice=speech.choice, stage=1)
         finer = SamplingParams(temperature=1.0, top_k=50, top_p=0.8, seed=params.seed)
         finer_sampler = Sampler(
             finer if params.temperature else replace(finer, temperature=0), choice=speech.choice, stage=2
         )
-        trailing, unfed = (
-            self._trailing(speech, text),
-            [self._heard(speech.heard), self._opening(speech.speaker, first_token)],
-        )
-        with Kv(self._scheduler, scope) as kv:
-            for frames in range(MAX_FRAMES if params.max_tokens is None else params.max_tokens):
-                frame, embedded = await self._predict(
-                    scope, Opening(await kv.feed(*unfed), sampler, finer_sampler)
-                )
-                if frame[0] in ends:
-                    return
-                sampler.accept(frame[0])
-                finer_sampler.accept()
-                allowed = FRAMES_A_SECOND * (_GRACE_SECONDS + _SECONDS_A_TOKEN * speech.text_tokens)
-                if frames >= min(allowed, MAX_FRAMES - 1):
-                    speech.was_stopped = True
-                    logger.warning(
-                        "Speech was stopped after %d frames, for %d tokens of text.",
-                        frames,
-                        speech.text_tokens,
+
+        async def say(first_token: int, trailing: AsyncIterator[Tensor]) -> bool:
+            """Whether it came to the passage's end."""
+            speech.text_tokens, speech.has_read_passage, start = 1, False, speech.frames
+            unfed = [self._heard(speech.heard), self._opening(speech.speaker, first_token)]
+            with Kv(self._scheduler, scope) as kv:
+                while speech.frames != params.max_tokens:
+                    frame, embedded = await self._predict(
+                        scope, Opening(await kv.feed(*unfed), sampler, finer_sampler)
                     )
-                    return
-                await out.send(frame)
-                unfed = [Span.of(embedded + await anext(trailing))]
+                    if frame[0] in ends:
+                        return speech.has_read_passage
+                    sampler.accept(frame[0])
+                    finer_sampler.accept()
+                    allowed = FRAMES_A_SECOND * (_GRACE_SECONDS + _SECONDS_A_TOKEN * speech.text_tokens)
+                    if (frames := speech.frames - start) >= min(allowed, MAX_FRAMES - 1):
+                        message = "Speech was stopped after %d frames, for %d tokens of text."
+                        logger.warning(message, frames, speech.text_tokens)
+                        break
+                    await out.send(frame)
+                    speech.frames += 1
+                    unfed = [Span.of(embedded + await anext(trailing))]
+            return False
+
+        async with aclosing(passages(tokens, self._spelling, PASSAGE_TOKENS)) as text:
+            while not speech.was_stopped and (token := await anext(text, None)) is not None:
+                speech.was_stopped = not await say(token, self._trailing(speech, text))

@@ -12,6 +12,7 @@ from torch import Tensor
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Sampler, log_softmax
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
+from antiphon.media.pauses import middle_pause
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
 from antiphon.models.whisper.reading import Reading
@@ -27,7 +28,7 @@ from antiphon.types.requests import TranscriptionRequest
 from antiphon.types.sampling import SamplingParams
 
 _WINDOWS_CACHED = 4  # As many pieces of one recording are read at once, and share the decoder's steps.
-_LONGEST_UNTIMED = 10 * INPUT_RATE
+_LONGEST_UNTIMED, _LONGEST_UNDIVIDED = 10 * INPUT_RATE, 8 * INPUT_RATE
 
 # The encoder's cost follows its window, so the int8 path tries a short one first. The model was
 # trained on 30 s, and when a short window confuses it, it repeats itself or loses confidence.
@@ -77,8 +78,7 @@ class Whisper:
         self._takes_shortcuts = backend.quantized
 
     def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
-        language = self._controls.language_code(request.language) if request.language else None
-        return self._transcribe(scope, replace(request, language=language))
+        return self._transcribe(scope, self._controls.settled(request))
 
     async def _transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
         under_way: deque[Stream[Segment]] = deque()
@@ -87,9 +87,7 @@ class Whisper:
             # The first speech goes alone if it has to show the language.
             if len(under_way) == _WINDOWS_CACHED or not request.language:
                 async for segment in under_way.popleft():
-                    request = replace(
-                        request, language=request.language or self._controls.language_code(segment.language)
-                    )
+                    request = self._controls.settled(replace(request, language=segment.language))
                     yield segment
         for stream in under_way:
             async for segment in stream:
@@ -107,6 +105,13 @@ class Whisper:
             if (reading := await self._read_well(scope, timed, rest.samples)).is_silence:
                 return
             request = replace(request, language=reading.language)
+            if not reading.ended and len(rest.samples) > _LONGEST_UNDIVIDED:
+                # Its words outnumber the decoder's positions, as they do in many scripts, or it is in a loop.
+                middle = rest.start + middle_pause(rest.samples)
+                for start, stop in (rest.start, middle), (middle, rest.end):
+                    async for half in pieces(recording[:stop], start, trim):
+                        await self._hear(scope, request, half, out)
+                return
             segments = reading.segments(rest, self._controls, self._tokenizer)
             for segment in segments:
                 await out.send(segment)
@@ -125,8 +130,8 @@ class Whisper:
                 return reading
         memory = self._memory(scope, samples, WINDOW)
         reading = await self._read(scope, request, memory, self._positions)
-        for temperature in _LOOP_TEMPERATURES:  # Filling every position means that it is in a loop.
-            if not reading.ended:
+        for temperature in _LOOP_TEMPERATURES:
+            if not reading.ended and len(samples) <= _LONGEST_UNDIVIDED:  # Only a loop takes every position.
                 shaken = replace(request, temperature=temperature, seed=request.seed or 0)
                 reading = await self._read(scope, shaken, memory, self._positions)
         return reading
@@ -148,7 +153,7 @@ class Whisper:
         with Kv(self._scheduler, scope) as kv:
             logits = await next_logits(kv, memory, Span([controls.start]))
             no_speech = float(np.exp(log_softmax(logits)[controls.no_speech]))
-            language = request.language or controls.detect_language(logits)
+            language = request.language or controls.detect_language(logits, request.languages)
             unfed = controls.task(language, request.translate, request.timestamps)
             if prompt := request.prompt.strip():
                 hint = self._tokenizer.encode_plain(" " + prompt[-4096:])[1 - self._positions // 2 :]

@@ -1,6 +1,6 @@
 """What the model wrote for one piece of a recording."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from antiphon.models.whisper.pieces import Piece
@@ -47,4 +47,6 @@ class Reading:
                 end = seconds(runs[index + 1][0]) if index + 1 < len(runs) else round(limit, 3)
                 scores = self.mean_logprob, self.no_speech_probability
                 segments.append(Segment(start, end, text, tuple(run), language, *scores))
+        if segments and not self.ended:
+            segments[-1] = replace(segments[-1], is_cut=True)
         return segments

@@ -1,14 +1,16 @@
 """Whisper's control tokens, and the rules on which token may come next."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from antiphon.engine.sampler import Logits
 from antiphon.models.hub import read_json
-from antiphon.text.languages import LANGUAGES, language_code
+from antiphon.text.languages import LANGUAGES, language_codes
 from antiphon.types.errors import LoadError
+from antiphon.types.requests import TranscriptionRequest
 
 SECONDS_A_TIMESTAMP = 0.02
 
@@ -32,11 +34,13 @@ class Controls:
         self._never_first = settings.get("begin_suppress_tokens") or []
         self._latest_first_timestamp = self.first_timestamp + settings.get("max_initial_timestamp_index", 50)
 
-    def language_code(self, language: str) -> str:
-        return language_code(language, self._languages or ["en"])
+    def settled(self, request: TranscriptionRequest) -> TranscriptionRequest:
+        """With codes for its languages, and `language` if only one is possible."""
+        codes = language_codes(request, self._languages or ["en"])
+        return replace(request, language=codes[0] if len(codes) == 1 else None, languages=codes)
 
-    def detect_language(self, logits: Logits) -> str:
-        return max(self._languages, key=lambda code: logits[self._languages[code]], default="en")
+    def detect_language(self, logits: Logits, among: Sequence[str]) -> str:
+        return max(among or self._languages, key=lambda code: logits[self._languages[code]], default="en")
 
     @staticmethod
     def language_name(code: str) -> str:
