@@ -67,10 +67,12 @@ def test_a_passage_ends_with_a_sentence_or_else_a_word_or_a_character(pieces, ex
 
 
 def test_qwen3_omni_says_more_than_its_talker_has_frames_for(qwen, monkeypatch):
+    passage = qwen.one(saying(qwen, 8, repetition_penalty=1))  # With no penalty, all passages are alike.
+    frames = -(-len(passage.samples) // 1920)
     monkeypatch.setattr(talker, "PASSAGE_TOKENS", 8)
-    monkeypatch.setattr(talker, "MAX_FRAMES", 24)
-    reply = qwen.one(saying(qwen, 32))
-    assert reply[-1].reason == "stop" and len(reply.samples) > 32 * 1920  # It reads a token a frame.
+    monkeypatch.setattr(talker, "MAX_FRAMES", frames + 2)
+    reply = qwen.one(saying(qwen, 24, repetition_penalty=1))
+    assert (reply[-1].reason, len(reply.samples)) == ("stop", len(passage.samples) + 2 * frames * 1920)
 
 
 def test_a_talker_that_ends_before_it_has_read_its_text_is_cut(qwen, monkeypatch):
