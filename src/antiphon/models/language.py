@@ -52,11 +52,13 @@ class LanguageModel:
 
     sight: Sight | None = None
     _guesses = False
+    compiles_on_use = False  # Its kernels, as on a GPU
     default_max_tokens: int | None = None  # None means as many as the context has room for.
 
     def __init__(self, materials: Materials, weights: DecoderWeights) -> None:
         self.scheduler = materials.engine.add_decoder(decoder_of(materials, weights), name="language model")
         self._guesses = is_worth_guessing(weights, materials.checkpoint.backend)
+        self.compiles_on_use = materials.checkpoint.backend.runs_behind
         self.set_up_text(materials, len(weights.embeddings))
 
     def set_up_text(self, materials: Materials, vocabulary: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from antiphon.models.answering import Narrator, answer
 from antiphon.models.cascade.hearing import Hearing
 from antiphon.models.cascade.speaking import GREETING, Clause, Manner
 from antiphon.models.language import LanguageModel
+from antiphon.models.rehearsal import rehearse_steps
 from antiphon.models.roles import Ears
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stages import Stage, given
@@ -21,7 +23,7 @@ from antiphon.text.speakable import Clauses, written_length
 from antiphon.types.config import ModelInfo
 from antiphon.types.errors import NO_ANSWERS, NO_EARS, NO_VOICE, InvalidRequest
 from antiphon.types.events import AudioDelta, Event, Finished, Started, TextDelta
-from antiphon.types.parts import INPUT_RATE, Audio, Picture, Video
+from antiphon.types.parts import INPUT_RATE, Audio, Message, Picture, Video
 from antiphon.types.requests import (
     ChatRequest,
     CompletionRequest,
@@ -32,10 +34,28 @@ from antiphon.types.requests import (
 from antiphon.types.sampling import SamplingParams
 
 
+@runtime_checkable
+class _Rehearses(Protocol):
+    async def warm_up(self, scope: Scope) -> None: ...
+
+
 class _Sounds(list[AudioDelta]):
     async def send(self, item: Event) -> None:
         assert isinstance(item, AudioDelta)
         self.append(item)
+
+
+async def _rehearse(scope: Scope, model: LanguageModel) -> None:
+    """A CPU's kernels were all compiled as the model loaded, so there a token is enough."""
+    with closing(model.begin(scope)) as kv:
+        await kv.feed(*model.render(scope, CompletionRequest(prompt=(0,))).spans)
+        if model.compiles_on_use:
+            await rehearse_steps(kv, model.context - 1)
+    if model.compiles_on_use and model.sight:
+        shown = Message("user", (Picture(np.zeros((64, 64, 3), np.uint8)),))
+        if len((prompt := model.render(scope, ChatRequest(messages=(shown,)))).tokens) < model.context:
+            with closing(model.begin(scope)) as kv:
+                await kv.feed(*prompt.spans)
 
 
 def _all_clauses(text: str) -> list[str]:
@@ -117,9 +137,10 @@ class Cascade:
             resampled = samples[np.arange(0, len(samples) - 1, rate / INPUT_RATE).astype(int)]
             async for _ in self.ears.transcribe(scope, TranscriptionRequest(audio=Audio(resampled))):
                 pass
+        if isinstance(self.ears, _Rehearses):
+            await self.ears.warm_up(scope)
         for model in filter(None, (self.reader, self.viewer)):
-            with closing(model.begin(scope)) as kv:
-                await kv.feed(*model.render(scope, CompletionRequest(prompt=(0,))).spans)
+            await _rehearse(scope, model)
 
     async def _stage_for(self, scope: Scope, manner: Manner, out: Sink[Event]) -> Stage[Manner, Clause]:
         if not self.speaking:

@@ -3,18 +3,20 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
+import torch
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
-from antiphon.engine.engine import Batcher, Engine
+from antiphon.engine.engine import Engine
 from antiphon.models.hub import download_file, explaining, read_json
 from antiphon.models.roles import Speaker
+from antiphon.runtime.aside import Aside
 from antiphon.runtime.scope import Scope
 from antiphon.types.errors import InvalidRequest, LoadError
 from antiphon.types.parts import Samples
@@ -84,7 +86,8 @@ def _in_breaths(phonemes: list[str]) -> Iterator[list[str]]:
         yield phonemes
 
 
-def _synthesize(voice: PiperVoice, phonemes: list[str], settings: SynthesisConfig) -> Samples:
+def _synthesize(utterance: _Utterance) -> Samples:
+    voice, phonemes, settings = utterance
     samples = np.asarray(
         voice.phoneme_ids_to_audio(voice.phonemes_to_ids(phonemes), settings), dtype=np.float32
     )
@@ -109,13 +112,17 @@ class PiperVoices:
     def __init__(self, catalogue: Catalogue, engine: Engine, threads: int) -> None:
         self.names = tuple(catalogue.names)
         self._catalogue = catalogue
-        self._threads = threads
+        # On a CPU it takes turns with the decoder, since each wants all the cores.
+        self._is_aside = torch.cuda.is_initialized()
+        self._threads = max(1, threads - self._is_aside)
         logging.getLogger(__name__).info("Loading the voice %s", self.names[0])
         self._default = self._load(self.names[0])
         self._load_other = lru_cache(_OTHER_VOICES_KEPT)(self._load)
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._synthesize: Batcher[_Utterance, Samples] = engine.add_network(
-            lambda utterances: [_synthesize(*each) for each in utterances], name="voice"
+        self._synthesize: Callable[[Scope, _Utterance], Awaitable[Samples]] = (
+            Aside(_synthesize, "voice")
+            if self._is_aside
+            else engine.add_network(lambda utterances: list(map(_synthesize, utterances)), name="voice")
         )
 
     def _load(self, name: str) -> PiperVoice:
@@ -147,7 +154,12 @@ class PiperVoices:
 
         async def speak(clause: str) -> AsyncIterator[tuple[Samples, int]]:
             rate = voice.config.sample_rate
-            breaths = [phonemes for each in voice.phonemize(clause) for phonemes in _in_breaths(each)]
+            sentences = (
+                await asyncio.to_thread(voice.phonemize, clause)
+                if self._is_aside
+                else voice.phonemize(clause)
+            )
+            breaths = [phonemes for each in sentences for phonemes in _in_breaths(each)]
             for phonemes in breaths:
                 yield await self._synthesize(scope, (voice, phonemes, settings)), rate
             if not breaths:

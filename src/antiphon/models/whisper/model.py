@@ -1,5 +1,6 @@
 """Loads Whisper, and transcribes a recording piece by piece."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -9,16 +10,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from antiphon.engine.encodings import Encodings
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Sampler, log_softmax
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
 from antiphon.media.pauses import middle_pause
+from antiphon.models.rehearsal import rehearse_steps
 from antiphon.models.roles import Footprint, Materials
 from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
 from antiphon.models.whisper.reading import Reading
 from antiphon.models.whisper.tokens import Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
+from antiphon.nn.work import Work
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink, Stream
 from antiphon.runtime.writing import next_logits
@@ -59,7 +63,9 @@ class Whisper:
         self._controls = Controls(materials.folder)
         self._log_mel = LogMel(config.num_mel_bins)
         self._encoder = WhisperEncoder(root / "model.encoder", config)
-        self._encode = materials.engine.add_network(self._encode_windows, name="audio encoder")
+        self._encode = Encodings(
+            materials.engine, "audio encoder", self._encode_frames, lambda mel: len(mel) // 2
+        )
         decoder = root / "model.decoder"
         weights = DecoderWeights(
             decoder.table("embed_tokens"),
@@ -76,6 +82,14 @@ class Whisper:
         )
         self._positions: int = config.max_target_positions
         self._takes_shortcuts = backend.quantized
+        self._compiles_on_use = backend.runs_behind
+
+    async def warm_up(self, scope: Scope) -> None:
+        if self._compiles_on_use:
+            for window in _SHORTEST_WINDOW, WINDOW:
+                with Kv(self._scheduler, scope) as kv:
+                    await kv.feed(self._memory(scope, np.zeros(0, np.float32), window), Span([0]))
+                    await rehearse_steps(kv, self._positions // 2)
 
     def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
         return self._transcribe(scope, self._controls.settled(request))
@@ -139,11 +153,15 @@ class Whisper:
     def _memory(self, scope: Scope, samples: Samples, window: int) -> Span:
         rows = window // (2 * HOP)
         padded = np.pad(samples, (0, rows * 2 * HOP - len(samples)))
-        embeds = Embeds(compute=lambda: self._encode(scope, padded), digest=content_hash(padded))
-        return Span([0] * rows, embeds, mask=Mask.MEMORY)
 
-    def _encode_windows(self, windows: list[Samples]) -> list[Tensor]:
-        return [self._encoder(self._log_mel(window)) for window in windows]
+        async def encode() -> Tensor:
+            return await self._encode(scope, await asyncio.to_thread(self._log_mel, padded))
+
+        return Span([0] * rows, Embeds(compute=encode, digest=content_hash(padded)), mask=Mask.MEMORY)
+
+    def _encode_frames(self, windows: list[Tensor]) -> Work[list[Tensor]]:
+        [frames] = windows
+        return [(yield from self._encoder.encode(frames))]
 
     async def _read(
         self, scope: Scope, request: TranscriptionRequest, memory: Span, most_tokens: int
