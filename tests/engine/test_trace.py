@@ -1,6 +1,7 @@
 import json
 from itertools import pairwise
 
+import psutil
 import pytest
 
 from antiphon.engine import trace
@@ -44,6 +45,12 @@ def test_a_restarted_worker_carries_on_until_the_file_is_full(tmp_path, monkeypa
         again.step("track", "after", moment, moment + 1)
     assert {"before", "after"} <= {event["name"] for event in json.loads(path.read_text())}
     assert path.stat().st_size <= 2000
+
+
+def test_a_trace_leaves_no_file_open(tmp_path):
+    traced = trace.Trace(str(tmp_path / "trace.json"))
+    traced.step("track", "step", 0, 1)
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
 def test_a_trace_that_cannot_be_written_is_refused(tmp_path):

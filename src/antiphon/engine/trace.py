@@ -18,23 +18,23 @@ _END = b"\n]\n"
 
 
 class Trace:
-    """Nothing is buffered, and each write ends the list, so the file is valid at any moment."""
+    """The file is open only during a write, and each write ends the list, so it is valid at any moment."""
 
     def __init__(self, path: str) -> None:
         server = psutil.Process(os.getppid())  # In a container, its id is the same at every start.
         title = f"antiphon {server.pid}, started at {server.create_time():.0f}"
         first = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": title}}
         head = b"[\n" + json.dumps(first).encode()
-        file, is_ours = Path(path).expanduser(), False
+        file, is_ours = Path(path).expanduser().absolute(), False
         with contextlib.suppress(OSError), file.open("rb") as old:
             is_ours = old.read(len(head)) == head  # A worker that was restarted carries on.
         try:
-            self._file = file.open("r+b" if is_ours else "wb", buffering=0)
-            if not is_ours:
-                self._file.write(head + _END)
-            self._size = self._file.seek(0, os.SEEK_END)
+            with file.open("ab" if is_ours else "wb") as opened:
+                opened.write(b"" if is_ours else head + _END)
+                self._size = opened.tell()
         except OSError as error:
             raise LoadError(f"--trace {path} cannot be written ({error.strerror}).") from error
+        self._path, self._has_ended = file, False
         self._epoch = time.time() - time.monotonic()
         self._tracks: dict[str, int] = {}
 
@@ -58,16 +58,16 @@ class Trace:
         return int((self._epoch + moment) * 1e6)
 
     def _write(self, event: dict[str, Any]) -> None:
-        if self._file.closed:
+        if self._has_ended:
             return
         data, place = b",\n" + json.dumps(event | {"pid": 1}).encode() + _END, self._size - len(_END)
-        with contextlib.suppress(OSError):
-            self._file.seek(place)
-            if place + len(data) <= MAX_BYTES and self._file.write(data) == len(data):
+        with contextlib.suppress(OSError), self._path.open("r+b", buffering=0) as file:
+            file.seek(place)
+            if place + len(data) <= MAX_BYTES and file.write(data) == len(data):
                 self._size = place + len(data)
                 return
-        logging.getLogger(__name__).warning("The trace ends here: %s or its disk is full", self._file.name)
-        with contextlib.suppress(OSError), self._file:
-            self._file.seek(place)
-            self._file.write(_END)
-            self._file.truncate()
+            file.seek(place)
+            file.write(_END)
+            file.truncate()
+        self._has_ended = True
+        logging.getLogger(__name__).warning("The trace ends here: %s is full or has gone", self._path)
