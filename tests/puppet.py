@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from antiphon.engine.right_of_way import RightOfWay
 from antiphon.types.config import ModelInfo
 from antiphon.types.errors import LoadError
 from antiphon.types.events import AudioDelta, Finished, Started, TextDelta
@@ -37,7 +38,12 @@ class Puppet:
     def __init__(self):
         self.steps = asyncio.Queue()
         self.engine = SimpleNamespace(
-            run=self._step, trace=None, schedulers=[], blocks=SimpleNamespace(busy=0, size=1)
+            run=self._step,
+            trace=None,
+            right_of_way=RightOfWay(),
+            headway=SimpleNamespace(look=int),
+            schedulers=[],
+            blocks=SimpleNamespace(busy=0, size=1),
         )
 
     async def _step(self):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from antiphon.engine import batcher, pace
+from antiphon.engine import batcher, pace, scheduler
 from antiphon.engine.memory import Blocks
 from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
@@ -34,12 +34,19 @@ async def together(*work):
 
 def test_a_long_prompt_is_chunked_and_decoding_goes_on_beside_it(tiny_llama):
     rig = Rig(tiny_llama, chunk_rows=32)
-    rig.run(together(generate(rig, [text(0, 2)], 9), generate(rig, [text(50, 94)], 1)))
-    assert rig.batches[:6] == [[2, 30], [1, 16], [1, 16], [1, 16], [1, 16], [1, 1]]
+    rig.run(together(generate(rig, [text(0, 2)], 9), generate(rig, [text(50, 72)], 1)))
+    assert rig.batches[:6] == [[2, 14], [1, 15], [1, 15], [1, 14], [1, 14], [1, 1]]
+
+
+def test_a_chunk_has_fewer_rows_the_more_keys_they_read(tiny_llama, monkeypatch):
+    monkeypatch.setattr(scheduler, "_EVEN_KEYS", 256)
+    rig = Rig(tiny_llama)
+    rig.run(generate(rig, [text(0, 500)], 0))
+    assert rig.batches[0] == [32] and rig.batches[-2] == [11]
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(tiny_llama):
-    rig = Rig(tiny_llama, chunk_rows=32)
+    rig = Rig(tiny_llama, chunk_rows=64)
     rig.run(together(generate(rig, [text(0, 400)], 0), generate(rig, [text(50, 10)], 0)))
     assert rig.batches[0] == [16, 10]
 
@@ -55,7 +62,7 @@ def test_the_prefix_cache_is_exact_to_the_token_and_keeps_salts_apart(tiny_llama
     assert rig.run(scenario()) == [0, 21, 39, 0]
 
 
-def test_media_are_encoded_once_and_told_apart_by_content(tiny_llama):
+def test_media_are_encoded_once_and_told_apart_by_content_and_salt(tiny_llama):
     rig, encoded = Rig(tiny_llama), []
 
     def picture(name):
@@ -68,9 +75,10 @@ def test_media_are_encoded_once_and_told_apart_by_content(tiny_llama):
     async def scenario():
         for name, question in [("cat", 1), ("cat", 2), ("rocket", 1)]:
             await generate(rig, [text(0, 3), picture(name), text(question, 4)], 0)
+        await generate(rig, [text(0, 3), picture("cat"), text(1, 4)], 0, Owner("another tenant"))
 
     rig.run(scenario())
-    assert encoded == ["cat", "rocket"]
+    assert encoded == ["cat", "rocket", "cat"]
 
 
 def test_the_youngest_is_preempted_and_resumes_unchanged(tiny_llama):
@@ -83,7 +91,7 @@ def test_the_youngest_is_preempted_and_resumes_unchanged(tiny_llama):
 
 
 def test_a_later_stage_is_as_senior_as_its_request(tiny_llama):
-    rig, early = Rig(tiny_llama, pages=8), Owner()
+    rig, early = Rig(tiny_llama, pages=8, chunk_rows=128), Owner()
     rig.run(together(generate(rig, [text(0, 100)], 5), generate(rig, [text(50, 70)], 0, early)))
     assert rig.batches[:2] == [[64], [6]]
 

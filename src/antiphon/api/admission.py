@@ -8,9 +8,11 @@ from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontex
 from dataclasses import dataclass, field
 
 from antiphon.runtime.heap import Heap
+from antiphon.runtime.protocol import LANE
 from antiphon.types.duplex import Unit
 from antiphon.types.errors import Overloaded, Unavailable
 from antiphon.types.events import AudioDelta, Event, Started
+from antiphon.types.lanes import Lane
 
 WAIT_SECONDS = 3.0  # For speech to recover, before a newcomer is refused
 LATE_SECONDS = 0.8  # For the reaction to a second of a duplex conversation
@@ -26,7 +28,7 @@ class Ticket:
 
     is_live: bool = False  # Its sound is played as it comes.
     began: float = field(default_factory=time.monotonic)
-    is_accepted: bool = False
+    waits_for_a_voice: bool = False  # It was accepted, and has no prompt that could explain a wait.
     has_output: bool = False
     spoke_at: float | None = None
     plays_until: float = 0.0
@@ -34,7 +36,7 @@ class Ticket:
 
     def is_starting(self, now: float) -> bool:
         """A worker serves its listeners first, so one with no room leaves newcomers without output."""
-        return not self.has_output and (self.is_accepted or now - self.began < 1)
+        return not self.has_output and (self.waits_for_a_voice or now - self.began < 1)
 
     def is_playing(self, now: float) -> bool:
         """One whose client has stopped reading has only itself to blame."""
@@ -43,6 +45,18 @@ class Ticket:
     def is_running_dry(self, now: float) -> bool:
         """All speech begins with little in hand, and should have built up two seconds after six."""
         return self.plays_until - now < min(_IN_HAND_SECONDS, (now - (self.spoke_at or now)) / 3)
+
+
+async def _live(events: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    """A request is submitted when its first event is asked for."""
+    before = LANE.set(Lane.LIVE)
+    try:
+        event = await anext(events, None)
+    finally:
+        LANE.reset(before)
+    while event is not None:
+        yield event
+        event = await anext(events, None)
 
 
 @dataclass
@@ -99,9 +113,9 @@ class Admission:
         with nullcontext(held) if held else self._holding(Ticket(is_live=True)) as ticket:
             try:
                 async with aclosing(events):
-                    async for event in events:
+                    async for event in events if held else _live(events):
                         ticket.unread_since = now = time.monotonic()
-                        ticket.is_accepted = True
+                        ticket.waits_for_a_voice = isinstance(event, Started) and not event.prompt_token_ids
                         ticket.has_output |= not isinstance(event, Started)
                         if isinstance(event, AudioDelta):
                             ticket.spoke_at = ticket.spoke_at or now

@@ -16,7 +16,9 @@ from antiphon.api.fields import Items, Json, read_json_body
 from antiphon.api.speech import SpeechItem, SpeechOptions
 from antiphon.api.speech_output import to_base64
 from antiphon.media.encode import FORMATS
+from antiphon.runtime.protocol import LANE
 from antiphon.types.errors import AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.types.lanes import Lane
 from antiphon.types.sampling import MAX_CHOICES
 
 router = APIRouter()
@@ -27,6 +29,7 @@ async def _each(exchange: Exchange, work: Callable[[int], Awaitable[Json]], coun
     seats = asyncio.Semaphore(exchange.service.worker.config.sequences_at_once)
 
     async def seated(index: int) -> Json:
+        LANE.set(Lane.BULK)
         async with seats:
             return await work(index)
 

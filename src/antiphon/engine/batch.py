@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from antiphon.engine.owner import Owner
 from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Row, axes
 from antiphon.kernels.paged import Run
@@ -39,6 +40,10 @@ class Feed:
     submitted: float = field(default_factory=time.monotonic)
     cached: int = 0
     hidden: list[Tensor] = field(default_factory=list)
+
+    @property
+    def owner(self) -> Owner:
+        return self.sequence.owner
 
     @property
     def remaining(self) -> int:

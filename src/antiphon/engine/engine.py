@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from antiphon.engine.batcher import Batcher, In, Out
+from antiphon.engine.headway import Headway
 from antiphon.engine.memory import Blocks, divide
+from antiphon.engine.owner import Owner, Urgency
 from antiphon.engine.pages import PagePool
 from antiphon.engine.probes import Probes
+from antiphon.engine.right_of_way import RightOfWay
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
 from antiphon.engine.trace import Trace
 from antiphon.nn.decoder import Decoder
@@ -44,6 +49,7 @@ class Engine:
         self.trace = trace
         self.chunk_rows = chunk_rows
         self.blocks, self._device = Blocks(0), torch.device("cpu")
+        self.right_of_way, self.headway = RightOfWay(), Headway()
         self.schedulers: list[Scheduler] = []
         self._queues: dict[_Queue, str] = {}  # With their names in a trace
         self._work = asyncio.Event()
@@ -86,32 +92,65 @@ class Engine:
         while True:
             for _ in range(_SETTLE_TURNS):
                 await asyncio.sleep(0)
-            busy = [queue for queue in self._queues if queue.pending()]
-            busy.sort(key=lambda queue: min(work.deadline for work in queue.pending()))
-            if not any(map(self._take_turn, busy)):
-                self._work.clear()
-                with contextlib.suppress(TimeoutError):  # Memory also comes free when its holder stalls.
-                    async with asyncio.timeout(STALLED_SECONDS / 4 if busy else None):
-                        await self._work.wait()
+            busy = [(queue, waiting) for queue in self._queues if (waiting := queue.pending())]
+            busy.sort(key=lambda each: min(work.deadline for work in each[1]))
+            owners = {
+                queue: {work.owner: work.owner.urgency() for work in waiting} for queue, waiting in busy
+            }
+            if await self._serve_the_urgent(owners):
+                continue
+            if not any(self._take_turn(queue, Urgency.NONE) for queue in owners):
+                # Memory also comes free when its holder stalls.
+                await self._wait_for_work(STALLED_SECONDS / 4 if busy else None)
 
-    def _take_turn(self, queue: _Queue) -> bool:
+    async def _wait_for_work(self, seconds: float | None) -> None:
+        self._work.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._work.wait()
+
+    async def _serve_the_urgent(self, owners: dict[_Queue, dict[Owner, Urgency]]) -> bool:
+        """Take a step for them, or wait a moment for their next one. False if it is the others' turn."""
+        way, least = self.right_of_way, max((max(each.values()) for each in owners.values()), default=-1)
+        for urgency in way.holders():
+            for queue, waiting in owners.items():
+                urgent = [owner for owner, own in waiting.items() if own <= urgency]
+                if urgent and self._take_turn(queue, urgency):
+                    way.expect(urgent)
+                    if urgency < least or queue.pending():  # Even an equal must not wait for ever.
+                        way.charge(urgency)
+                    return True
+            if urgency < least and (seconds := way.pause(urgency)) > 0:
+                await self._wait_for_work(seconds)
+                way.charge(urgency)
+                return True
+        return False
+
+    def _take_turn(self, queue: _Queue, urgency: Urgency) -> bool:
         """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
-        started = time.monotonic()
-        if not (self._traced_step(queue, self.trace) if self.trace else queue.step()):
+        started, step = (
+            time.monotonic(),
+            partial(queue.step, urgency) if isinstance(queue, Scheduler) else queue.step,
+        )
+        self.headway.step = threading.get_ident(), started
+        has_run = self._traced_step(queue, step, self.trace) if self.trace else step()
+        self.headway.step = None
+        if not has_run:
             return False
         if (backlog := queue.pending()) and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # So far, the step has only been launched.
         now = time.monotonic()
         spent = now - started
+        self.right_of_way.note_step(urgency, spent)
         for work in backlog:
             work.deadline = max(work.deadline, min(work.deadline + 2 * spent, now + spent))
         return True
 
-    def _traced_step(self, queue: _Queue, trace: Trace) -> bool:
+    def _traced_step(self, queue: _Queue, step: Callable[[], bool], trace: Trace) -> bool:
         started, name = time.monotonic(), self._queues[queue]
         waiting: list[Any] = list(queue.pending())
         remaining = {feed: feed.remaining for feed in waiting} if isinstance(queue, Scheduler) else {}
-        if not queue.step():
+        if not step():
             return False
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)

@@ -5,21 +5,33 @@ import traceback
 from collections.abc import Callable
 
 from antiphon.engine.batch import Chunk, Feed, compute
+from antiphon.engine.owner import Urgency
 from antiphon.engine.pace import Pace
 from antiphon.engine.pages import PagePool
 from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds
 from antiphon.nn.decoder import Decoder
 from antiphon.types.errors import Unavailable
+from antiphon.types.lanes import Lane
 
 STALLED_SECONDS = 1.0  # A sequence that asks for nothing this long loses its seniority.
 _LONG_PROMPT_CHUNKS = 4
+_SMALL_STEPS = 128
+_EVEN_KEYS = 1024  # On a CPU, attending to about this many costs a row as much as the weights do.
+_DEAREST_ROW = 8  # Fewer rows than this leaves would be bound by reading the weights.
+_RIDERS_A_CHUNK = 32  # A step takes little longer for one decoding row in so many of a chunk.
 
 
 def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
     rows = sequence.rows[sequence.computed :]
     distinct = dict.fromkeys(row.embeds for row in rows)
     return [embeds for embeds in distinct if embeds and embeds.rows is None and not embeds.make]
+
+
+def _claim(sequence: CachedSequence) -> tuple[int, tuple[float, int]]:
+    """On memory. The lowest is the strongest."""
+    owner = sequence.owner
+    return 0 if owner.lane is Lane.LIVE else 1 if owner.is_small else 2, sequence.seniority
 
 
 class Scheduler:
@@ -56,15 +68,20 @@ class Scheduler:
         self.waiting = min(self.waiting, len(self._feeds))
         return [feed for feed in self._feeds if feed.is_ready_probe == probes]
 
-    def step(self) -> bool:
-        """Run one batch. False if every feed is waiting for memory."""
-        return self._execute(self._schedule())
+    def step(self, urgency: Urgency = Urgency.NONE) -> bool:
+        """Run one batch, for those who are at least this urgent. False if they all wait for memory."""
+        feeds = sorted(self.pending(), key=lambda feed: feed.sequence.seniority)
+        chunks = self._schedule(feeds) if urgency is Urgency.NONE else self._schedule_urgent(feeds, urgency)
+        self.waiting = len(feeds) - len(chunks)
+        return self._execute(chunks)
 
     def run_whole(self, probes: list[Feed]) -> bool:
         """Run these in one batch, as far as memory allows."""
-        seniors_first = sorted(probes, key=lambda feed: feed.sequence.seniority)
-        admitted = (feed for feed in seniors_first if feed.is_ready_probe and self._admit(feed))
-        return self._execute([Chunk.of(feed, feed.remaining) for feed in admitted])
+        chunks: list[Chunk] = []
+        for feed in sorted(probes, key=lambda feed: feed.sequence.seniority):
+            if feed.is_ready_probe and self._admit(feed, chunks):
+                chunks.append(Chunk.of(feed, feed.remaining))
+        return self._execute(chunks)
 
     def _execute(self, chunks: list[Chunk]) -> bool:
         if error := self._attempt(chunks):
@@ -73,7 +90,9 @@ class Scheduler:
                     chunk.feed.done.set_exception(own_error)
         now = time.monotonic()
         for chunk in chunks:
-            chunk.feed.sequence.last_step = now
+            owner, chunk.feed.sequence.last_step = chunk.feed.owner, now
+            owner.steps += 1
+            owner.is_small &= owner.steps < _SMALL_STEPS
         return bool(chunks) or any(feed.done.done() for feed in self._feeds)
 
     def _attempt(self, chunks: list[Chunk]) -> Exception | None:
@@ -85,48 +104,84 @@ class Scheduler:
             return error
         return None
 
-    def _schedule(self) -> list[Chunk]:
-        """Seniors go first, for seats and for memory, so the oldest sequence always finishes."""
-        feeds = sorted(self.pending(), key=lambda feed: feed.sequence.seniority)
-        seated = feeds[: self._max_sequences]
-        prompts = sum(feed.remaining > 1 for feed in seated)
-        # Those who are decoding wait for a chunk to end, so it is shorter when there are any.
-        budget = self._chunk_rows if prompts == len(seated) else -(-self._chunk_rows // 2)
+    def _schedule(self, seniors_first: list[Feed]) -> list[Chunk]:
+        """Half the seats may go to answers that are urgent or still short, and the rest go by seniority."""
+        ahead = []
+        if len(seniors_first) > self._max_sequences:
+            ahead = [
+                feed
+                for feed in reversed(seniors_first)
+                if feed.remaining == 1 and (feed.owner.is_small or feed.owner.urgency() is Urgency.NOW)
+            ]
+            ahead.sort(key=lambda feed: feed.owner.urgency())
+        feeds = list(dict.fromkeys(ahead[: self._max_sequences // 2] + seniors_first))
+        for feed in feeds[self._max_sequences :]:
+            if feed.remaining == 1 and feed.owner.urgency() is Urgency.NONE:
+                feed.owner.is_small = False  # Or a flood would all take turns, and all hold memory.
+        return self._seat(feeds[: self._max_sequences], Urgency.NONE)
+
+    def _schedule_urgent(self, seniors_first: list[Feed], urgency: Urgency) -> list[Chunk]:
+        """The shortest prompts go first, and only a few others' decoding rides along."""
+        urgent = dict.fromkeys(feed for feed in seniors_first if feed.owner.urgency() <= urgency)
+        if not (chunks := self._seat(sorted(urgent, key=self._shortness), urgency)):
+            return []
+        seats = min(self._max_sequences - len(chunks), self._chunk_rows // _RIDERS_A_CHUNK)
+        for feed in [feed for feed in seniors_first if feed not in urgent and feed.remaining == 1][:seats]:
+            if feed.remaining == 1 and self._admit(feed, chunks):  # Unless it has just lost its pages
+                chunks.append(Chunk.of(feed, 1))
+        return chunks
+
+    @staticmethod
+    def _shortness(feed: Feed) -> tuple[Urgency, int]:
+        return feed.owner.urgency(), feed.remaining
+
+    def _seat(self, feeds: list[Feed], urgency: Urgency) -> list[Chunk]:
+        """A step cannot be interrupted, so it is kept short for whoever comes next."""
+        prompts = sum(feed.remaining > 1 for feed in feeds)
+        budget = max(self._chunk_rows / 2 - (len(feeds) - prompts), self._chunk_rows / 4)
+        if prompts == len(feeds) and self.decoder.device.type != "cpu":  # A CPU gains nothing by more rows.
+            budget = self._chunk_rows
         chunks: list[Chunk] = []
-        memory_is_short = False
-        for feed in seated:
+        refused = None  # The strongest claim for which there was no memory
+        for feed in feeds:
             sequence, is_prompt = feed.sequence, feed.remaining > 1
             prompts -= is_prompt
-            if (is_prompt and budget <= 0) or (memory_is_short and not sequence.pages):
+            if len(chunks) == self._max_sequences or (is_prompt and budget < 1 and chunks):
                 continue
-            if not self._admit(feed):
-                memory_is_short |= not feed.done.done()
+            if refused and not sequence.pages and _claim(sequence) > refused:
+                continue
+            if not self._admit(feed, chunks, urgency):
+                if not feed.done.done() and feed.owner.urgency() <= urgency:
+                    refused = min(refused or _claim(sequence), _claim(sequence))
                 continue
             is_long = feed.remaining > _LONG_PROMPT_CHUNKS * self._chunk_rows
-            rows = min(feed.remaining, max(1, budget // 2 if is_long and prompts else budget))
+            cost = min(1 + sequence.computed / max(_EVEN_KEYS, 4 * self._chunk_rows), _DEAREST_ROW)
+            share = (budget / 2 if is_long and prompts else budget) / cost
+            rows = min(feed.remaining, max(1, round(share)))
             if sequence.computed < sequence.memory_rows:
                 rows = sequence.memory_rows - sequence.computed  # One projection a row: too cheap to split.
             elif rows:
                 rows += sequence.rows[sequence.computed + rows - 1].sees_ahead
-            budget -= rows * is_prompt
+            budget -= rows * is_prompt * cost
             chunks.append(Chunk.of(feed, rows))
-        self.waiting = len(feeds) - len(chunks)
         return chunks
 
-    def _admit(self, feed: Feed) -> bool:
-        sequence = feed.sequence
+    def _admit(self, feed: Feed, seated: list[Chunk], urgency: Urgency = Urgency.NONE) -> bool:
+        sequence, owner = feed.sequence, feed.owner
         is_new = not sequence.pages
         if is_new:
             sequence.adopt_prefix(len(sequence.rows) - feed.outputs)
             feed.hidden.clear()
+        if owner.is_small and feed.remaining > self._chunk_rows + sequence.memory_rows:
+            owner.is_small = False
         write_from = min(feed.write_from, sequence.computed)
-        if not self._make_room(feed, write_from):
+        if owner.urgency() > urgency or not self._make_room(feed, write_from, seated):
             if is_new:
                 sequence.rewind(0)
             return False
         sequence.reserve(write_from)
         if is_new:
-            feed.cached, owner = sequence.computed, sequence.owner
+            feed.cached = sequence.computed
             owner.queued_seconds = owner.queued_seconds or time.monotonic() - feed.submitted
             self.prefix_queries += len(sequence.rows) - feed.is_probe * feed.outputs
             self.prefix_hits += sequence.computed
@@ -136,7 +191,7 @@ class Scheduler:
             return False
         return True
 
-    def _make_room(self, feed: Feed, write_from: int) -> bool:
+    def _make_room(self, feed: Feed, write_from: int, seated: list[Chunk]) -> bool:
         sequence = feed.sequence
         while sequence.pages_lacking(write_from) > self.pool.available:
             holders = [
@@ -154,9 +209,17 @@ class Scheduler:
             active = {other.sequence for each in self._neighbours for other in each._feeds}
             stalled_since = time.monotonic() - STALLED_SECONDS
             stalled = [other for other in movable if other not in active and other.last_step < stalled_since]
-            victims = stalled or [other for other in movable if other.seniority > sequence.seniority]
-            if not victims:
+            victims = stalled or self._weaker(sequence, movable)
+            if not (victims := [*{*victims} - {chunk.feed.sequence for chunk in seated}]):
                 return False
-            max(victims, key=lambda other: other.seniority).release()
+            max(victims, key=_claim).release()
             self.preemptions += 1
         return True
+
+    def _weaker(self, sequence: CachedSequence, others: list[CachedSequence]) -> list[CachedSequence]:
+        """The eldest of those with the weakest kind of claim yields to nobody, so long work always ends."""
+        everyone = [other for each in self._neighbours for other in each.sequences]
+        eldest = min(everyone, key=lambda other: (_claim(other)[0] < 2, _claim(other)))
+        if sequence is eldest:
+            return others
+        return [other for other in others if other is not eldest and _claim(other) > _claim(sequence)]

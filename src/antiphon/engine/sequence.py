@@ -9,11 +9,13 @@ from antiphon.engine.pages import Keys, PagePool
 from antiphon.engine.span import Row, content_hash
 from antiphon.kernels.paged import PAGE, pages_for
 from antiphon.nn.decoder import Decoder
+from antiphon.types.lanes import Lane
 
 _serials = itertools.count()
 # Each further sequence of one owner in one decoder counts as this much younger, so that many choices cannot
 # keep newcomers out.
 _SIBLING_SECONDS = 5.0
+_BULK_SECONDS = 30.0  # And so does an item of a batch.
 
 
 class CachedSequence:
@@ -21,7 +23,8 @@ class CachedSequence:
         self._pool = pool
         self._decoder = decoder
         self.owner = owner
-        self.seniority = (owner.arrival + _SIBLING_SECONDS * siblings, next(_serials))
+        handicap = _SIBLING_SECONDS * siblings + _BULK_SECONDS * (owner.lane is Lane.BULK)
+        self.seniority = (owner.arrival + handicap, next(_serials))
         self.rows: list[Row] = []
         self.memory_rows = 0
         self.pages: list[int] = []

@@ -29,12 +29,16 @@ from antiphon.runtime.stages import Calls, Stages
 from antiphon.runtime.stream import Sink, Stream
 from antiphon.types.config import Load, ModelInfo
 from antiphon.types.duplex import DuplexRequest, Unit
-from antiphon.types.events import Event
-from antiphon.types.requests import GenerationRequest, Request
+from antiphon.types.events import Event, Started
+from antiphon.types.lanes import Lane
+from antiphon.types.parts import INPUT_RATE
+from antiphon.types.requests import GenerationRequest, Request, TranscriptionRequest
 from antiphon.types.sampling import MAX_CHOICES
 
 if TYPE_CHECKING:
     from antiphon.engine.engine import Engine
+
+_BRIEF_TOKENS, _BRIEF_SAMPLES = 32, 30 * INPUT_RATE
 
 
 class Model(Protocol):
@@ -84,6 +88,25 @@ def _leave_if_the_gpu_is_broken() -> None:
         except Exception as error:
             explained(error)
             os._exit(1)
+
+
+def _is_brief(request: Request | DuplexRequest | None) -> bool:
+    """Whether all of its answer is no more than another's start."""
+    if isinstance(request, TranscriptionRequest):
+        return len(request.audio.samples) <= _BRIEF_SAMPLES
+    if isinstance(request, GenerationRequest) and not request.drawing:
+        return (
+            request.sampling.max_tokens is not None
+            and request.sampling.max_tokens * request.sampling.n <= _BRIEF_TOKENS
+        )
+    return False
+
+
+def _may_be_small(request: Request | DuplexRequest | None) -> bool:
+    """Only the scheduler will know how much of a prompt is in the cache."""
+    if isinstance(request, TranscriptionRequest):
+        return _is_brief(request)
+    return not (isinstance(request, GenerationRequest) and request.drawing)
 
 
 class _Job:
@@ -163,6 +186,12 @@ class Host:
         async with job.scope as scope:
             salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
             scope.cache_salt = f"{submission.tenant}:{salt}"
+            scope.lane = Lane.LIVE if isinstance(request, DuplexRequest) else submission.lane
+            scope.is_small, is_brief = (
+                scope.lane is not Lane.BULK and _may_be_small(request),
+                _is_brief(request),
+            )
+            self._engine.right_of_way.expect([scope])
             if request is None:
                 work = partial(self._run_stage, submission, job)
             elif isinstance(request, DuplexRequest):
@@ -177,6 +206,7 @@ class Host:
                 if isinstance(item, More | NoMore):
                     self._post(item)
                 else:
+                    scope.is_starting &= is_brief or isinstance(item, Started)
                     await job.window.acquire()
                     self._post(Emitted(request_id, item))
 
@@ -185,7 +215,7 @@ class Host:
 
         assert isinstance(self._model, Share)
         stage, scope = self._model.stages.own[submission.stage], job.scope
-        opening, scope.cache_salt, is_heard = pickle.loads(submission.pickled)
+        opening, scope.cache_salt, is_heard, scope.is_small = pickle.loads(submission.pickled)
         if is_heard:
             scope.plays(0)
 
@@ -200,6 +230,8 @@ class Host:
 
     def _end(self, request_id: int, task: asyncio.Task[None]) -> None:
         job = self._jobs.pop(request_id)
+        if job.scope.lane is not Lane.LIVE:  # There, an answer follows a transcript.
+            self._engine.right_of_way.forget(job.scope)
         error: BaseException | None = None if task.cancelled() else task.exception()
         if task.cancelled() and not task.cancelling():  # By a fault in a stage, and not by its client
             error = asyncio.CancelledError()

@@ -4,6 +4,7 @@ import pickle
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -12,9 +13,11 @@ from antiphon.runtime.tenant import TENANT
 from antiphon.types.duplex import DuplexRequest, Unit
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import Event
+from antiphon.types.lanes import Lane
 from antiphon.types.requests import Request
 
 WINDOW = 64  # Events of one request that a worker sends before it must hear that some were read.
+LANE = ContextVar("lane", default=Lane.USUAL)  # Of the requests that are submitted from here
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Submit:
     stage: int = 0
     caller: int | None = None  # For a later stage: the work that calls it
     tenant: str = ""
+    lane: Lane = Lane.USUAL
 
     @classmethod
     def of(cls, request_id: int, request: Request | DuplexRequest) -> "Submit":
@@ -36,7 +40,7 @@ class Submit:
             pickled = pickle.dumps(request, protocol=5, buffer_callback=arrays.append)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise InvalidRequest(f"The request holds a value that is not plain data: {error}.") from error
-        return cls(request_id, pickled, arrays, REQUEST_ID.get(), tenant=TENANT.get())
+        return cls(request_id, pickled, arrays, REQUEST_ID.get(), tenant=TENANT.get(), lane=LANE.get())
 
     def request(self) -> Request | DuplexRequest:
         return pickle.loads(self.pickled, buffers=self.arrays)
@@ -98,6 +102,7 @@ class Pulse:
 
     turns: int  # Earlier pings that have reached the event loop
     is_stepping: bool
+    headway: int = 0  # Grows while a long step goes forward
 
 
 @dataclass(frozen=True)

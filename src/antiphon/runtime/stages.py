@@ -66,9 +66,9 @@ class Calls:
         from antiphon.runtime.parcels import pack  # Imports torch.
 
         call_id = -1 - secrets.randbits(62)  # The API process counts up from 0.
-        pickled = pack((opening, scope.cache_salt, scope.is_heard))
+        pickled = pack((opening, scope.cache_salt, scope.is_heard, scope.is_small))
         call = self._calls[call_id] = _Call()
-        self._post(Submit(call_id, pickled, [], REQUEST_ID.get(), stage, caller))
+        self._post(Submit(call_id, pickled, [], REQUEST_ID.get(), stage, caller, lane=scope.lane))
         sending = asyncio.create_task(self._send(call_id, call, inputs, out))
         try:
             either: list[asyncio.Future[Any]] = [sending, call.ended]

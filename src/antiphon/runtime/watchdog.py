@@ -1,4 +1,4 @@
-"""Tells a worker that hangs from one that is slow: a single honest step may take minutes."""
+"""Tells a worker that hangs from one that is slow: a single honest step may take hours."""
 
 from collections.abc import Callable
 
@@ -15,18 +15,20 @@ class Watchdog:
     def __init__(self, effort: Callable[[], tuple[float, bool]], max_step_seconds: float) -> None:
         self._effort = effort
         self._max_step_seconds = max_step_seconds
-        self._turns = -1
-        self._silent = self._idle = 0  # Ticks since its event loop turned, and since it computed
+        self._progress = -1, 0
+        self._silent = self._idle = (
+            0  # Ticks since its loop turned or its step advanced, and since it computed
+        )
         self._noticed = 0.0  # Its processor time when it last computed
         self._stuck = 0  # Pulses since its event loop turned or was in a step that is not overdue
         self._stuck_from = 0.0
 
     def hear(self, pulse: Pulse | None) -> None:
         """None stands for any message from the event loop itself."""
-        if not pulse or pulse.turns != self._turns:
+        if not pulse or (pulse.turns, pulse.headway) != self._progress:
             self._silent = self._idle = self._stuck = 0
         if pulse:
-            self._turns = pulse.turns
+            self._progress = pulse.turns, pulse.headway
             self._stuck = 0 if pulse.is_stepping else self._stuck + 1
 
     def tick(self) -> str | None:
@@ -46,5 +48,5 @@ class Watchdog:
         if self._stuck >= _PATIENCE_TICKS and seconds - self._stuck_from > _PATIENCE_TICKS * TICK_SECONDS / 2:
             return "it was busy, but not with the model's usual work"
         if self._silent * TICK_SECONDS > self._max_step_seconds + 1:
-            return f"one step took over {self._max_step_seconds:g} seconds (--max-step-seconds)"
+            return f"a step made no progress for {self._max_step_seconds:g} seconds (--max-step-seconds)"
         return None
