@@ -26,7 +26,7 @@ def served(tiny_llama):
 def test_guessing_saves_steps_and_changes_no_bit(served, monkeypatch, sampling):
     model, steps = served.model.reader, []
     step = model.scheduler.step
-    monkeypatch.setattr(model.scheduler, "step", lambda: steps.append(None) or step())
+    monkeypatch.setattr(model.scheduler, "step", lambda *given: steps.append(None) or step(*given))
 
     def run(salt):
         steps.clear()

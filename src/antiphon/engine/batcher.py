@@ -75,4 +75,5 @@ class Batcher(Generic[In, Out]):
                     self._answer([call])
         else:
             for call, result in answers:
+                call.owner.steps += 1
                 call.done.set_result(result)

@@ -53,6 +53,7 @@ class Engine:
         self.schedulers: list[Scheduler] = []
         self._queues: dict[_Queue, str] = {}  # With their names in a trace
         self._work = asyncio.Event()
+        self._serving = Urgency.NONE  # The least urgent for whom the next step is taken
 
     def add_decoder(self, decoder: Decoder, name: str = "decoder") -> Scheduler:
         most = (self._later_sequences if self.schedulers else None) or self._max_sequences
@@ -99,7 +100,8 @@ class Engine:
             }
             if await self._serve_the_urgent(owners):
                 continue
-            if not any(self._take_turn(queue, Urgency.NONE) for queue in owners):
+            self._serving = Urgency.NONE
+            if not any(map(self._take_turn, owners)):
                 # Memory also comes free when its holder stalls.
                 await self._wait_for_work(STALLED_SECONDS / 4 if busy else None)
 
@@ -113,9 +115,10 @@ class Engine:
         """Take a step for them, or wait a moment for their next one. False if it is the others' turn."""
         way, least = self.right_of_way, max((max(each.values()) for each in owners.values()), default=-1)
         for urgency in way.holders():
+            self._serving = urgency
             for queue, waiting in owners.items():
                 urgent = [owner for owner, own in waiting.items() if own <= urgency]
-                if urgent and self._take_turn(queue, urgency):
+                if urgent and self._take_turn(queue):
                     way.expect(urgent)
                     if urgency < least or queue.pending():  # Even an equal must not wait for ever.
                         way.charge(urgency)
@@ -126,12 +129,10 @@ class Engine:
                 return True
         return False
 
-    def _take_turn(self, queue: _Queue, urgency: Urgency) -> bool:
+    def _take_turn(self, queue: _Queue) -> bool:
         """What a queue still holds is put off, so that a backlog takes half the time and not all of it."""
-        started, step = (
-            time.monotonic(),
-            partial(queue.step, urgency) if isinstance(queue, Scheduler) else queue.step,
-        )
+        started = time.monotonic()
+        step = partial(queue.step, self._serving) if isinstance(queue, Scheduler) else queue.step
         self.headway.step = threading.get_ident(), started
         has_run = self._traced_step(queue, step, self.trace) if self.trace else step()
         self.headway.step = None
@@ -141,7 +142,7 @@ class Engine:
             torch.cuda.synchronize(self._device)  # So far, the step has only been launched.
         now = time.monotonic()
         spent = now - started
-        self.right_of_way.note_step(urgency, spent)
+        self.right_of_way.note_step(self._serving, spent)
         for work in backlog:
             work.deadline = max(work.deadline, min(work.deadline + 2 * spent, now + spent))
         return True

@@ -31,7 +31,7 @@ class Owner:
         self.lane = Lane.USUAL
         self.is_small = False  # As far as is known: the scheduler clears this when it proves otherwise.
         self.is_starting = True  # Its caller has had none of the answer.
-        self.steps = 0  # Of any decoder
+        self.steps = 0  # Of any network
         self.queued_seconds = 0.0  # Until a decoder first took up its work
         self.caches: set[Closable] = set()
         self._audio_ends: float | None = None
@@ -69,7 +69,7 @@ class Owner:
         can be kept playing. If not all can be, the eldest are. A live turn is no newcomer.
         """
         if not self._has_heard or (in_hand := self._in_hand()) >= _AMPLE_SECONDS:
-            return (1, 0.0) if (urgency := self.urgency()) is Urgency.NOW else (4, urgency)
+            return (1, 0.0) if self.urgency() is Urgency.NOW else (4, not self.is_small or self.steps > 0)
         if in_hand < _AMPLE_SECONDS / 2:
             return 0 if self.lane is Lane.LIVE else 2, self.arrival
         return 3, in_hand
