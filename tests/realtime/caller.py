@@ -10,7 +10,7 @@ from aiortc import AudioStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSes
 from aiortc.mediastreams import MediaStreamError
 from av import AudioFrame
 
-from tests.realtime.line import GA, RATE, pcm
+from tests.realtime.line import GA, RATE, pcm, signed
 
 CALLS = "/v1/realtime/calls"
 _FRAME = RATE // 50
@@ -59,9 +59,9 @@ class Caller:
         [created] = await self.until("session.created")
         return created["session"]
 
-    async def dial(self, served, **session):
+    async def dial(self, served, key=None, **session):
         form = {"sdp": (None, await self.offer()), "session": (None, json.dumps(session))}
-        return await self.accept(served.http.post(CALLS, files=form))
+        return await self.accept(served.http.post(CALLS, files=form, headers=signed(key)))
 
     def say(self, samples):
         self.microphone.unsaid += pcm(samples)

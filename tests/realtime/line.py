@@ -25,6 +25,16 @@ def socket_url(served, query=""):
     return served.url.replace("http", "ws", 1) + "/v1/realtime" + query
 
 
+def signed(key):
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def message(*parts, role="user"):
+    kind = "output_text" if role == "assistant" else "input_text"
+    content = [{"type": kind, "text": part} if isinstance(part, str) else part for part in parts]
+    return {"type": "message", "role": role, "content": content}
+
+
 def pcm(samples):
     return (np.clip(samples, -1, 0.999) * 32768).astype("<i2").tobytes()
 
@@ -66,8 +76,8 @@ def said(events):
 
 
 class Line:
-    def __init__(self, served, query="", beta=False, **options):
-        headers = {"OpenAI-Beta": "realtime=v1"} if beta else {}
+    def __init__(self, served, query="", beta=False, key=None, **options):
+        headers = ({"OpenAI-Beta": "realtime=v1"} if beta else {}) | signed(key)
         opening = connect(socket_url(served, query), additional_headers=headers, proxy=None, **options)
         self.socket = opening.__enter__()
         self.types = BETA if beta or "beta" in str(options.get("subprotocols")) else GA
@@ -119,11 +129,7 @@ class Line:
             self.send("input_audio_buffer.append", audio=encoded(data[start : start + size]))
 
     def add(self, *parts, role="user", **fields):
-        kind = "output_text" if role == "assistant" else "input_text"
-        content = [{"type": kind, "text": part} if isinstance(part, str) else part for part in parts]
-        self.send(
-            "conversation.item.create", item={"type": "message", "role": role, "content": content}, **fields
-        )
+        self.send("conversation.item.create", item=message(*parts, role=role), **fields)
         return self.until("item.created" if self.types is BETA else "item.done")[-1]["item"]["id"]
 
     def respond(self, **response):
@@ -138,10 +144,9 @@ class Line:
 class Duplex(Line):
     """vLLM-Omni's client, which opens with its first event."""
 
-    def __init__(self, served, opening=None, query="", **session):
-        connecting = connect(
-            socket_url(served, f"?duplex=1&model=gpt-realtime&autostart=0{query}"), proxy=None, max_queue=None
-        )
+    def __init__(self, served, opening=None, query="", key=None, **session):
+        url = socket_url(served, f"?duplex=1&model=gpt-realtime&autostart=0{query}")
+        connecting = connect(url, additional_headers=signed(key), proxy=None, max_queue=None)
         self.socket, self.types, self.seen = connecting.__enter__(), None, []
         session["extra_body"] = {"auto_response": True} | session.get("extra_body", {})
         self.socket.send(

@@ -13,17 +13,23 @@ from antiphon.api.realtime.outbox import new_id
 from antiphon.api.realtime.peer import Call
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.realtime.sideband import Sideband
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.errors import InvalidRequest, LimitExceeded, NotFound
 
 router = APIRouter(prefix="/v1/realtime")
 _MAX_OFFER_BYTES = 64 * 1024
-_calls: dict[str, tuple[Call, asyncio.Task[None]]] = {}
+_calls: dict[tuple[str, str], tuple[Call, asyncio.Task[None]]] = {}  # By tenant and id
 
 
 def _find(call_id: str) -> tuple[Call, asyncio.Task[None]]:
-    if call_id not in _calls or _calls[call_id][0].over.is_set():
+    if not (found := _calls.get((TENANT.get(), call_id))) or found[0].over.is_set():
         raise NotFound(f"There is no call {call_id[:100]!r} under way.", "call_id", "call_id_not_found")
-    return _calls[call_id]
+    return found
+
+
+async def _end(call: Call, running: asyncio.Task[None]) -> None:
+    call.over.set()
+    await asyncio.wait([running])
 
 
 def join(call_id: str) -> Sideband:
@@ -32,7 +38,7 @@ def join(call_id: str) -> Sideband:
 
 async def hang_up_all() -> None:
     """Otherwise, callers would take half a minute to notice that the server had stopped."""
-    await asyncio.gather(*(hang_up(call_id) for call_id in _calls), return_exceptions=True)
+    await asyncio.gather(*(_end(*each) for each in _calls.values()))
 
 
 async def _read_form(http: Request) -> dict[str, bytes]:
@@ -69,16 +75,16 @@ async def create_call(exchange: Current) -> Response:
     except BaseException:
         await call.close()
         raise
-    _calls[call_id] = call, (running := asyncio.create_task(call.run()))
-    running.add_done_callback(lambda _: _calls.pop(call_id))
+    # This task has the caller's tenant in its context, and aiortc's callbacks only queue work for it.
+    running, name = asyncio.create_task(call.run()), (TENANT.get(), call_id)
+    _calls[name] = call, running
+    running.add_done_callback(lambda _: _calls.pop(name))
     return Response(answer, 201, {"Location": f"/v1/realtime/calls/{call_id}"}, "application/sdp")
 
 
 @router.post("/calls/{call_id}/hangup")
 async def hang_up(call_id: str) -> Response:
-    call, running = _find(call_id)
-    call.over.set()
-    await asyncio.wait([running])
+    await _end(*_find(call_id))
     return Response()
 
 

@@ -15,9 +15,9 @@ from antiphon.api.service import Service
 from antiphon.runtime.tenant import TENANT
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 
-MAX_KEYS = 4096
+MAX_KEYS = 4096  # For each tenant
 MAX_SETTINGS_BYTES = 512 * 1024
-_MAX_BYTES = 64 * 2**20  # For all keys together
+_MAX_BYTES = 64 * 2**20  # For a tenant's keys together
 _PREFIX = "ek_"
 
 
@@ -58,10 +58,12 @@ def create_key(service: Service, given: object) -> Json:
     shown = Settings.initial(service, body.session).shown(service)
     for expired in [value for value, key in _keys.items() if key.expires_at <= now]:
         del _keys[expired]
-    if len(_keys) >= MAX_KEYS or sum(len(key.settings) for key in _keys.values()) + len(encoded) > _MAX_BYTES:
-        raise TooManyKeys("The server holds as many keys as it can: wait for some to expire.")
+    tenant = TENANT.get()
+    sizes = [len(key.settings) for key in _keys.values() if key.tenant == tenant]
+    if len(sizes) >= MAX_KEYS or sum(sizes) + len(encoded) > _MAX_BYTES:
+        raise TooManyKeys("The server holds as many of your keys as it can: wait for some to expire.")
     value, expires_at = _PREFIX + secrets.token_hex(16), int(now) + body.expires_after.seconds
-    _keys[value] = _Key(expires_at, encoded, TENANT.get())
+    _keys[value] = _Key(expires_at, encoded, tenant)
     return {"value": value, "expires_at": expires_at, "session": {"id": new_id("sess")} | shown}
 
 

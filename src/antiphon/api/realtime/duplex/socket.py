@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-from antiphon.api.fields import Fields, Json
+from antiphon.api.fields import Fields, Json, Name
 from antiphon.api.realtime.conversation import Conversation, read_event
 from antiphon.api.realtime.duplex.dialect import DuplexDialect
 from antiphon.api.realtime.outbox import error_event
+from antiphon.runtime.tenant import TENANT
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.parts import INPUT_RATE
 
@@ -20,12 +21,12 @@ _JOURNAL_CHARS = 4 * 2**20
 _CLOSING_SECONDS = 5
 _NORMAL, _REFUSED, _TRY_LATER = 1000, 1008, 1013
 _DEFAULTS = {"turn_detection": None, "sample_rate_hz": INPUT_RATE, "duplex": True}
-_lines: dict[str, "_Line"] = {}
+_lines: dict[tuple[str, str], "_Line"] = {}  # By tenant and id
 
 
 class _Resume(Fields):
-    session_id: str
-    resume_token: str
+    session_id: Name
+    resume_token: Name
     last_received_server_event_seq: int = 0
 
 
@@ -51,10 +52,11 @@ class _Line:
         self._holding = asyncio.Lock()
         self._expiry: asyncio.TimerHandle | None = None
         self._is_closing = False  # Its client need not wait to be told that it is closed.
-        _lines[conversation.id] = self
+        self._name = TENANT.get(), conversation.id
+        _lines[self._name] = self
 
     def close(self) -> None:
-        _lines.pop(self._conversation.id, None)
+        _lines.pop(self._name, None)
         self._conversation.close()
 
     def resume(self, given: _Resume) -> Json:
@@ -124,6 +126,7 @@ class _Line:
             await conversation.keep_up()
             with conversation.reporting():
                 await self._obey(read_event(message))
+            del message  # Or a client that falls silent would leave it in memory.
 
     async def _obey(self, event: Json) -> None:
         conversation = self._conversation
@@ -179,7 +182,7 @@ async def serve_duplex(socket: WebSocket, settings: Json) -> None:
                 first = read_event(await _read(socket))
         if first and first.get("type") == "session.resume":
             given = _Resume.read(first)
-            if not (line := _lines.get(given.session_id)):
+            if not (line := _lines.get((TENANT.get(), given.session_id))):
                 raise InvalidRequest("That session has ended.", "session_id", "session_resume_expired")
             if (answer := line.resume(given))["type"] != "session.resumed":
                 await socket.send_json(answer)
