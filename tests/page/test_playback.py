@@ -69,6 +69,14 @@ def test_an_interruption_stops_the_sound_and_reports_what_was_played(visit, tiny
     assert created_items(visit.sent)[-1]["content"] == [{"type": "output_text", "text": "One two"}]
 
 
+def test_a_message_that_is_too_long_gets_no_answer_to_an_older_one(visit, tiny):
+    script = Script(visit)
+    visit.open(tiny.url).write("Hello")
+    script.wait_for("response.create")
+    script.emit("error", error={"code": "context_length_exceeded", "param": "item", "message": "Too long."})
+    assert script.wait_for("response.cancel")
+
+
 def test_the_bar_shows_work_done_during_the_pause(visit, tiny):
     script = asked(visit, tiny)
     script.end(

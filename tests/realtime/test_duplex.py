@@ -442,8 +442,7 @@ def test_a_close_that_is_not_waited_for_ends_the_session(served):
 
 def test_old_turns_are_forgotten_though_nothing_was_committed(served):
     with Duplex(served, initial_user_text="Tell me about tea to me.", **TEXT) as line:
-        oldest = line.add("~" * (CHARS_PER_TOKEN * 40_960 // 2), role="assistant")
-        line.add("~" * (CHARS_PER_TOKEN * 40_960 // 2), role="assistant")
+        oldest, *_ = [line.add("~" * (40_960 // 2), role="assistant") for _ in range(2 * CHARS_PER_TOKEN)]
         line.refusal("response.create")
         line.append(np.zeros(12 * RATE))
         assert said(line.until("response.done"))

@@ -106,7 +106,8 @@ def test_continuations_are_bounded(served, cases):
                 "reason": "continuation_limit",
                 "model_listen": False,
             }
-            assert line.seen[-1]["response_id"] == line.until("response.done")[-1]["response"]["id"]
+            response_id, response = line.seen[-1]["response_id"], line.until("response.done")[-1]["response"]
+            assert (response["id"], response["status"]) == (response_id, "incomplete")
             line.append(np.zeros(RATE))
             assert not auto_response or line.units(1) == [None]
             line.hang_up()

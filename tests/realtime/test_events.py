@@ -5,7 +5,7 @@ import json
 import pytest
 
 from antiphon.types.limits import MAX_EVENT_BYTES
-from tests.realtime.line import Line, kinds, of, said
+from tests.realtime.line import Line, kinds, message, of, said
 
 GREEDY = {"temperature": 0, "max_output_tokens": 12}
 
@@ -20,10 +20,6 @@ def line(tiny):
 def over_http(tiny, *turns):
     messages = [{"role": role, "content": content} for role, content in turns]
     return tiny.chat(messages, temperature=0, max_tokens=12).json()["choices"][0]["message"]["content"]
-
-
-def message(text, role="user"):
-    return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
 
 
 def test_an_update_of_one_setting_keeps_the_others(line):
@@ -121,6 +117,8 @@ def update(**session):
         (update(prompt={"id": "stored"}), "session.prompt"),
         (update(tools=[{"type": "mcp", "server_label": "a"}]), "session.tools.0"),
         (update(instructions="a" * 20_000), "session.instructions"),
+        (create(message(*["a"] * 4097)), "item.content"),
+        (("response.create", {"response": {"input": [message(*[""] * 4000)] * 5}}), "response.input"),
         (("input_audio_buffer.append", {}), "audio"),
         (("input_audio_buffer.append", {"audio": "é"}), "audio"),
         (("input_audio_buffer.append", {"audio": "AAAA"}), "audio"),
@@ -184,22 +182,20 @@ def test_a_full_context_forgets_its_oldest_turns_in_large_steps(line):
     assert line.item(rule)["role"] == "system"
 
 
-def test_a_context_that_may_not_or_cannot_be_shortened_fails_the_response(line):
-    for settings, texts in (({"truncation": "disabled"}, ["a" * 300, "b" * 300]), ({}, ["c" * 600])):
-        for text in texts:
-            line.add(text)
-        details = line.respond(**settings)[-1]["response"]["status_details"]
-        assert (details["type"], details["error"]["code"]) == ("failed", "context_length_exceeded")
+def test_a_context_that_may_not_be_shortened_fails_the_response(line):
+    line.add("a" * 300)
+    line.add("b" * 300)
+    events = line.respond(truncation="disabled")
+    details = events[-1]["response"]["status_details"]
+    assert (details["type"], details["error"]["code"]) == ("failed", "context_length_exceeded")
+    assert not of(events, "item.deleted")
     line.add("Short")
     assert said(line.respond(max_output_tokens=4096))
 
 
 def test_answers_count_towards_the_historys_limit(line):
     line.update(truncation="disabled")
-    first = line.add("a" * 8000)
-    for _ in range(15):
-        line.add("a" * 8192)
-    line.add("a" * 192)
+    first, *_ = [line.add("a" * 256) for _ in range(512)]
     aside = {"input": [message("One")]}
     assert said(line.respond(**aside))
     assert "characters" in line.refusal("response.create", response=aside)["message"]

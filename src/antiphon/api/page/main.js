@@ -117,6 +117,8 @@ connection.on("session.updated", ({ session }) => {
 });
 connection.on("error", ({ error }) => {
   if (!HARMLESS_ERRORS.includes(error.code)) notify("server", error.message);
+  // The response that followed a refused message would answer an older one.
+  if (error.code === "context_length_exceeded" && error.param === "item") answers.stop();
 });
 
 settings.onchange = configure;

@@ -4,7 +4,7 @@ import math
 
 from pydantic import Field
 
-from antiphon.api.fields import Fields, Json
+from antiphon.api.fields import Fields, Json, Name
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.session import Session
 from antiphon.types.errors import InvalidRequest
@@ -13,8 +13,8 @@ from antiphon.types.errors import InvalidRequest
 class _Acknowledgement(Fields):
     played_ms: float = Field(ge=0)
     committed_ms: float | None = Field(None, ge=0)
-    response_id: str | None = None
-    item_id: str | None = None
+    response_id: Name | None = None
+    item_id: Name | None = None
     truncate: bool = False
 
 

@@ -4,18 +4,21 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 from starlette.requests import HTTPConnection
 
-from antiphon.api.fields import Fields, Json, blaming, read_json_body
+from antiphon.api.fields import Fields, Json, Name, blaming, read_json_body
 from antiphon.api.realtime.acknowledgements import acknowledge
+from antiphon.api.realtime.draft import Draft
 from antiphon.api.realtime.duplex.inputs import Duplex
 from antiphon.api.realtime.duplex.overlap import Hints
+from antiphon.api.realtime.fitting import check_item, check_settings
 from antiphon.api.realtime.items import Item, ItemReader, Sound
 from antiphon.api.realtime.outbox import error_event
+from antiphon.api.realtime.recital import Recital, text_to_recite
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.response import Order
 from antiphon.api.realtime.session import Player, Session
@@ -25,13 +28,17 @@ from antiphon.api.realtime.turns import Turns
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import decode_raw
 from antiphon.runtime.logs import explained
-from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
-from antiphon.types.limits import MAX_EVENT_BYTES, MAX_MESSAGES
+from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.types.limits import MAX_EVENT_BYTES, MAX_MESSAGES, MAX_NAME_CHARS
 from antiphon.types.parts import Samples
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
 _CHANGES_HISTORY = {f"conversation.item.{verb}" for verb in ("create", "delete", "truncate")}
 _Short = Annotated[str, Field(max_length=512)]
+
+
+class _Reference(Fields):
+    id: Name
 
 
 class _Append(Fields):
@@ -41,11 +48,11 @@ class _Append(Fields):
 
 class _Create(Fields):
     item: Json
-    previous_item_id: str | None = None
+    previous_item_id: Name | None = None
 
 
 class _Named(Fields):
-    item_id: str
+    item_id: Name
 
 
 class _Truncate(_Named):
@@ -54,7 +61,7 @@ class _Truncate(_Named):
 
 
 class _Cancel(Fields):
-    response_id: str | None = None
+    response_id: Name | None = None
 
 
 class _ResponseOptions(Fields):
@@ -81,20 +88,18 @@ class Conversation:
         self._session = session = Session(
             service, state.metrics(), Settings.initial(service, settings), player
         )
-        if service.conversations >= (most := service.limits.max_conversations):
-            message = f"The server is at its limit of {most} conversations (--max-conversations)."
-            raise Unavailable(message, code="too_many_conversations")
         self.id, self.emit = session.id, session.emit
         self._responder, self._transcriber = Responder(session), Transcriber(session)
         self._turns = Turns(session, self._responder, self._transcriber)
         self._duplex = Duplex(session, self._responder, self._turns)
-        self._active_at, self._pending_byte, self._is_open = time.monotonic(), b"", True
-        service.conversations += 1
+        self._active_at, self._pending_byte = time.monotonic(), b""
+        self._unread_since = math.inf  # Of the event that is being sent
+        self._place = ExitStack()
+        self._place.enter_context(service.connection())
         self._show_session("created")
 
     def close(self) -> None:
-        self._service.conversations -= self._is_open
-        self._is_open = False
+        self._place.close()
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -106,16 +111,17 @@ class Conversation:
     async def events(self) -> AsyncIterator[Json]:
         """In GA's dialect, without end. A reader that falls behind slows only this conversation."""
         async for event in self._session.outbox:
-            self._active_at = time.monotonic()
+            self._active_at = self._unread_since = time.monotonic()
             yield event
+            self._unread_since = math.inf
 
     async def until_idle(self) -> str:
-        """Returns the reason to hang up, once no event has passed either way for too long."""
+        """Returns the reason to hang up, once no event has passed, or none been read, for too long."""
         while True:
             most = min(
                 self._service.limits.max_idle_seconds, self._session.settings.idle_timeout_s or math.inf
             )
-            if (left := self._active_at + most - time.monotonic()) <= 0:
+            if (left := min(self._active_at, self._unread_since) + most - time.monotonic()) <= 0:
                 return f"The conversation was idle for {most:g} seconds."
             await asyncio.sleep(min(left, 1))  # The setting may change.
 
@@ -126,7 +132,7 @@ class Conversation:
             yield
         except Exception as error:
             self._session.outbox.add(
-                error_event(explained(error), cause[:512] if isinstance(cause, str) else None)
+                error_event(explained(error), cause[:MAX_NAME_CHARS] if isinstance(cause, str) else None)
             )
 
     async def hear(self, samples: Samples, rate: int) -> None:
@@ -166,16 +172,19 @@ class Conversation:
 
     async def _obey(self, event: Json) -> None:
         session = self._session
+        if not isinstance(kind := event.get("type"), str):
+            raise InvalidRequest("An event's `type` must be a string.", "type", "invalid_event")
         if self._is_duplex:
             if await self._duplex.obey(event):
                 return
         elif session.settings.duplex and self._duplex.steer(event):
             return
-        match kind := event.get("type"):
+        match kind:
             case "session.update":
                 settings = session.settings.updated(self._service, event.get("session"))
                 self._duplex.admit(settings)
                 await session.fetch_reference(settings.ref_audio)
+                await check_settings(session, settings)
                 session.settings = settings
                 self._show_session("updated")
             case "input_audio_buffer.append":
@@ -214,9 +223,7 @@ class Conversation:
             case "playback.ack":
                 acknowledge(session, self._responder, event)
             case _:
-                raise InvalidRequest(
-                    f"{str(kind)[:100]!r} is not a type of event here.", "type", "invalid_event"
-                )
+                raise InvalidRequest(f"{kind[:100]!r} is not a type of event here.", "type", "invalid_event")
 
     def _show_session(self, stage: str) -> None:
         session = self._session
@@ -243,17 +250,12 @@ class Conversation:
     async def _create(self, event: _Create) -> None:
         settings, history = self._session.settings, self._session.history
         item = await ItemReader(self._service, settings).read(event.item, "item")
-        if any(each.id == item.id for each in history.items):
-            raise InvalidRequest(
-                f"The conversation already has an item {item.id!r}.", "item.id", "item_exists"
-            )
-        calls = (each.call_id for each in history.items if each.kind == "function_call")
-        if item.kind == "function_call_output" and item.call_id not in calls:
-            raise InvalidRequest(f"The conversation has no call {item.call_id!r}.", "item.call_id")
+        history.check_names(item)
         previous = event.previous_item_id
         after = None if previous in (None, "root") else history.find(str(previous), "previous_item_id")
+        await check_item(self._session, item)
         history.make_room(item, settings.truncation != "disabled")
-        index = history.items.index(after) + 1 if after in history.items and after else 0
+        index = history.index(after) + 1 if after and after in history else 0
         history.add(item, None if previous is None else index)
         history.announce("added", item)
         history.announce("done", item)
@@ -286,21 +288,31 @@ class Conversation:
         session, options, began = self._session, _ResponseOptions.read(given, "response"), time.monotonic()
         if session.settings.type == "transcription":
             raise InvalidRequest("A transcription session has no responses.", "type")
-        self._service.check_prompt_size("response")
-        settings = session.settings.updated(self._service, given, "response")
-        reader, items = ItemReader(self._service, settings), []
-        for index, entry in enumerate(options.input or ()):
-            if isinstance(entry, Mapping) and entry.get("type") == "item_reference":
-                items.append(session.history.find(str(entry.get("id")), f"response.input.{index}.id"))
-            else:
-                items.append(await reader.read(entry, f"response.input.{index}"))
+        if text := text_to_recite(self._service, given):
+            settings = session.settings.updated(self._service, given | {"instructions": None}, "response")
+            items = [Item("user", parts=(text,))]
+        else:
+            self._service.check_prompt_size("response")
+            settings = session.settings.updated(self._service, given, "response")
+            items = await session.history.gather(self._read_input(options, settings), "response.input")
         is_whole, is_in_band = options.input is None, options.conversation == "auto"
-        session.history.check_size(items, "response.input")
         if is_in_band and not self._responder.current:  # For the answer
             session.history.make_room(Item("assistant"), settings.truncation != "disabled")
         items = list(session.history.items) if is_whole else items
-        self._responder.start(Order(settings, items, is_in_band, is_whole, options.metadata, began))
+        drafting = Recital if text else Draft
+        self._responder.start(
+            Order(settings, items, is_in_band, is_whole, options.metadata, began, drafting=drafting)
+        )
         if is_in_band:
             self._turns.leave_unanswered()
         if self._service.info.hears_by_transcript:  # Recordings in `input` are still unheard.
             self._transcriber.hear_all(items)
+
+    async def _read_input(self, options: _ResponseOptions, settings: Settings) -> AsyncIterator[Item]:
+        reader = ItemReader(self._service, settings)
+        for index, entry in enumerate(options.input or ()):
+            where = f"response.input.{index}"
+            if isinstance(entry, Mapping) and entry.get("type") == "item_reference":
+                yield self._session.history.find(_Reference.read(entry, where).id, f"{where}.id")
+            else:
+                yield await reader.read(entry, where)

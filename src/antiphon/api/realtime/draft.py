@@ -2,19 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
+from antiphon.api.realtime.fitting import TOO_LONG, check_new_items
 from antiphon.api.realtime.history import KEPT, oldest_turns
-from antiphon.api.realtime.items import Item, Sound
+from antiphon.api.realtime.items import Item
+from antiphon.api.realtime.prompt import chat_request, until_heard
 from antiphon.api.realtime.session import Session
 from antiphon.api.realtime.settings import Settings
-from antiphon.api.service import Service
 from antiphon.runtime.logs import explained
-from antiphon.text.recordings import quote_recording
 from antiphon.types.errors import AntiphonError
 from antiphon.types.events import Event, Started, TextDelta
-from antiphon.types.parts import Call, Message, Part
 from antiphon.types.requests import ChatRequest
 from antiphon.types.sampling import SamplingParams
 
@@ -23,71 +22,16 @@ _SETTLING_SECONDS = 0.05  # A new picture and the deletion of the last one come 
 _ANSWER_SHARE = 1 / 8  # Of the context, kept free for the answer
 
 
-def _parts(item: Item, by_transcript: bool) -> Iterator[Part]:
-    is_typed = any(isinstance(part, str) and part.strip() for part in item.parts)
-    for part in (*item.parts, item.heard):
-        if not isinstance(part, Sound):
-            yield part
-        elif part.audio and not by_transcript:
-            yield part.audio
-        elif part.transcript:
-            yield quote_recording(part.transcript) if is_typed else part.transcript
-
-
-def _messages(instructions: str, items: Sequence[Item], by_transcript: bool) -> tuple[Message, ...]:
-    """Neighbours in one role share a message, since many templates insist that roles take turns."""
-    messages = [Message("system", (instructions,))] if instructions else []
-    names = {item.call_id: item.name for item in items if item.kind == "function_call"}
-    for item in items:
-        if item.kind == "function_call_output":
-            messages.append(Message("tool", (item.text,), names.get(item.call_id), call_id=item.call_id))
-            continue
-        if item.kind == "function_call":
-            calls = (Call(item.call_id, item.name, item.text),) if item.status == "completed" else ()
-            new = Message("assistant", (), reasoning=item.reasoning or None, calls=calls)
-        else:
-            parts = tuple(filter(None, _parts(item, by_transcript)))
-            new = Message(item.kind, parts, reasoning=item.reasoning or None)
-        if messages and (old := messages[-1]).role == new.role:
-            messages[-1] = replace(old, parts=old.parts + new.parts, calls=old.calls + new.calls)
-        elif new.parts or new.calls or new.reasoning:
-            messages.append(new)
-    said = [
-        each if each.parts else replace(each, parts=("",)) for each in messages if each.parts or each.calls
-    ]
-    is_wordless = bool(items) and items[-1].kind == "user" and said[-1:] and said[-1].role != "user"
-    return (*said, Message("user", ("",))) if is_wordless or not said else tuple(said)
-
-
-async def chat_request(session: Session, settings: Settings, items: Sequence[Item]) -> ChatRequest:
-    service = session.service
-    most = None if settings.max_output_tokens == "inf" else settings.max_output_tokens
-    return ChatRequest(
-        messages=_messages(settings.instructions, items, service.info.hears_by_transcript),
-        sampling=SamplingParams(temperature=settings.temperature, seed=settings.seed, max_tokens=most),
-        voice=settings.voice(service),
-        voice_sample=await session.voice_sample(settings),
-        is_streamed=True,
-        tools=settings.functions(),
-        reasoning_effort=settings.reasoning.effort,
-    )
-
-
-async def until_heard(service: Service, items: Sequence[Item]) -> None:
-    pending = [sound.hearing for item in items for sound in item.sounds if sound.hearing]
-    if service.info.hears_by_transcript and (pending := [task for task in pending if not task.done()]):
-        await asyncio.wait(pending)
-
-
 class Draft:
-    """Starts at once. If the prompt is too long, old turns leave it, and with `forgets` the history too."""
+    """Starts at once. If the prompt is too long, old turns leave it. `is_history` if the items are that."""
 
-    def __init__(self, session: Session, settings: Settings, items: Sequence[Item], forgets: bool) -> None:
-        self.request: ChatRequest | None = None
+    def __init__(self, session: Session, settings: Settings, items: Sequence[Item], is_history: bool) -> None:
+        self.request: ChatRequest | None = None  # With nothing left out
+        self.left_out: list[Item] = []  # Settled by `Started`. Whoever uses the draft deletes them.
         self.first_text_at: float | None = None
         self._session = session
         self._events: asyncio.Queue[Event | AntiphonError | None] = asyncio.Queue(_EVENTS_AHEAD)
-        self._task = session.spawn(self._work(settings, list(items), forgets))
+        self._task = session.spawn(self._run(settings, list(items), is_history))
         self.cancel = self._task.cancel
 
     async def events(self) -> AsyncIterator[Event]:
@@ -96,24 +40,34 @@ class Draft:
                 raise event
             yield event
 
-    async def _work(self, settings: Settings, items: list[Item], forgets: bool) -> None:
-        service, truncation = self._session.service, settings.truncation
-        kept = KEPT if isinstance(truncation, str) else truncation.retention_ratio
+    async def _run(self, settings: Settings, items: list[Item], is_history: bool) -> None:
         try:
-            await until_heard(service, items)
-            while True:
-                self.request = await chat_request(self._session, settings, items)
-                if forgets and (priming := self._session.priming) and priming is not self._task:
-                    await asyncio.wait([priming])  # Or both would read the same pictures.
-                oldest = [] if truncation == "disabled" else oldest_turns(items, kept)
-                if await self._attempt(self.request, needs_room=bool(oldest)):
-                    break
-                gone = set(oldest)
-                items = [item for item in items if item not in gone]
-                self._session.history.remove(oldest if forgets else ())
+            await self._work(settings, items, is_history)
         except Exception as error:
             await self._events.put(explained(error))
         await self._events.put(None)
+
+    async def _work(self, settings: Settings, items: list[Item], is_history: bool) -> None:
+        session, truncation = self._session, settings.truncation
+        kept = KEPT if isinstance(truncation, str) else truncation.retention_ratio
+        await until_heard(session.service, items)
+        request = self.request = await chat_request(session, settings, items)
+        if is_history and (priming := session.priming) and priming is not self._task:
+            await asyncio.wait([priming])  # Or both would read the same pictures.
+        while True:
+            oldest = [] if truncation == "disabled" else oldest_turns(items, kept)
+            try:
+                if await self._attempt(request, needs_room=bool(oldest)):
+                    return
+            except AntiphonError as error:
+                if error.code == TOO_LONG and is_history and not self.left_out:
+                    await check_new_items(session, items)
+                if error.code != TOO_LONG or not oldest:
+                    raise
+            self.left_out += oldest
+            gone = set(oldest)
+            items = [item for item in items if item not in gone]
+            request = await chat_request(session, settings, items)
 
     async def _attempt(self, request: ChatRequest, needs_room: bool) -> bool:
         """False if `needs_room` and the prompt leaves too little for the answer."""
@@ -128,11 +82,11 @@ class Draft:
                         self.first_text_at = self.first_text_at or time.monotonic()
                     await self._events.put(event)
         except AntiphonError as error:
-            if error.code != "context_length_exceeded" or not (most or needs_room):
+            if error.code != TOO_LONG or not most:
                 raise
             # The context has less room than the limit allows, so it is the limit.
             unlimited = replace(request, sampling=replace(request.sampling, max_tokens=None))
-            return bool(most) and await self._attempt(unlimited, needs_room)
+            return await self._attempt(unlimited, needs_room)
         return True
 
 
@@ -140,20 +94,21 @@ class Primer(Draft):
     """Reads the history into the cache while the person speaks, so that only their words are left to read."""
 
     def __init__(self, session: Session) -> None:
-        items = [*session.history.items, Item("user", parts=(".",))]
-        super().__init__(session, session.settings, items, forgets=True)
+        super().__init__(session, session.settings, (), is_history=True)
         session.priming = self._task
 
-    async def _attempt(self, request: ChatRequest, needs_room: bool) -> bool:
+    async def _work(self, settings: Settings, items: list[Item], is_history: bool) -> None:
         await asyncio.sleep(_SETTLING_SECONDS)
+        await super()._work(settings, [*self._session.history.items, Item("user", parts=(".",))], is_history)
+
+    async def _attempt(self, request: ChatRequest, needs_room: bool) -> bool:
         # Asking for more room than an answer does makes it likely that forgetting happens now.
         most = self._session.service.info.max_model_len * (1 - 1.25 * _ANSWER_SHARE)
-        try:
-            brief = replace(request, voice=None, sampling=SamplingParams(max_tokens=1))
-            async with self._session.run(brief, is_counted=False) as events:
-                async for event in events:
-                    if isinstance(event, Started) and needs_room and len(event.prompt_token_ids) > most:
+        brief = replace(request, voice=None, sampling=SamplingParams(max_tokens=1))
+        async with self._session.run(brief, is_counted=False) as events:
+            async for event in events:
+                if isinstance(event, Started):
+                    if needs_room and len(event.prompt_token_ids) > most:
                         return False
-        except AntiphonError as error:
-            return not (needs_room and error.code == "context_length_exceeded")
+                    self._session.history.remove(self.left_out)
         return True

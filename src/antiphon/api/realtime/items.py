@@ -1,6 +1,7 @@
 """The items of a conversation, as clients write them and as they are shown."""
 
 import asyncio
+import math
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,7 +33,12 @@ class Sound:
     transcript: str | None = None
     hearing: asyncio.Task[None] | None = None
     heard_at: float | None = None
+    is_cut: bool = False  # The transcript may lack words.
     error: AntiphonError | None = None
+
+    @property
+    def is_heard(self) -> bool:
+        return self.transcript is not None or self.error is not None
 
     def encoded(self, service: Service, settings: Settings) -> str | None:
         if not self.audio:
@@ -56,6 +62,7 @@ class Item:
     status: str = "completed"
     response_id: str = ""  # If a response wrote it
     timeline: Timeline | None = None  # If the assistant spoke it
+    round: float = math.inf  # Items that were first put to the model together share one.
 
     @property
     def sounds(self) -> list[Sound]:
@@ -139,6 +146,9 @@ class ItemReader:
         body = _Item.read(given, where)
         item = Item(_required(body, "role", where) if body.type == "message" else body.type)
         item.id = body.id or item.id
+        texts = body.arguments, body.output, *(each.text or each.transcript for each in body.content or ())
+        if (chars := sum(map(len, filter(None, texts)))) > CHARS_PER_TOKEN * self._service.info.max_model_len:
+            self._service.check_prompt_size(where, chars=chars)
         if body.type == "function_call":
             item.name, item.text = _required(body, "name", where), _required(body, "arguments", where)
             item.call_id = body.call_id or new_id("call")
@@ -153,8 +163,6 @@ class ItemReader:
                 item.text = "\n".join(map(str, parts))
             else:
                 item.parts = tuple(parts)
-        if item.chars > CHARS_PER_TOKEN * self._service.info.max_model_len:
-            self._service.check_prompt_size(where, chars=item.chars)
         return item
 
     async def _part(self, content: _Content, role: str, where: str) -> str | Picture | Sound:

@@ -42,6 +42,8 @@ class Responder:
             raise InvalidRequest(message, code="conversation_already_has_active_response")
         if not order.is_in_band and len(self.active) - bool(self.current) >= _MAX_OUT_OF_BAND:
             raise LimitExceeded(f"The limit is {_MAX_OUT_OF_BAND} out-of-band responses at once.")
+        if order.answers_history:
+            self._session.history.end_round()
         self._was_cut = False
         self._started.append(kind(self._session, order))
 
@@ -82,6 +84,7 @@ class Responder:
         assert item.timeline
         self.stop_writing(item)
         item.text = item.timeline.cut(item.text, end_ms / 1000)
+        self._session.history.recount(item)
         item.timeline.acknowledged = math.inf  # The rest is known to have been played.
         self._session.emit(
             "conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms

@@ -1,6 +1,7 @@
 """One response: a draft's events become the protocol's items, parts and deltas."""
 
 import asyncio
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,9 +9,11 @@ from typing import Any
 
 from antiphon.api.exchange import error_body
 from antiphon.api.fields import Json
-from antiphon.api.realtime.draft import Draft, chat_request, until_heard
+from antiphon.api.realtime.draft import Draft
+from antiphon.api.realtime.fitting import Misfit
 from antiphon.api.realtime.items import Item
 from antiphon.api.realtime.outbox import new_id
+from antiphon.api.realtime.prompt import chat_request, until_heard
 from antiphon.api.realtime.session import Session
 from antiphon.api.realtime.settings import Settings
 from antiphon.api.realtime.timeline import Timeline
@@ -36,6 +39,19 @@ class Order:
     began: float = field(default_factory=time.monotonic)
     turn_ended: float | None = None
     ahead: Draft | None = None  # Used if it answers the same prompt
+    drafting: type[Draft] = Draft
+
+    @property
+    def answers_history(self) -> bool:
+        return self.is_in_band and self.is_whole_history
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 class Response:
@@ -69,9 +85,12 @@ class Response:
         try:
             finished = await self._relay()
         except Exception as error:
+            if isinstance(error, Misfit):
+                self._session.history.remove(error.items)
             self._finish("failed", error_body(explained(error), omni=False))
         else:
-            details = {"reason": "max_output_tokens"} if finished.reason == "length" else None
+            is_cut = finished.reason == "length" or finished.speech_was_stopped
+            details = {"reason": "max_output_tokens"} if is_cut else None
             self._finish("incomplete" if details else "completed", details)
 
     async def _relay(self) -> Finished:
@@ -80,13 +99,15 @@ class Response:
         if self._draft and self._draft.request != await chat_request(session, order.settings, order.items):
             self._draft.cancel()
             self._draft = None
-        forgets = order.is_in_band and order.is_whole_history
-        self._draft = self._draft or Draft(session, order.settings, order.items, forgets)
+        self._draft = self._draft or order.drafting(
+            session, order.settings, order.items, order.answers_history
+        )
         async for event in self._draft.events():
             await session.outbox.room(_UNREAD_BYTES)
             match event:
                 case Started():
                     self._input_tokens = len(event.prompt_token_ids)
+                    session.history.remove(self._draft.left_out if order.answers_history else ())
                 case TextDelta():
                     self._write(event)
                 case AudioDelta():
@@ -186,9 +207,12 @@ class Response:
         self._announce("added", item)
 
     def _close(self, item: Item, status: str) -> None:
-        item.status = "completed" if status == "completed" else "incomplete"
+        is_whole_call = item.kind == "function_call" and _is_json(item.text)
+        is_whole = status == "completed" or (status == "incomplete" and is_whole_call)
+        item.status = "completed" if is_whole else "incomplete"
         if item.kind == "function_call":
-            self._emit("function_call_arguments.done", item, name=item.name, arguments=item.text)
+            if is_whole:  # This event has no status, and some clients make the call when it comes.
+                self._emit("function_call_arguments.done", item, name=item.name, arguments=item.text)
         else:
             if self._speaks:
                 self._emit("output_audio.done", item)
@@ -214,6 +238,8 @@ class Response:
         self._session.emit("response.done", response=shown | {"usage": usage, "timings": self._timings()})
         if (message := self._message) and message.timeline:  # Text runs ahead of speech.
             message.text = message.timeline.cut(message.text, message.timeline.seconds)
+        for item in self.output:
+            self._session.history.recount(item)
         if self._session.player:
             self._session.player.end(self.id)
         self.done.set()

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, Tag, model_validator
 
-from antiphon.api.fields import Fields, Items, Json, Language, VoiceId, voice_name
+from antiphon.api.fields import Fields, Items, Json, Language, Name, VoiceId, voice_name
 from antiphon.api.functions import read_tools
 from antiphon.api.realtime.duplex.options import DuplexOptions
 from antiphon.api.service import Service
@@ -32,6 +32,7 @@ FLAT_NAMES = {
 _SWITCHES = ("turn_detection", "idle_timeout_ms", "transcription", "language", "prompt", "effort")
 _SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1200}
 Rate = Annotated[int, Field(ge=8000, le=48_000)]
+_NameMember = Annotated[Name, Tag("Name")]  # Of a union. The tag keeps it out of an error's `param`.
 
 
 class Format(Fields):
@@ -58,11 +59,10 @@ class Format(Fields):
 
 class Transcription(Fields):
     model: str | None = Field(default=None, max_length=200)
-    language: Language = Field(default=None, max_length=200)
-    languages: Items[str] | None = Field(default=None, max_length=1)
+    language: Language = None
+    languages: Items[Language] | None = Field(default=None, max_length=200)
     prompt: str | None = Field(default=None, max_length=16_384)
     keywords: Items[Annotated[str, Field(max_length=200)]] | None = Field(default=None, max_length=200)
-    delay: None = None
 
 
 class TurnDetection(Fields):
@@ -88,7 +88,7 @@ class _Input(Fields):
 
 class _Output(Fields):
     format: Format = Format()
-    voice: str | VoiceId | None = None
+    voice: _NameMember | VoiceId | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
 
 
@@ -99,6 +99,15 @@ class _Audio(Fields):
 
 class _Reasoning(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+
+
+class _Function(Fields):
+    name: Name | None = None
+
+
+class _Choice(_Function):
+    type: Name
+    function: _Function | None = None
 
 
 class _TokenLimits(Fields):
@@ -127,7 +136,7 @@ class Settings(DuplexOptions):
     unsupported = {"prompt": (), "include": ()}  # noqa: RUF012
 
     type: Literal["realtime", "transcription"] | None = None
-    model: str | None = None
+    model: Name | None = None
     instructions: str = ""
     output_modalities: Items[Literal["text", "audio"]] = Field(default=["text"], min_length=1, max_length=2)
     audio: _Audio = _Audio()
@@ -135,7 +144,7 @@ class Settings(DuplexOptions):
     temperature: float | None = Field(default=None, ge=0, le=2)
     seed: int | None = None
     tools: Items[Json] = Field(default=[])
-    tool_choice: str | Json = "auto"
+    tool_choice: _NameMember | _Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     truncation: Literal["auto", "disabled"] | _Retention = "auto"
@@ -169,7 +178,7 @@ class Settings(DuplexOptions):
         if settings.type == "transcription":
             if not service.info.hears:
                 raise InvalidRequest(NO_EARS, f"{where}.type")
-        elif settings.type and not service.info.max_model_len:
+        elif settings.type and not (service.info.max_model_len or service.info.reads_aloud):
             raise InvalidRequest(NO_ANSWERS, f"{where}.type")
         if settings.instructions:
             service.check_prompt_size(f"{where}.instructions", chars=len(settings.instructions))
@@ -198,7 +207,8 @@ class Settings(DuplexOptions):
         return service.voice(voice_name(self.audio.output.voice), f"{where}.audio.output.voice")
 
     def functions(self, where: str = "session") -> Tools | None:
-        return read_tools(self.tools, self.tool_choice, self.parallel_tool_calls, f"{where}.")
+        choice = self.model_dump(include={"tool_choice"}, exclude_none=True)["tool_choice"]
+        return read_tools(self.tools, choice, self.parallel_tool_calls, f"{where}.")
 
     def input_rate(self, service: Service) -> int:
         """Only OpenAI's clients give the session a `type`."""

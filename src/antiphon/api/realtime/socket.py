@@ -81,14 +81,15 @@ class _Line:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             await conversation.keep_up()
             with conversation.reporting():
-                event = read_event(message.get("text") or message.get("bytes") or "")
-                may_switch = isinstance(conversation, Conversation) and not isinstance(
-                    self._dialect, TurnMode
-                )
-                if may_switch and TurnMode.is_chosen_by(event):
-                    is_script = "websockets/" in self._socket.headers.get("user-agent", "")
-                    self._dialect = TurnMode(self._socket.app.state.service.info, may_be_old=is_script)
-                await conversation.receive(*self._dialect.inward(event))
+                await self._obey(conversation, read_event(message.get("text") or message.get("bytes") or ""))
+            del message  # Or a client that falls silent would leave it in memory.
+
+    async def _obey(self, conversation: Conversation | Sideband, event: Json) -> None:
+        may_switch = isinstance(conversation, Conversation) and not isinstance(self._dialect, TurnMode)
+        if may_switch and TurnMode.is_chosen_by(event):
+            is_script = "websockets/" in self._socket.headers.get("user-agent", "")
+            self._dialect = TurnMode(self._socket.app.state.service.info, may_be_old=is_script)
+        await conversation.receive(*self._dialect.inward(event))
 
     async def _tell(self, conversation: Conversation | Sideband) -> None:
         with suppress(WebSocketDisconnect):

@@ -42,7 +42,7 @@ class Transcriber:
                 self.hear(part)
                 if part.hearing:
                     self._waiting.append(
-                        self._session.spawn(self._report(item.id, index, part, part.audio.seconds))
+                        self._session.spawn(self._report(item, index, part, part.audio.seconds))
                     )
 
     async def keep_up(self) -> None:
@@ -52,25 +52,31 @@ class Transcriber:
 
     async def _transcribe(self, sound: Sound, options: Transcription) -> None:
         assert sound.audio
-        language = options.language or next(iter(options.languages or ()), None)
+        listed = options.languages or ()
+        languages = () if None in listed else tuple(filter(None, listed))  # "auto" admits all.
         prompt = ", ".join(filter(None, [options.prompt, *(options.keywords or ())]))
-        request = TranscriptionRequest(audio=sound.audio, language=language, prompt=prompt)
+        request = TranscriptionRequest(
+            audio=sound.audio, language=options.language, languages=languages, prompt=prompt
+        )
         try:
             async with self._turn, self._session.run(request, is_counted=False) as events:
-                texts = [event.text async for event in events if isinstance(event, Segment)]
-            sound.transcript, sound.heard_at = "".join(texts).strip(), time.monotonic()
+                segments = [event async for event in events if isinstance(event, Segment)]
+            sound.transcript = "".join(segment.text for segment in segments).strip()
+            sound.heard_at, sound.is_cut = time.monotonic(), any(segment.is_cut for segment in segments)
         except Exception as error:
             sound.error = explained(error)
 
-    async def _report(self, item_id: str, index: int, sound: Sound, seconds: float) -> None:
+    async def _report(self, item: Item, index: int, sound: Sound, seconds: float) -> None:
         assert sound.hearing
-        session, place = self._session, {"item_id": item_id, "content_index": index}
+        session, place = self._session, {"item_id": item.id, "content_index": index}
         is_wanted = session.settings.transcription is not None
         await sound.hearing
+        session.history.recount(item)
         if sound.error:
             session.emit(f"{_EVENT}.failed", **place, **error_body(sound.error, omni=False))
         elif is_wanted:
             if sound.transcript:
                 session.emit(f"{_EVENT}.delta", **place, delta=sound.transcript)
             usage = {"type": "duration", "seconds": seconds}
-            session.emit(f"{_EVENT}.completed", **place, transcript=sound.transcript, usage=usage)
+            mark = {"status": "incomplete"} if sound.is_cut else {}
+            session.emit(f"{_EVENT}.completed", **place, transcript=sound.transcript, usage=usage, **mark)

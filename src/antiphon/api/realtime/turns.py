@@ -3,10 +3,11 @@
 import asyncio
 import time
 
-from antiphon.api.realtime.draft import Draft, Primer, until_heard
+from antiphon.api.realtime.draft import Draft, Primer
 from antiphon.api.realtime.items import Item, Sound
 from antiphon.api.realtime.microphone import SAMPLES_A_MS, Change, Microphone
 from antiphon.api.realtime.outbox import new_id
+from antiphon.api.realtime.prompt import until_heard
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.response import Order
 from antiphon.api.realtime.session import Session
@@ -18,6 +19,7 @@ from antiphon.types.parts import Samples
 _SLICES_A_SECOND = 4  # Other conversations get the event loop between slices.
 _SHORTEST_COMMIT = 0.1
 _UNANSWERED_KEPT = 8
+_TAIL_SECONDS = 1  # So little speech, on the heels of a question, is the rest of its sentence.
 
 
 class Turns:
@@ -28,6 +30,7 @@ class Turns:
         self._microphone = Microphone(session.service.limits.max_turn_seconds)
         self.item_id = new_id("item")  # Of the turn to come
         self._paused_at = 0.0
+        self._has_cut_in = False  # This turn stopped the answer to the last.
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
         self._heard_with: Transcription | None = None  # The settings of its transcript
@@ -86,9 +89,9 @@ class Turns:
         self.reconsider()
 
     def leave_unanswered(self) -> None:
-        """The client has asked for a response itself."""
+        """The client has asked for a response itself, or for none."""
         self._unanswered.clear()
-        self._stop_answering()
+        self._abandon_answer()
 
     def open_owed_response(self) -> None:
         """A client may cancel a turn's answer as soon as the turn ends, before its words are known."""
@@ -116,8 +119,10 @@ class Turns:
                     "input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self.item_id
                 )
                 self._discard()
-                if session.settings.interrupts(session.service):
-                    self._stop_answering()
+                interrupts = session.settings.interrupts(session.service)
+                self._has_cut_in = interrupts and bool(self._answering or self._responder.current)
+                if interrupts:
+                    self._abandon_answer()
                     self._responder.interrupt("turn_detected")
                 self.reconsider()
             case "paused":
@@ -128,7 +133,13 @@ class Turns:
                 self._end_turn()
 
     def _turn(self) -> Item:
-        return self._early or Item("user", self.item_id, (Sound(self._microphone.turn()),))
+        if self._early:
+            return self._early
+        assert self._detection
+        item = Item("user", self.item_id, (Sound(audio := self._microphone.turn()),))
+        if self._has_cut_in and audio.seconds < _TAIL_SECONDS + self._detection.prefix_padding_ms / 1000:
+            item.round = self._session.history.rounds
+        return item
 
     def _work_ahead(self) -> None:
         session, self._early = self._session, self._turn()
@@ -137,7 +148,7 @@ class Turns:
             self._transcriber.hear(self._early.sounds[0])
         if self._answers and not self._responder.current:
             items = [*session.history.items, self._early]
-            self._ahead = Draft(session, session.settings, items, forgets=True)
+            self._ahead = Draft(session, session.settings, items, is_history=True)
 
     def _discard(self) -> None:
         if self._early and (hearing := self._early.sounds[0].hearing):
@@ -194,6 +205,12 @@ class Turns:
                 Order(session.settings, items, began=began, turn_ended=turn_ended, ahead=ahead)
             )
         self._answering = None
+        self._stop_answering()
+
+    def _abandon_answer(self) -> None:
+        """The next prompt is the same whether or not the response had begun."""
+        if self._answering:
+            self._session.history.end_round()
         self._stop_answering()
 
     def _stop_answering(self) -> None:

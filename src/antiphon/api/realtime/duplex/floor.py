@@ -122,7 +122,8 @@ class Floor:
                 self._turn.silent_units += 1
                 self._reason, self._input_due = "continuation_limit", 0
                 most = _SILENT_UNITS[self._session.settings.auto_response]
-                return replace(_SILENCE, must_listen=self._turn.silent_units >= most)
+                self._turn.is_cut = self._turn.silent_units >= most
+                return replace(_SILENCE, must_listen=self._turn.is_cut)
             self._added.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._added.wait(), left if self._turn else None)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field
 
-from antiphon.api.fields import Fields
+from antiphon.api.fields import Fields, Name
 from antiphon.api.service import Service
 from antiphon.types.duplex import Window
 from antiphon.types.errors import InvalidRequest
@@ -20,10 +20,10 @@ class DuplexOptions(Fields):
         default="", validation_alias=AliasChoices("duplex_initial_user_text", "initial_user_text")
     )
     force_listen_count: int = Field(default=0, ge=0)
-    overlap_policy: str = "listen_only"
+    overlap_policy: Name = "listen_only"
     playback_commit_policy: Literal["ack_only", "commit_all_on_done"] = "commit_all_on_done"
     idle_timeout_s: float | None = Field(default=None, gt=0)
-    sliding_window_mode: str | None = None
+    sliding_window_mode: Name | None = None
     basic_window_high_tokens: int | None = None
     basic_window_low_tokens: int | None = None
     context_max_units: int = Window.units

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from antiphon.api.fields import Fields, Json
+from antiphon.api.fields import Fields, Json, Name
 from antiphon.api.realtime.responder import Responder
 from antiphon.api.realtime.session import Session
 from antiphon.types.duplex import Unit
@@ -31,7 +31,7 @@ class Hints(Fields):
     is_speech: bool | None = None
     force_listen: bool = False
     force_barge_in: bool = False
-    overlap_action: str = Field(
+    overlap_action: Name = Field(
         "", pattern=f"^({'|'.join(_ACTIONS)}|)$", validation_alias=AliasChoices("overlap_action", "overlap")
     )
     video_frames: Any = None

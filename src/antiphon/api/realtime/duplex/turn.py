@@ -16,6 +16,7 @@ class Turn(Response):
     def __init__(self, session: Session, order: Order) -> None:
         super().__init__(session, order)
         self.silent_units = 0  # That the server fed to keep it going
+        self.is_cut = False  # The server has stopped doing that.
         self._reactions: asyncio.Queue[Reaction] = asyncio.Queue()
         self._shown_last = asyncio.Event()
         self._task.add_done_callback(lambda _: self._shown_last.set())
@@ -54,4 +55,4 @@ class Turn(Response):
         if message.timeline:
             await self._speak(self._converter.close(), None)
             message.timeline.end(message.text)
-        return Finished(0, "stop")
+        return Finished(0, "length" if self.is_cut else "stop")
