@@ -8,7 +8,7 @@ _QWEN = {"families": ("qwen3_omni",), "data": "qwen3-omni"}
 _MINICPM = {"families": ("minicpm_o",), "data": "minicpm-o"}
 _BAGEL = {"families": ("bagel",), "data": "bagel"}
 
-MACHINE = Part("machine", "machine:describe", 60)
+MACHINE = Part("machine", "machine:describe", 240)  # The first imports on a new machine are slow.
 GROUPS = {
     "checks": (
         Part("qwen3-omni-goldens", "goldens:check", 400, is_timed=False, **_QWEN),
