@@ -16,53 +16,42 @@ from benchmarks.gpu.trial import Trial
 _LAYERS = 8  # Calls that are timed together. Each reads other experts, so the card's cache is little help.
 
 
-def _compare(
-    trial: Trial,
-    backend: GpuBackend,
-    name: str,
-    choice: str,
-    make: Callable[[], Callable[[], Tensor]],
-    calls: int,
-) -> None:
-    """`make` is called anew for each side, since a graph keeps the kernels that it recorded."""
+def _attention(network: Network, rows: int, backend: GpuBackend, _: int) -> Callable[[], Tensor]:
+    return partial(unmasked(backend, network, [rows]), random(backend, rows, 3 * network.width))
+
+
+def _experts(network: Network, rows: int, backend: GpuBackend, calls: int) -> Callable[[], Tensor]:
+    experts, inputs = mixture(backend, network), [routed_rows(backend, network, rows) for _ in range(calls)]
+    mix = backend.compile(lambda ops, x: ops.experts(x, experts, x))
+    # As in a server, a step of more rows than this has no graph.
+    run = backend.replaying(lambda *inputs: ([mix(x) for x in inputs][-1],), min(rows, MAX_REPLAYED_ROWS))
+    return lambda: run(*inputs)[0]
+
+
+def _compare(trial: Trial, network: Network, rows: int) -> None:
+    choice, make = ("experts", _experts) if network.experts else ("encoder_attention", _attention)
+    calls = trial.sized(_LAYERS, 1) if network.experts else 1
+    name, outputs, seconds = (
+        f"{network}, {'experts' if network.experts else 'attention'} of {rows} rows",
+        [],
+        [],
+    )
     with trial.step(name):
-        outputs, seconds = [], []
         for whose in ("triton", "torch"):
+            backend = bfloat16_backend(trial)  # It draws the same numbers again.
             backend.choices = Choices(**{choice: whose})
-            outputs.append((work := make())().float())
+            work = make(network, rows, backend, calls)
+            outputs.append(work().float())
             seconds.append(seconds_of(trial, work) / calls)
             trial.figure(f"{name}, in {whose}", 1e6 * seconds[-1], "µs")
         check_kernel(trial, name, {f"torch {seconds[0] / seconds[1]:.2f}× as fast": row_errors(*outputs)})
 
 
-def _attention(trial: Trial, backend: GpuBackend, network: Network) -> None:
-    for rows in network.rows, 4 * network.rows:
-        x = random(backend, rows, 3 * network.width)
-        work = partial(unmasked(backend, network, [rows]), x)
-        _compare(trial, backend, f"{network}, {rows} rows", "encoder_attention", lambda work=work: work, 1)
-
-
-def _experts(trial: Trial, backend: GpuBackend, network: Network) -> None:
-    experts, calls = mixture(backend, network), trial.sized(_LAYERS, 1)
-    mix = backend.compile(lambda ops, x: ops.experts(x, experts, x))
-
-    def layers(*inputs: Tensor) -> tuple[Tensor]:
-        return ([mix(x) for x in inputs][-1],)
-
-    def make(inputs: list[Tensor]) -> Callable[[], Tensor]:
-        run = backend.replaying(layers, min(len(inputs[0]), MAX_REPLAYED_ROWS))  # A taller step has no graph.
-        return lambda: run(*inputs)[0]
-
-    for rows in trial.sized([network.rows, 512, 64, 8, 1], [3]):
-        inputs = [routed_rows(backend, network, rows) for _ in range(calls)]
-        _compare(trial, backend, f"{network}, {rows} rows", "experts", partial(make, inputs), calls)
-
-
 def time_both(trial: Trial) -> None:
-    with bfloat16_backend(trial) as backend:
-        for network in networks(trial):
-            if network.is_encoder:
-                _attention(trial, backend, network)
-        for network in networks(trial):  # Last, since a recording that fails can spoil the process.
-            if network.experts:
-                _experts(trial, backend, network)
+    for network in (each for each in networks(trial) if each.is_encoder):
+        for rows in network.rows, 4 * network.rows:
+            _compare(trial, network, rows)
+    # Last, since a recording that fails can spoil the process.
+    for network in (each for each in networks(trial) if each.experts):
+        for rows in trial.sized([network.rows, 512, 64, 8, 1], [2]):
+            _compare(trial, network, rows)

@@ -1,5 +1,6 @@
 """The tests that the suite runs under Triton's interpreter, on the card: odd sizes, stale pages, NaN."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -22,10 +23,10 @@ class _Tally:
 
 
 def check(trial: Trial) -> None:
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     import_module("hypothesis")  # So that its lack is told as such
-    # The tests that need data or a download are left to the other parts.
-    chosen = trial.sized("not golden and not encoders", "test_gated_silu")
+    chosen = trial.sized("gpu and not golden", "test_gated_silu")
     tally, files = _Tally(trial), [str(_TESTS / name) for name in _FILES]
-    options = ["-q", "--tb=short", "--disable-plugin-autoload", "-p", "no:cacheprovider"]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
     status = pytest.main([*options, f"--basetemp={trial.scratch}/tests", "-k", chosen, *files], [tally])
     trial.check("pytest", status == pytest.ExitCode.OK and tally.passed > 0, f"{tally.passed} passed")

@@ -196,12 +196,12 @@ def _operations(network: Network, backend: Backend) -> dict[str, Callable[..., V
 
 
 def check(trial: Trial, precision: Quantization) -> None:
-    with bfloat16_backend(trial, precision) as backend:
-        twin = TorchBackend(backend.device, torch.float32)
-        for network in networks(trial):
-            heights = trial.sized([1, 64, 100, network.rows], [1, 3])
-            for name, variants in _operations(network, backend).items():
-                with trial.step(f"{network}, {name}"):
-                    works = variants(backend, network, heights)
-                    errors = {variant: row_errors(work(backend), work(twin)) for variant, work in works}
-                    check_kernel(trial, f"{network}, {name}", errors)
+    backend = bfloat16_backend(trial, precision)
+    twin = TorchBackend(backend.device, torch.float32)
+    for network in networks(trial):
+        heights = trial.sized([1, 64, 100, network.rows], [1, 3])
+        for name, variants in _operations(network, backend).items():
+            with trial.step(f"{network}, {name}"):
+                works = variants(backend, network, heights)
+                errors = {variant: row_errors(work(backend), work(twin)) for variant, work in works}
+                check_kernel(trial, f"{network}, {name}", errors)

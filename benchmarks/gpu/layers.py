@@ -179,8 +179,9 @@ def _check_decoder(trial: Trial, network: Network, backend: Backend) -> None:
 
 
 def check(trial: Trial) -> None:
-    with bfloat16_backend(trial) as backend:
-        for network in networks(trial):
-            if not network.window:  # The vocoder is compared whole.
-                with trial.step(str(network)):
-                    (_check_encoder if network.is_encoder else _check_decoder)(trial, network, backend)
+    for network in networks(trial):
+        if not network.window:  # The vocoder is compared whole.
+            with trial.step(str(network)):
+                (_check_encoder if network.is_encoder else _check_decoder)(
+                    trial, network, bfloat16_backend(trial)
+                )

@@ -1,8 +1,8 @@
 """Each family's stacks of layers at their published sizes, and the backend that runs them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import torch
@@ -78,18 +78,27 @@ def networks(trial: Trial) -> list[Network]:
     return trial.sized([*NETWORKS], [*sorts.values()][::-1])
 
 
-@contextmanager
-def bfloat16_backend(trial: Trial, precision: Quantization = "none") -> Iterator[GpuBackend]:
-    """What a server gets on the card, or else the same kernels interpreted, and graphs on tape."""
+@cache
+def _emulate() -> ExitStack:
+    """For the rest of this process, which is the part's own."""
+    from tests.gpu.emulation import emulated_gpu
+
+    stack = ExitStack()
+    stack.enter_context(emulated_gpu())
+    return stack
+
+
+def bfloat16_backend(trial: Trial, precision: Quantization = "none") -> GpuBackend:
+    """What a server gets on the card, or else the same kernels interpreted, and graphs on tape.
+
+    Take a new one once its graphs are let go: torch refuses to record into a pool whose last graph has gone.
+    """
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # References are in float32.
     if trial.is_dry:
-        from tests.gpu.emulation import emulated_gpu
-
-        with emulated_gpu():
-            bits = 4 if precision == "int4" else 8
-            yield GpuBackend(torch.device("cpu"), torch.bfloat16, True, precision != "none", bits)
-    else:
-        backend = choose_backend(EngineConfig(device="cuda", quantization=precision), 1)
-        assert isinstance(backend, GpuBackend) and backend.dtype == torch.bfloat16
-        yield backend
+        _emulate()
+        bits = 4 if precision == "int4" else 8
+        return GpuBackend(torch.device("cpu"), torch.bfloat16, True, precision != "none", bits)
+    backend = choose_backend(EngineConfig(device="cuda", quantization=precision), 1)
+    assert isinstance(backend, GpuBackend) and backend.dtype == torch.bfloat16
+    return backend

@@ -18,6 +18,7 @@ GROUPS = {
         Part("sampler", "sampler:check", 400, is_timed=False),
         Part("minicpm-o-goldens", "minicpm:check", 400, is_timed=False, **_MINICPM),
         Part("bagel-goldens", "bagel:check", 400, is_timed=False, **_BAGEL),
+        Part("edge-cases", "edge_cases:check", 400, is_timed=False),
     ),
     "speech": (
         Part("qwen3-omni", "speed:ours", 280, ("none",), **_QWEN),
@@ -33,9 +34,8 @@ GROUPS = {
         Part("piper", "cascade:time_voice", 80, families=("piper",), is_optional=True),
     ),
     "tuning": (
-        Part("alternatives", "alternatives:time_both", 120),
-        Part("sampling", "sampler:time_steps", 40),
-        Part("edge-cases", "edge_cases:check", 300),
+        Part("alternatives", "alternatives:time_both", 340),
+        Part("sampling", "sampler:time_steps", 120),
     ),
     "int8": (
         Part("kernels-int8", "kernels:check", 180, ("int8",)),

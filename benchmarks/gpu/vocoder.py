@@ -33,18 +33,18 @@ def check(trial: Trial) -> None:
     config = AutoConfig.for_model(**json.loads(settings)).code2wav_config
     # A stream's chunks grow, pass its window, and end with what is left.
     chunks, batches = trial.sized(([4, 8, 16, *[MAX_CHUNK] * 4, 7], [1, 3, 16]), ([2, 1], [2]))
-    with bfloat16_backend(trial) as backend:
-        peer, checkpoint = random_peer(Qwen3OmniMoeCode2Wav, config, backend)
-        _temper(peer)
-        vocoder = Vocoder(checkpoint, config)
-        codes = torch.randint(config.codebook_size, (max(batches), sum(chunks), config.num_quantizers))
-        expected, theirs = in_both_types(
-            peer, lambda _: _rows(torch.cat([peer(each.mT.to(backend.device))[0] for each in codes.split(1)]))
-        )
-        for batch in batches:
-            states, sounds = [vocoder.begin() for _ in range(batch)], []
-            for chunk in codes[:batch].split(chunks, dim=1):
-                states, samples = zip(*vocoder([*zip(states, chunk.tolist(), strict=True)]), strict=True)
-                sounds.append(np.stack(samples))
-            rows = _rows(torch.from_numpy(np.concatenate(sounds, axis=1)))
-            check_like_peer(trial, f"{batch} at once", row_errors(rows, expected[: len(rows)]), theirs)
+    backend = bfloat16_backend(trial)
+    peer, checkpoint = random_peer(Qwen3OmniMoeCode2Wav, config, backend)
+    _temper(peer)
+    vocoder = Vocoder(checkpoint, config)
+    codes = torch.randint(config.codebook_size, (max(batches), sum(chunks), config.num_quantizers))
+    expected, theirs = in_both_types(
+        peer, lambda _: _rows(torch.cat([peer(each.mT.to(backend.device))[0] for each in codes.split(1)]))
+    )
+    for batch in batches:
+        states, sounds = [vocoder.begin() for _ in range(batch)], []
+        for chunk in codes[:batch].split(chunks, dim=1):
+            states, samples = zip(*vocoder([*zip(states, chunk.tolist(), strict=True)]), strict=True)
+            sounds.append(np.stack(samples))
+        rows = _rows(torch.from_numpy(np.concatenate(sounds, axis=1)))
+        check_like_peer(trial, f"{batch} at once", row_errors(rows, expected[: len(rows)]), theirs)
