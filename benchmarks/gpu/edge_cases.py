@@ -1,5 +1,6 @@
 """The tests that the suite runs under Triton's interpreter, on the card: odd sizes, stale pages, NaN."""
 
+import gc
 import os
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +16,9 @@ _FILES = ("gpu/running.py", "gpu/alternatives.py", "models/test_devices.py")
 class _Tally:
     def __init__(self, trial: Trial) -> None:
         self._trial, self.passed = trial, 0
+
+    def pytest_runtest_setup(self) -> None:
+        gc.collect()  # Or an earlier test's graph might be freed during a recording, which spoils that.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.passed += report.passed and report.when == "call"

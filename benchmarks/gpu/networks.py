@@ -1,5 +1,6 @@
 """Each family's stacks of layers at their published sizes, and the backend that runs them."""
 
+import gc
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
@@ -93,6 +94,7 @@ def bfloat16_backend(trial: Trial, precision: Quantization = "none") -> GpuBacke
 
     Take a new one once its graphs are let go: torch refuses to record into a pool whose last graph has gone.
     """
+    gc.collect()  # Or an old graph might be freed during a recording, which spoils that.
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # References are in float32.
     if trial.is_dry:

@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import inspect
 import math
 import os
@@ -110,6 +111,7 @@ def perform(part: Part, trial: Trial, pipe: Connection, seconds: float) -> None:
             raise Lacking(f"{trial.data} (--source)")
         module, _, name = part.function.partition(":")
         function = getattr(import_module(module if "." in module else f"{__package__}.{module}"), name)
+        gc.freeze()  # Or each collection walks all of torch.
         if inspect.iscoroutine(work := function(trial, *part.arguments)):
             asyncio.run(work)
     sys.stdout.flush()

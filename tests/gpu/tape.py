@@ -24,7 +24,10 @@ class _Recording(TorchDispatchMode):
         results = launch()
         if operation._schema.is_mutable:
             self.launches.append(launch)
-        elif not operation.is_view and "empty" not in operation.__name__:
+        elif "empty" in operation.__name__:
+            if not results.is_floating_point():  # No kernel fills them yet, and torch may index with them.
+                results.zero_()
+        elif not operation.is_view:
             self.launches.append(partial(_repeat_into, tree_leaves(results), launch))
         return results
 
