@@ -1,7 +1,7 @@
 """From speech codes to a mel, by flow matching. A stream's solver step is recorded once, and replayed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -13,7 +13,16 @@ from antiphon.kernels.ops import Ops
 from antiphon.kernels.weights import Linear, Norm
 from antiphon.models.minicpm_o.conformer import LOOK_AHEAD, Conformer
 from antiphon.models.minicpm_o.features import BANDS, CODES_A_SECOND
-from antiphon.models.minicpm_o.streams import Memory, Past, angles, convolve, frames_in, heads, normed
+from antiphon.models.minicpm_o.streams import (
+    RECENT_FRAMES,
+    Memory,
+    Past,
+    angles,
+    convolve,
+    frames_in,
+    heads,
+    normed,
+)
 from antiphon.models.minicpm_o.weights import numbered
 from antiphon.nn.checkpoint import Checkpoint
 
@@ -23,10 +32,11 @@ _NOISE_FRAMES = 10_000  # More than the longest voice and the longest speech tog
 _REACH = 2  # Of a block's convolutions, into the past
 _CALL_FRAMES = 2 * (CODES_A_SECOND + LOOK_AHEAD)
 _LEAST_ROOM = 512  # For a recorded step's cache. Voices of up to eight seconds share that recording.
+_COPIES_IN_A_BATCH = 1.4  # The next cache, and a solver step's part of the last, joined and padded
 
 
 def cached_frames(memory: Memory) -> int:
-    return frames_in(memory["cache", 0]) if memory else 0
+    return frames_in(memory.get(("cache", 0), ()))
 
 
 def _lengthened(x: Tensor, frames: int) -> Tensor:
@@ -60,7 +70,7 @@ class _Block:
         self._query_norm, self._key_norm = (attention.norm(f"{kind}_norm", 1e-5) for kind in "qk")
         self._first, self._norm, self._second = layers.linear("1"), layers.norm("3", 1e-5), layers.linear("6")
         self._up, self._down = weights.linear("mlp.fc1"), weights.linear("mlp.fc2")
-        self._size = len(self._key_norm.weight)
+        self._size, self.width = len(self._key_norm.weight), self._output.inputs
 
     def __call__(
         self, ops: Ops[Tensor], x: Tensor, by: Sequence[Tensor], old: list[Tensor], tails: Tensor, step: _Step
@@ -105,7 +115,20 @@ class Flow:
         times = 1 - torch.cos(torch.linspace(0, 1, _STEPS + 1) * math.pi / 2)
         self._strides: list[float] = times.diff().tolist()
         self._modulations = _modulations(estimator, blocks, times[:-1].to(backend.device))
-        self._recorded = cache(lambda room: backend.replaying(partial(self._step, True), MAX_STREAMS))
+        # Keys and values in float32, for each solver step, with and without guidance
+        self._frame_bytes = 2 * 4 * _STEPS * 2 * sum(block.width for block in self._blocks)
+        # A graph keeps a copy of its batch's caches for good, so those of long voices have smaller batches.
+        self._recorded = cache(
+            lambda room: backend.replaying(
+                partial(self._step, True), max(1, MAX_STREAMS // (room // _LEAST_ROOM) ** 2)
+            )
+        )
+
+    def held_bytes(self, streams: Iterable[int], primed: Iterable[int]) -> int:
+        """At the peak, for streams and for primed voices, each given by the frames of its voice."""
+        kept = sorted(frames + RECENT_FRAMES for frames in streams)
+        frames = sum(kept) + _COPIES_IN_A_BATCH * sum(kept[-MAX_STREAMS:]) + sum(primed)
+        return int(frames * self._frame_bytes)
 
     def __call__(
         self, codes: Tensor, speakers: Tensor, known: Tensor, past: Past, start: int, is_last: bool

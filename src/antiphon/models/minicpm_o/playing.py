@@ -53,22 +53,28 @@ class Playing:
     ) -> None:
         voice = await self.token2wav.voices.of(manner.sample, scope.cache_salt)
         playout = Playout(self.token2wav, scope, voice)
-        async for each in inputs:
-            if each.begins_turn:
-                playout = Playout(self.token2wav, scope, voice)
-            if not manner.is_streamed:
-                sound = await self.token2wav.whole(scope, voice, each.codes)
-            elif each.reaction and each.reaction.decision != "speak":
-                sound = each.reaction.samples
-            else:
-                sound = await playout.add(each.codes, each.begins_turn, each.ends_turn)
-            if each.reaction:
-                if len(sound) and not each.ends_turn:  # A short start is put off, to run on into the next.
-                    sound = np.pad(sound, (max(0, OUTPUT_RATE - len(sound)), 0))
-                await send_reaction(scope, replace(each.reaction, samples=sound), out)
-            elif len(sound):
-                scope.plays(len(sound) / OUTPUT_RATE)
-                await out.send(AudioDelta(manner.choice, sound, OUTPUT_RATE))
+        try:
+            async for each in inputs:
+                if each.begins_turn or (each.reaction and each.reaction.decision != "speak"):
+                    playout.close()
+                    playout = Playout(self.token2wav, scope, voice)
+                if not manner.is_streamed:
+                    sound = await self.token2wav.whole(scope, voice, each.codes)
+                elif each.reaction and each.reaction.decision != "speak":
+                    sound = each.reaction.samples
+                else:
+                    sound = await playout.add(each.codes, each.begins_turn, each.ends_turn)
+                if each.reaction:
+                    if (
+                        len(sound) and not each.ends_turn
+                    ):  # A short start is put off, to run on into the next.
+                        sound = np.pad(sound, (max(0, OUTPUT_RATE - len(sound)), 0))
+                    await send_reaction(scope, replace(each.reaction, samples=sound), out)
+                elif len(sound):
+                    scope.plays(len(sound) / OUTPUT_RATE)
+                    await out.send(AudioDelta(manner.choice, sound, OUTPUT_RATE))
+        finally:
+            playout.close()
 
     async def warm_up(self, scope: Scope) -> None:
         await self(scope, Manner(), given(Codes([0] * self._rehearsed, ends_turn=True)), Discard())

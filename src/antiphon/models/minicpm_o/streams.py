@@ -10,7 +10,7 @@ from torch import Tensor
 from antiphon.kernels.ops import Ops
 from antiphon.kernels.weights import Linear, Norm
 
-_RECENT_FRAMES = 100  # A stream attends to this many more than its voice has.
+RECENT_FRAMES = 100  # A stream attends to this many more than its voice has.
 
 Memory = dict[Hashable, Any]  # Tensors, or lists of parts
 
@@ -20,7 +20,7 @@ class Past:
 
     def __init__(self, memories: Sequence[Memory], voice_frames: int, goes_on: bool) -> None:
         self._old, self._voice_frames = memories, voice_frames
-        self.most_frames = voice_frames + _RECENT_FRAMES
+        self.most_frames = voice_frames + RECENT_FRAMES
         self.new: list[Memory] = [{} for _ in memories] if goes_on else []
 
     def get(self, key: Hashable) -> list[Tensor]:
@@ -42,7 +42,8 @@ class Past:
     def put_parts(self, key: Hashable, parts: list[Tensor]) -> None:
         for stream, memory in enumerate(self.new):
             own = [part[stream, None] for part in self._ends(parts)]
-            memory[key] = own if len(self.new) == 1 else [torch.cat(own, dim=-2)]  # Views would hold all.
+            # A view holds all that it is of, and on a GPU a copy costs little.
+            memory[key] = own if len(self.new) == 1 and own[0].is_cpu else [torch.cat(own, dim=-2)]
 
     def trimmed(self, *parts: Tensor) -> Tensor:
         return torch.cat(self._ends(parts), dim=-2)
@@ -52,7 +53,7 @@ class Past:
         total = frames_in(parts)
         if total <= self.most_frames:
             return list(parts)
-        return [*_between(parts, 0, self._voice_frames), *_between(parts, total - _RECENT_FRAMES, total)]
+        return [*_between(parts, 0, self._voice_frames), *_between(parts, total - RECENT_FRAMES, total)]
 
 
 def frames_in(parts: Sequence[Tensor]) -> int:

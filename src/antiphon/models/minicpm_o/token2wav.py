@@ -20,6 +20,7 @@ from antiphon.models.minicpm_o.features import CODES_A_SECOND, FRAME
 from antiphon.models.minicpm_o.flow import MAX_STREAMS, Flow, cached_frames
 from antiphon.models.minicpm_o.hift import Hift
 from antiphon.models.minicpm_o.shapes import token2wav_shapes
+from antiphon.models.minicpm_o.speakers import Speakers
 from antiphon.models.minicpm_o.streams import Memory, Past
 from antiphon.models.minicpm_o.voices import Voice, Voices
 from antiphon.models.minicpm_o.weights import Pickled
@@ -34,6 +35,8 @@ _FEWEST_CODES = 5  # That a call may advance by
 _OVERLAP_FRAMES = 8
 _OVERLAP = _OVERLAP_FRAMES * FRAME
 _USUAL_FRAMES = _OVERLAP_FRAMES + 2 * CODES_A_SECOND  # Of a call in the middle of a stream
+_SPEAKERS_BYTES = 8 * 2**30
+_SEAM = "mel", "source", "sound"  # What joins one call's sound to the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,7 @@ class _Call:
     voice: Voice
     codes: Sequence[int]
     is_last: bool
-    memory: Memory  # Empty at a stream's start
+    memory: Memory  # Empty at a stream's start, and only `_SEAM` after it gave way
     count: int  # Of the stream's earlier calls
 
 
@@ -62,6 +65,7 @@ class Token2Wav:
         self.flow = Flow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)
         self.hift = Hift(Checkpoint(random or Pickled(folder / "hift.pt"), backend))
         self.voices = Voices(folder.parent, device, is_dummy)
+        self.speakers = Speakers(_SPEAKERS_BYTES, self._held_bytes)
         self._filter_usual = backend.replaying(self.hift.filter, MAX_STREAMS)
         self._fades = torch.hamming_window(2 * _OVERLAP, periodic=False, device=device).chunk(2)
         self._whole = engine.add_network(hardware.on_all_cores(self._run_whole), name="vocoder")
@@ -73,6 +77,9 @@ class Token2Wav:
 
     async def whole(self, scope: Scope, voice: Voice, codes: Sequence[int]) -> Samples:
         return await self._whole(scope, (voice, codes)) if codes else NO_SOUND
+
+    def _held_bytes(self, streams: list[Voice], primed: set[Voice]) -> int:
+        return self.flow.held_bytes([len(each.mel) for each in streams], [len(each.mel) for each in primed])
 
     def _read_voice(self, voice: Voice, codes: Sequence[int], past: Past) -> Tensor:
         given = upload([[*voice.codes, *codes]], self._device)
@@ -95,7 +102,8 @@ class Token2Wav:
     def _run_calls(self, calls: list[_Call]) -> list[tuple[Memory, Samples]]:
         alike: defaultdict[tuple[int, ...], list[_Call]] = defaultdict(list)
         for call in calls:
-            alike[len(call.voice.mel), len(call.codes), call.is_last, cached_frames(call.memory)].append(call)
+            past = cached_frames(call.memory), bool(call.memory)
+            alike[len(call.voice.mel), len(call.codes), call.is_last, *past].append(call)
         results = {
             call: result
             for batch in alike.values()
@@ -104,7 +112,8 @@ class Token2Wav:
         return [(results[call][0], results[call][1].cpu().numpy()) for call in calls]
 
     def _run_alike(self, calls: list[_Call]) -> list[tuple[Memory, Tensor]]:
-        first, memories = calls[0], [call.memory or self._primed(call.voice) for call in calls]
+        first, has_cache = calls[0], cached_frames(calls[0].memory)
+        memories = [call.memory if has_cache else self._primed(call.voice) | call.memory for call in calls]
         past = Past(memories, len(first.voice.mel), goes_on=not first.is_last)
         codes = upload([call.codes for call in calls], self._device)
         speakers = torch.stack([call.voice.speaker for call in calls])
@@ -129,7 +138,8 @@ class Playout:
     """One turn's stream of codes."""
 
     def __init__(self, token2wav: Token2Wav, scope: Scope, voice: Voice) -> None:
-        self._advance, self._scope, self._voice = token2wav.advance, scope, voice
+        self._advance, self._speakers = token2wav.advance, token2wav.speakers
+        self._scope, self.voice = scope, voice
         self._queue = _SILENCE.copy()
         self._memory: Memory = {}
         self._calls = 0
@@ -144,10 +154,18 @@ class Playout:
             del self._queue[: len(taken) - LOOK_AHEAD]
         if is_last:
             sounds.append(await self._call(self._queue, is_last=True))
+            self.close()
         return np.concatenate(sounds)
 
+    def forget(self) -> None:
+        self._memory = {key: self._memory[key] for key in _SEAM if key in self._memory}
+
+    def close(self) -> None:
+        self._speakers.leave(self)
+
     async def _call(self, codes: list[int], is_last: bool) -> Samples:
-        call = _Call(self._voice, codes, is_last, self._memory, self._calls)
-        self._memory, sound = await self._advance(self._scope, call)
+        async with self._speakers.calling(self):
+            call = _Call(self.voice, codes, is_last, self._memory, self._calls)
+            self._memory, sound = await self._advance(self._scope, call)
         self._calls += 1
         return sound
