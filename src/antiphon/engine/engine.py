@@ -94,7 +94,8 @@ class Engine:
             for _ in range(_SETTLE_TURNS):
                 await asyncio.sleep(0)
             busy = [(queue, waiting) for queue in self._queues if (waiting := queue.pending())]
-            busy.sort(key=lambda each: min(work.deadline for work in each[1]))
+            if len(busy) > 1:
+                busy.sort(key=lambda each: min(work.deadline for work in each[1]))
             owners = {
                 queue: {work.owner: work.owner.urgency() for work in waiting} for queue, waiting in busy
             }
@@ -117,9 +118,8 @@ class Engine:
         for urgency in way.holders():
             self._serving = urgency
             for queue, waiting in owners.items():
-                urgent = [owner for owner, own in waiting.items() if own <= urgency]
-                if urgent and self._take_turn(queue):
-                    way.expect(urgent)
+                if min(waiting.values()) <= urgency and self._take_turn(queue):
+                    way.expect(owner for owner, own in waiting.items() if own <= urgency)
                     if urgency < least or queue.pending():  # Even an equal must not wait for ever.
                         way.charge(urgency)
                     return True

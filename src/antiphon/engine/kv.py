@@ -3,6 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, Self
 
@@ -13,7 +14,7 @@ from antiphon.engine.batch import Feed, Output
 from antiphon.engine.owner import Owner
 from antiphon.engine.scheduler import Scheduler, missing_embeds
 from antiphon.engine.sequence import CachedSequence
-from antiphon.engine.span import Embeds, Mask, Row, Span, axes, rows_of
+from antiphon.engine.span import Embeds, Mask, Row, Span, rows_of
 from antiphon.kernels.paged import pages_for
 from antiphon.types.errors import InvalidRequest, LimitExceeded
 
@@ -71,19 +72,22 @@ class Kv:
 
     async def feed(self, *spans: Span, outputs: int = 1) -> Output:
         """Append the spans, and return the states and logits of their last `outputs` rows."""
-        before = len(self)
+        before = len(rows := self._sequence.rows)
         for span in spans:
             self._append(span)
-        assert outputs <= len(self) - max(before, self._sequence.memory_rows)
-        return await self._compute(outputs, write_from=len(self), is_first=before == 0)
+        assert outputs <= len(rows) - max(before, self._sequence.memory_rows)
+        return await self._compute(outputs, write_from=len(rows), is_first=before == 0)
 
     async def probe(self, span: Span) -> Tensor:
-        """The states of a full span's rows, were it to come next. The sequence stays as it is."""
-        assert span.mask is Mask.FULL
-        before = len(self)
-        self._append(span)
-        output = await self._compute(len(span.tokens), write_from=len(self), is_probe=True)
-        await self.cut(before)
+        """The states of a full span of embeds, were it to come next. The sequence stays as it is."""
+        assert span.mask is Mask.FULL and span.embeds and not span.embeds.compute
+        count, sequence = len(span.tokens), self._sequence
+        if span.positions is None:
+            span = replace(span, positions=range(self.next_position, self.next_position + count))
+        self._check(span, 1 + int(np.max(span.positions)))
+        output = await self._compute(0, write_from=len(self), probe=span)
+        if sequence.edited:  # Others keep their spare pages for the next probe, until memory is short.
+            sequence.rewind(len(self))
         return output.hidden
 
     async def tapped(self, indices: Sequence[int]) -> Tensor:
@@ -164,23 +168,23 @@ class Kv:
         await self._compute(0, write_from=start)
         self._sequence.edited = True
 
-    def _append(self, span: Span) -> None:
+    def _check(self, span: Span, next_position: int) -> None:
         """Whatever could fail a batch is refused here, where it harms only its own request."""
-        decoder, sequence = self._scheduler.decoder, self._sequence
+        decoder, count = self._scheduler.decoder, len(span.tokens)
         assert not span.second_set or decoder.has_second_set
         if span.embeds:
-            self._check_shape(span.embeds, len(span.tokens))
-        elif not all(0 <= token < decoder.vocabulary for token in span.tokens):
+            self._check_shape(span.embeds, count)
+        elif count and not 0 <= min(span.tokens) <= max(span.tokens) < decoder.vocabulary:
             raise InvalidRequest(f"Token ids must be between 0 and {decoder.vocabulary - 1}.", "prompt")
-        rows = rows_of(span, self.next_position)
-        reach = [max(axes(row.position)) for row in rows]
-        next_position = max(self.next_position, 1 + max(reach, default=-1))
         # One page is spare, for copying a shared page before writing to it.
-        if (
-            next_position > decoder.max_positions
-            or pages_for(len(self) + len(rows)) >= self._scheduler.pool.size
-        ):
+        if next_position > decoder.max_positions or pages_for(len(self) + count) >= self._scheduler.pool.size:
             raise LimitExceeded(f"The sequence is over the limit of {decoder.max_positions} tokens.")
+
+    def _append(self, span: Span) -> None:
+        sequence, rows = self._sequence, rows_of(span, self.next_position)
+        reach = [row.position if isinstance(row.position, int) else max(row.position) for row in rows]
+        next_position = max(self.next_position, 1 + max(reach)) if reach else self.next_position
+        self._check(span, next_position)
         if span.mask is Mask.MEMORY:
             assert len(self) == sequence.memory_rows, "Memory comes first."
             sequence.memory_rows += len(rows)
@@ -199,11 +203,11 @@ class Kv:
         self._check_shape(embeds, 1 + max(row.source for row in self._sequence.rows if row.embeds is embeds))
 
     async def _compute(
-        self, outputs: int, write_from: int, is_first: bool = False, is_probe: bool = False
+        self, outputs: int, write_from: int, is_first: bool = False, probe: Span | None = None
     ) -> Output:
         while True:
             future = asyncio.get_running_loop().create_future()
-            feed = Feed(self._sequence, outputs, self._owner.deadline(), write_from, future, is_probe)
+            feed = Feed(self._sequence, outputs, self._owner.deadline(), write_from, future, probe)
             self._scheduler.submit(feed)
             output = await future
             if is_first:

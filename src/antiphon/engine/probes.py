@@ -52,10 +52,10 @@ class Probes:
         """Probes of the same rows go together: the eldest such group, and further ones that fit."""
         groups: defaultdict[object, list[Feed]] = defaultdict(list)
         for feed in sorted(self.pending(), key=lambda feed: feed.sequence.seniority):
-            groups[feed.sequence.rows[-1].embeds].append(feed)
+            groups[feed.probe and feed.probe.embeds].append(feed)
         chosen: list[Feed] = []
         for group in groups.values():
-            room -= sum(feed.outputs for feed in group)
+            room -= sum(feed.probe_rows for feed in group)
             if chosen and room < 0:
                 break
             chosen += group

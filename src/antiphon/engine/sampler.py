@@ -2,8 +2,10 @@
 
 import math
 import secrets
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,11 @@ from antiphon.types.sampling import SamplingParams
 
 Logits = NDArray[np.float32]
 _GREEDY_BELOW = 1e-5
+
+
+class Edit(NamedTuple):
+    tokens: NDArray[np.int64]  # All different
+    values: Logits
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -71,12 +78,15 @@ def _pick(logits: Logits, plan: Logits) -> int:
     return _draw(_truncate(np.exp(weights, out=weights), min_p, int(top_k), top_p), plan[4:])
 
 
+def penalised(logits: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(logits > 0, logits / penalty, logits * penalty)
+
+
 def _adjusted(logits: Tensor, adjustments: Tensor | None) -> Tensor:
     if adjustments is None:
         return logits
     bias, penalty, deduction = adjustments.unbind(1)
-    logits = logits + bias
-    return torch.where(logits > 0, logits / penalty, logits * penalty) - deduction
+    return penalised(logits + bias, penalty) - deduction
 
 
 def choose_on_host(logits: Tensor, plans: Tensor, adjustments: Tensor | None = None) -> Tensor:
@@ -118,63 +128,75 @@ class Sampler:
         self._params = params
         self._temperature = 1.0 if params.temperature is None else params.temperature
         self._end_tokens = list(end_tokens)
-        self._identity = (secrets.randbits(64) if params.seed is None else params.seed % 2**64, choice, stage)
+        self.is_greedy = self._temperature < _GREEDY_BELOW
+        high, low = divmod(secrets.randbits(64) if params.seed is None else params.seed % 2**64, 2**32)
+        self._entropy = np.array([low, *([high] if high else []), choice, stage, 0], np.uint32)
         self._seen = set(prompt)
+        self._seen_in_order = array("q", self._seen)  # Quick to copy, however long the prompt
         self._counts: Counter[int] = Counter()
         self._step = 0
 
     def sample(self, logits: Logits) -> int:
-        logits, is_greedy = self._adjust(logits), self._temperature < _GREEDY_BELOW
-        token = int(logits.argmax()) if is_greedy else _pick(logits, self.plan(len(logits))[0])
+        logits = self._adjust(logits)
+        token = int(logits.argmax()) if self.is_greedy else _pick(logits, self.plan(len(logits))[0])
         self.accept(token)
         return token
 
     def accept(self, *tokens: int) -> None:
         """End a step, in which these tokens were chosen."""
         self._step += 1
-        self._seen.update(tokens)
-        self._counts.update(tokens)
+        for token in tokens:
+            self._counts[token] += 1
+            if token not in self._seen:
+                self._seen.add(token)
+                self._seen_in_order.append(token)
 
     def plan(self, vocabulary: int, draws: int = 1) -> Logits:
         """A row of settings and random numbers for each of this step's draws."""
         params = self._params
         top_k = params.top_k if params.top_k and params.top_k > 0 else vocabulary
         settings = [self._temperature, params.min_p or 0, top_k, 1 if params.top_p is None else params.top_p]
-        random = np.random.default_rng([*self._identity, self._step])
+        self._entropy[-1] = self._step
+        random = np.random.Generator(np.random.PCG64(self._entropy))
         plans = np.empty((draws, 4 + 2 * _block_size(vocabulary)), np.float32)
         plans[:, :4], plans[:, 4:] = settings, random.standard_exponential(plans[:, 4:].shape)
         return plans
 
+    def edits(self) -> tuple[Edit | None, Edit | None, Edit | None]:
+        """To this step's logits, in order: what is added, the repetition penalty, and what is added then."""
+        params, biases = self._params, self._params.logit_bias
+        bias = penalty = deduction = None
+        if self._step < params.min_tokens:
+            biases = {**biases, **dict.fromkeys(self._end_tokens, -math.inf)}
+        if biases:
+            bias = Edit(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32))
+        if params.repetition_penalty not in (None, 1) and self._seen:
+            seen = np.array(self._seen_in_order)
+            penalty = Edit(seen, np.full(len(seen), params.repetition_penalty, np.float32))
+        if (params.frequency_penalty or params.presence_penalty) and self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            amounts = counts * np.float32(params.frequency_penalty) + np.float32(params.presence_penalty)
+            deduction = Edit(np.fromiter(self._counts, np.int64), -amounts)
+        return bias, penalty, deduction
+
     def adjustments(self, vocabulary: int) -> Logits:
-        """Each token's bias, repetition penalty and deduction."""
-        bias, penalty, deduction = rows = np.zeros((3, vocabulary), np.float32)
-        self._bias(bias)
-        penalty[:] = 1
-        penalty[list(self._seen)] = self._params.repetition_penalty or 1
-        self._deduct(deduction)
-        deduction *= -1
+        """Each token's bias, repetition penalty and deduction: a fixed shape, as a graph needs."""
+        rows = np.zeros((3, vocabulary), np.float32)
+        rows[1] = 1
+        for row, edit in zip(rows, self.edits(), strict=True):
+            if edit:
+                row[edit.tokens] = edit.values
+        rows[2] *= -1
         return rows
 
     def _adjust(self, logits: Logits) -> Logits:
-        logits = logits.copy()
-        self._bias(logits)
-        if (penalty := self._params.repetition_penalty) and penalty != 1:
-            seen = np.fromiter(self._seen, np.int64)
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        self._deduct(logits)
+        bias, penalty, deduction = edits = self.edits()
+        logits = logits.copy() if any(edits) else logits
+        if bias:
+            logits[bias.tokens] += bias.values
+        if penalty:
+            seen = logits[penalty.tokens]
+            logits[penalty.tokens] = np.where(seen > 0, seen / penalty.values, seen * penalty.values)
+        if deduction:
+            logits[deduction.tokens] += deduction.values
         return logits
-
-    def _bias(self, logits: Logits) -> None:
-        params = self._params
-        if params.logit_bias:
-            logits[list(params.logit_bias)] += list(params.logit_bias.values())
-        if self._step < params.min_tokens:
-            logits[self._end_tokens] = -np.inf
-
-    def _deduct(self, logits: Logits) -> None:
-        params = self._params
-        if params.frequency_penalty or params.presence_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            logits[np.fromiter(self._counts, np.int64)] -= (
-                counts * params.frequency_penalty + params.presence_penalty
-            )

@@ -3,13 +3,15 @@
 import time
 import traceback
 from collections.abc import Callable
+from operator import attrgetter
 
-from antiphon.engine.batch import Chunk, Feed, compute
+from antiphon.engine.batch import Chunk, Feed, compute, compute_probes
 from antiphon.engine.owner import Urgency
 from antiphon.engine.pace import Pace
 from antiphon.engine.pages import PagePool
 from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds
+from antiphon.kernels.paged import pages_for
 from antiphon.nn.decoder import Decoder
 from antiphon.types.errors import Unavailable
 from antiphon.types.lanes import Lane
@@ -20,6 +22,8 @@ _SMALL_STEPS = 128
 _EVEN_KEYS = 1024  # On a CPU, attending to about this many costs a row as much as the weights do.
 _DEAREST_ROW = 8  # Fewer rows than this leaves would be bound by reading the weights.
 _RIDERS_A_CHUNK = 32  # A step takes little longer for one decoding row in so many of a chunk.
+_seniority = attrgetter("sequence.seniority")
+_Compute = Callable[[Decoder, list[Chunk]], None]
 
 
 def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
@@ -61,32 +65,34 @@ class Scheduler:
         self.wake()
 
     def pending(self, probes: bool = False) -> list[Feed]:
+        waiting = []
         for feed in self._feeds:
             if feed.sequence not in self.sequences:  # Closed while it waited
                 feed.done.cancel()
-        self._feeds = [feed for feed in self._feeds if not feed.done.done()]
-        self.waiting = min(self.waiting, len(self._feeds))
-        return [feed for feed in self._feeds if feed.is_ready_probe == probes]
+            elif not feed.done.done():
+                waiting.append(feed)
+        self._feeds, self.waiting = waiting, min(self.waiting, len(waiting))
+        return [feed for feed in waiting if (feed.probe is not None and feed.is_ready_probe) == probes]
 
     def step(self, urgency: Urgency = Urgency.NONE) -> bool:
         """Run one batch, for those who are at least this urgent. False if they all wait for memory."""
-        feeds = sorted(self.pending(), key=lambda feed: feed.sequence.seniority)
+        feeds = sorted(self.pending(), key=_seniority)
         chunks = self._schedule(feeds) if urgency is Urgency.NONE else self._schedule_urgent(feeds, urgency)
         self.waiting = len(feeds) - len(chunks)
-        return self._execute(chunks)
+        return self._execute(chunks, compute)
 
     def run_whole(self, probes: list[Feed]) -> bool:
         """Run these in one batch, as far as memory allows."""
         chunks: list[Chunk] = []
-        for feed in sorted(probes, key=lambda feed: feed.sequence.seniority):
+        for feed in sorted(probes, key=_seniority):
             if feed.is_ready_probe and self._admit(feed, chunks):
-                chunks.append(Chunk.of(feed, feed.remaining))
-        return self._execute(chunks)
+                chunks.append(Chunk.of(feed, feed.probe_rows))
+        return self._execute(chunks, compute_probes)
 
-    def _execute(self, chunks: list[Chunk]) -> bool:
-        if error := self._attempt(chunks):
+    def _execute(self, chunks: list[Chunk], run: _Compute) -> bool:
+        if error := self._attempt(chunks, run):
             for chunk in chunks:  # Only the request at fault should fail, and each alone needs less memory.
-                if own_error := error if len(chunks) == 1 else self._attempt([chunk]):
+                if own_error := error if len(chunks) == 1 else self._attempt([chunk], run):
                     chunk.feed.done.set_exception(own_error)
         now = time.monotonic()
         for chunk in chunks:
@@ -95,10 +101,12 @@ class Scheduler:
             owner.is_small &= owner.steps < _SMALL_STEPS
         return bool(chunks) or any(feed.done.done() for feed in self._feeds)
 
-    def _attempt(self, chunks: list[Chunk]) -> Exception | None:
+    def _attempt(self, chunks: list[Chunk], run: _Compute) -> Exception | None:
+        if not chunks:
+            return None
         try:
             with self.pace.step([chunk.run for chunk in chunks]):
-                compute(self.decoder, chunks)
+                run(self.decoder, chunks)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
             return error
@@ -106,14 +114,14 @@ class Scheduler:
 
     def _schedule(self, seniors_first: list[Feed]) -> list[Chunk]:
         """Half the seats may go to answers that are urgent or still short, and the rest go by seniority."""
-        ahead = []
-        if len(seniors_first) > self._max_sequences:
-            ahead = [
-                feed
-                for feed in reversed(seniors_first)
-                if feed.remaining == 1 and (feed.owner.is_small or feed.owner.urgency() is Urgency.NOW)
-            ]
-            ahead.sort(key=lambda feed: feed.owner.urgency())
+        if len(seniors_first) <= self._max_sequences:
+            return self._seat(seniors_first, Urgency.NONE)
+        ahead = [
+            feed
+            for feed in reversed(seniors_first)
+            if feed.remaining == 1 and (feed.owner.is_small or feed.owner.urgency() is Urgency.NOW)
+        ]
+        ahead.sort(key=lambda feed: feed.owner.urgency())
         feeds = list(dict.fromkeys(ahead[: self._max_sequences // 2] + seniors_first))
         for feed in feeds[self._max_sequences :]:
             if feed.remaining == 1 and feed.owner.urgency() is Urgency.NONE:
@@ -144,9 +152,13 @@ class Scheduler:
         chunks: list[Chunk] = []
         refused = None  # The strongest claim for which there was no memory
         for feed in feeds:
-            sequence, is_prompt = feed.sequence, feed.remaining > 1
-            prompts -= is_prompt
-            if len(chunks) == self._max_sequences or (is_prompt and budget < 1 and chunks):
+            sequence = feed.sequence
+            has_seat = len(chunks) < self._max_sequences
+            if has_seat and feed.write_from > sequence.computed and sequence.lacks_only_a_token():
+                chunks.append(Chunk.of(feed, 1))
+                continue
+            prompts -= (is_prompt := feed.remaining > 1)
+            if not has_seat or (is_prompt and budget < 1 and chunks):
                 continue
             if refused and not sequence.pages and _claim(sequence) > refused:
                 continue
@@ -179,11 +191,11 @@ class Scheduler:
             if is_new:
                 sequence.rewind(0)
             return False
-        sequence.reserve(write_from)
+        sequence.reserve(write_from, feed.probe_rows)
         if is_new:
             feed.cached = sequence.computed
             owner.queued_seconds = owner.queued_seconds or time.monotonic() - feed.submitted
-            self.prefix_queries += len(sequence.rows) - feed.is_probe * feed.outputs
+            self.prefix_queries += len(sequence.rows)
             self.prefix_hits += sequence.computed
         if missing_embeds(sequence):
             sequence.last_step = time.monotonic()
@@ -193,7 +205,7 @@ class Scheduler:
 
     def _make_room(self, feed: Feed, write_from: int, seated: list[Chunk]) -> bool:
         sequence = feed.sequence
-        while sequence.pages_lacking(write_from) > self.pool.available:
+        while sequence.pages_lacking(write_from, feed.probe_rows) > self.pool.available:
             holders = [
                 other
                 for each in self._neighbours
@@ -201,6 +213,10 @@ class Scheduler:
                 if other.pages and other is not sequence
             ]
             movable = [other for other in holders if not other.edited]
+            busy = {chunk.feed.sequence for chunk in seated}
+            if spare := [each for each in {*movable} - busy if len(each.pages) > pages_for(len(each.rows))]:
+                max(spare, key=_claim).drop_spare_pages()
+                continue
             if not movable:
                 feed.done.set_exception(
                     Unavailable("The KV cache is full of sequences that cannot be moved.")
@@ -210,7 +226,7 @@ class Scheduler:
             stalled_since = time.monotonic() - STALLED_SECONDS
             stalled = [other for other in movable if other not in active and other.last_step < stalled_since]
             victims = stalled or self._weaker(sequence, movable)
-            if not (victims := [*{*victims} - {chunk.feed.sequence for chunk in seated}]):
+            if not (victims := [*{*victims} - busy]):
                 return False
             max(victims, key=_claim).release()
             self.preemptions += 1

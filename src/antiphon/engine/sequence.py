@@ -72,24 +72,31 @@ class CachedSequence:
                 return
             self._chain(keys)
 
+    def lacks_only_a_token(self) -> bool:
+        """Whether its last row is a token that a page of its own has room for"""
+        page = self.computed // PAGE
+        is_last = self.computed + 1 == len(self.rows) and page < len(self.pages)
+        return is_last and self.rows[-1].embeds is None and self._pool.is_private(self.pages[page])
+
     def _shared_from(self, index: int) -> list[int]:
-        return [
-            at for at in range(index // PAGE, len(self.pages)) if not self._pool.is_private(self.pages[at])
-        ]
+        used = min(len(self.pages), pages_for(len(self.rows)))
+        return [at for at in range(index // PAGE, used) if not self._pool.is_private(self.pages[at])]
 
-    def pages_lacking(self, write_from: int) -> int:
+    def pages_lacking(self, write_from: int, spare_rows: int) -> int:
         holders = [self._pool.holders[self.pages[at]] for at in self._shared_from(write_from)]
+        added = max(pages_for(len(self.rows) + spare_rows) - len(self.pages), 0)
         # A page that only the prefix cache shares is available again as soon as it is copied.
-        kept = pages_for(len(self.rows)) - len(self.pages) + sum(count > 1 for count in holders)
-        return max(kept, 1 in holders)
+        return max(added + sum(count > 1 for count in holders), 1 in holders)
 
-    def reserve(self, write_from: int) -> None:
+    def reserve(self, write_from: int, spare_rows: int) -> None:
         """Hold pages for every row, with private copies of those that will be written."""
         for at in sorted(self._shared_from(write_from), key=lambda at: self._pool.holders[self.pages[at]]):
             shared, self.pages[at] = self.pages[at], self._pool.take()
             self._decoder.copy_page(shared, self.pages[at])
             self._pool.release(shared)
-        self.pages += [self._pool.take() for _ in range(pages_for(len(self.rows)) - len(self.pages))]
+        self.pages += [
+            self._pool.take() for _ in range(pages_for(len(self.rows) + spare_rows) - len(self.pages))
+        ]
         if self.origin and not self.computed:
             count, write = self.origin
             write(self.pages)
@@ -100,6 +107,10 @@ class CachedSequence:
         self.computed = min(self.computed, computed)
         del self._digests[self.computed // PAGE + 1 :]
         while len(self.pages) > pages_for(self.computed):
+            self._pool.release(self.pages.pop())
+
+    def drop_spare_pages(self) -> None:
+        while len(self.pages) > pages_for(len(self.rows)):
             self._pool.release(self.pages.pop())
 
     def release(self) -> None:

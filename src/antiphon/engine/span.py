@@ -50,7 +50,7 @@ class Embeds:
     make: Callable[[], Tensor] | None = None  # For cheap rows: made at each use, so none are held in a queue
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Span:
     tokens: Sequence[int]  # With `embeds`, one stand-in a row, for usage counts and penalties
     embeds: Embeds | None = None
@@ -79,6 +79,9 @@ class Row(NamedTuple):
 def rows_of(span: Span, next_position: int) -> list[Row]:
     count, embeds = len(span.tokens), span.embeds
     positions = span.positions
+    if count == 1 and embeds is positions is None and span.mask is Mask.CAUSAL and not span.second_set:
+        token = span.tokens[0]  # As at each step of an answer
+        return [Row(token, None, next_position, 0, (b"", token, next_position))]
     if positions is None:
         positions = [-1] * count if span.mask is Mask.MEMORY else range(next_position, next_position + count)
     full = span.mask is Mask.FULL

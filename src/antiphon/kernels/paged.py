@@ -34,13 +34,23 @@ class KvStore:
             self.states[target] = self.states[source]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Run:
     """Consecutive rows of one sequence, which go to cache indices `start` onward."""
 
     pages: Sequence[int]
     start: int
     rows: int
+
+
+def _slots(runs: Sequence[Run]) -> Indices:
+    if all(run.rows == 1 for run in runs):
+        return np.array([run.pages[run.start // PAGE] * PAGE + run.start % PAGE for run in runs], np.int64)
+    parts = []
+    for run in runs:
+        pages = np.array(run.pages[run.start // PAGE : pages_for(run.start + run.rows)], np.int64)
+        parts.append((pages[:, None] * PAGE + np.arange(PAGE)).ravel()[run.start % PAGE :][: run.rows])
+    return np.concatenate(parts)
 
 
 class Layout:
@@ -55,14 +65,7 @@ class Layout:
         self.first = first
         self.stop = stop
         self.rotation = rotation  # (rows, head size) float32: cosines, then sines
-        self.slots: Indices = np.array(
-            [
-                run.pages[index // PAGE] * PAGE + index % PAGE
-                for run in runs
-                for index in range(run.start, run.start + run.rows)
-            ],
-            dtype=np.int64,
-        )
+        self.slots = _slots(runs)
 
     @classmethod
     def bidirectional(cls, lengths: Sequence[int], rotation: Tensor | None = None) -> "Layout":

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.gpu.step import Step
+from antiphon.kernels.gpu.step import Step, refill
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Replayable
 from antiphon.kernels.paged import Layout
 
@@ -48,14 +48,16 @@ class _Graph:
 
 def _padded(layout: Layout, height: int) -> Layout:
     rows = np.minimum(np.arange(height), len(layout.runs) - 1)
-    return Layout([layout.runs[row] for row in rows], layout.first[rows], layout.stop[rows])
+    return Layout([layout.runs[row] for row in rows.tolist()], layout.first[rows], layout.stop[rows])
 
 
 def _fill(buffers: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     for buffer, rows in zip(buffers, inputs, strict=True):
-        buffer[: len(rows)] = rows[: len(buffer)]
-        if len(rows) < len(buffer):
-            buffer[len(rows) :] = rows[-1]
+        count, height = rows.shape[0], buffer.shape[0]
+        if count < height:
+            buffer[:count], buffer[count:] = rows, rows[-1]
+        else:
+            buffer.copy_(rows if count == height else rows[:height])
 
 
 class Replayed:
@@ -74,17 +76,18 @@ class Replayed:
         self._graphs: list[_Graph] = []
 
     def __call__(self, *inputs: Tensor, layout: Layout | None = None) -> Outputs:
-        rows = len(inputs[0])
+        rows = inputs[0].shape[0]
         if rows > self._heights[-1] or (layout and max(len(run.pages) for run in layout.runs) > _MAX_PAGES):
             return self._run(inputs, layout)
         if not self._graphs:  # The tallest first, so that the others fit in its memory.
             self._graphs = [self._record(height, inputs, layout) for height in reversed(self._heights)][::-1]
         graph = self._graphs[(rows - 1).bit_length()]
+        height = graph.inputs[0].shape[0]
         _fill(graph.inputs, inputs)
         if layout:
-            Step.upload(_padded(layout, len(graph.inputs[0])), graph.step.device, graph.step)
+            refill(graph.step, layout if rows == height else _padded(layout, height))
         graph.replay()
-        return tuple(output[:rows].clone() for output in graph.outputs)
+        return tuple((output if rows == height else output[:rows]).clone() for output in graph.outputs)
 
     def _run(self, inputs: Sequence[Tensor], layout: Layout | None) -> Outputs:
         return self._function(*inputs, layout=layout) if layout else self._function(*inputs)

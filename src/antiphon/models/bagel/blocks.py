@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -46,7 +48,11 @@ class Blocks:
     def noisy(self, latent: Tensor, time: float, positions: Sequence[int]) -> list[Span]:
         """The same rows at each of these positions."""
         embeds, count = Embeds(make=lambda: self.latent_rows(latent, time)), math.prod(latent.shape[:2])
-        return [self.span(count, embeds, position, is_latent=True) for position in positions]
+        span = self.span(count, embeds, 0, is_latent=True)
+        places: list[Any] = [
+            np.full(count + 2, position) for position in positions
+        ]  # A list is slow to read.
+        return [replace(span, positions=each) for each in places]
 
     def velocity(self, states: Tensor) -> Tensor:
         """From the decoder's states for a noisy block, one row a patch."""
