@@ -138,7 +138,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
         raise InvalidRequest(message, "timestamp_granularities")
     with blaming("file"):
         audio = await service.decode(decode_audio, file, service.limits.max_audio_seconds)
-    settings = form.model_dump(include={"language", "temperature", "seed"}) | {
+    settings: Json = form.model_dump(include={"language", "temperature", "seed"}) | {
         "languages": () if None in form.languages else tuple(form.languages),
         "prompt": form.whole_prompt,
         "subtitles": form.response_format in ("srt", "vtt"),
@@ -159,7 +159,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
             f"The transcript is incomplete between {cut.start:.0f} and {cut.end:.0f} s, where the model "
             "never came to an end. With `response_format` json, it is returned as it is."
         )
-    reply = _transcript(segments) | {"usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    reply: Json = _transcript(segments) | {"usage": {"type": "duration", "seconds": math.ceil(seconds)}}
     match form.response_format:
         case "text":
             return PlainTextResponse(reply["text"] + "\n")

@@ -85,7 +85,7 @@ class LanguageModel:
             return None
         return Lookup(kv, prompt.tokens, lambda: len(self.scheduler.sequences) == 1)
 
-    def abilities(self) -> dict[str, bool]:
+    def abilities(self) -> dict[str, Any]:
         """Fields for `ModelInfo`."""
         return {"reasons": self.chat.reasons, "calls_functions": self.chat.calls_functions}
 

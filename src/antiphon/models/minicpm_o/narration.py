@@ -75,7 +75,7 @@ class Narration:
             return
         following = await anext(text, None)
         while following is not None:
-            tokens = []
+            tokens: list[int] = []
             while following is not None and len(tokens) < _GROUP_TOKENS:
                 tokens.append(following)
                 following = await anext(text, None)

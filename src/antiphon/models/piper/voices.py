@@ -119,11 +119,11 @@ class PiperVoices:
         self._default = self._load(self.names[0])
         self._load_other = lru_cache(_OTHER_VOICES_KEPT)(self._load)
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._synthesize: Callable[[Scope, _Utterance], Awaitable[Samples]] = (
-            Aside(_synthesize, "voice")
-            if self._is_aside
-            else engine.add_network(lambda utterances: list(map(_synthesize, utterances)), name="voice")
-        )
+        self._synthesize: Callable[[Scope, _Utterance], Awaitable[Samples]]
+        if self._is_aside:
+            self._synthesize = Aside(_synthesize, "voice")
+        else:
+            self._synthesize = engine.add_network(lambda batch: list(map(_synthesize, batch)), name="voice")
 
     def _load(self, name: str) -> PiperVoice:
         options = onnxruntime.SessionOptions()
