@@ -87,7 +87,7 @@ def test_truncation_is_estimated_where_the_model_does_not_say(qwen, golden):
 
 
 def test_turn_mode_answers_each_turn_alone(qwen, recording):
-    with Line(qwen) as line:
+    with Line(qwen, user_agent_header="app") as line:  # A script that pauses would get the sound again.
         line.types = None  # These are vLLM-Omni's events.
         line.send("session.update", model="another")
         assert "does not exist" in line.read()["error"]

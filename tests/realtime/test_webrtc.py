@@ -250,7 +250,7 @@ def test_a_server_that_stops_hangs_up_first(tiny_llama, tmp_path):
 
 def unloaded(**options):
     """A client of the application alone, so that a test can shorten its times."""
-    info = ModelInfo(name="none", max_model_len=64, hears=False, sight=None, voices=())
+    info = ModelInfo(name="none", max_model_len=4096, hears=False, sight=None, voices=())
     service = Service(SimpleNamespace(info=info, seats=[]), **options)
     return httpx.AsyncClient(
         transport=httpx.ASGITransport(build_app(service)), base_url="http://127.0.0.1"
