@@ -9,6 +9,7 @@ from antiphon.engine.encodings import Encodings
 from antiphon.engine.engine import Engine
 from antiphon.engine.owner import Owner
 from antiphon.nn.encoder import SMALL_ROWS
+from antiphon.types.lanes import Lane
 
 LARGE = 2 * SMALL_ROWS
 
@@ -85,13 +86,15 @@ def test_a_small_request_overtakes_large_ones_of_which_one_is_begun_at_a_time(ru
     run(scenario())
 
 
-def test_a_listener_goes_first_and_then_whoever_asks_for_least(run):
+def test_a_live_turn_goes_first_then_a_listener_and_then_whoever_asks_for_least(run):
     async def scenario():
-        rig, many, listener = Stepped(), Owner(), Owner()
+        rig, many, listener, live = Stepped(), Owner(), Owner(), Owner()
+        live.lane = Lane.LIVE
         listener.plays(0)
         calls = [rig.ask("a", 1, owner=many), rig.ask("b", 1, owner=many), rig.ask("c", 1)]
         calls.append(rig.ask("d", 1, LARGE, owner=listener))
-        assert await rig.steps() == ["d", "c", "a", "b"]
+        calls.append(rig.ask("e", 1, 2 * LARGE, owner=live))
+        assert await rig.steps() == ["e", "d", "c", "a", "b"]
 
     run(scenario())
 

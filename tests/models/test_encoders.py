@@ -13,11 +13,13 @@ from antiphon.engine.engine import Engine
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.twins import TorchBackend
 from antiphon.kernels.weights import Norm
+from antiphon.media.audio import decode_audio
 from antiphon.nn import work
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.types.events import TextDelta
 from antiphon.types.parts import Audio, Picture, Video
+from antiphon.types.requests import TranscriptionRequest
 from tests.models.served import FLOAT32, Served, chat
 
 WIDTH, SIZE = 36, 18
@@ -108,3 +110,10 @@ SOUND = Audio(np.random.default_rng(0).normal(0, 0.1, 400_000).astype(np.float32
 def test_no_step_of_a_models_encoders_passes_the_limit(shared, steps, monkeypatch, family, parts, step):
     with Served(shared / "models" / family / "tiny", **FLOAT32) as served:
         assert_bounded_and_unchanged(served, parts, steps, monkeypatch, step)
+
+
+def test_no_step_of_whispers_encoder_passes_the_limit(shared, published, steps):
+    speech = decode_audio((shared / "media/jfk.flac").read_bytes(), 60)
+    with Served(published("openai/whisper-base"), **FLOAT32) as served:
+        assert "ask not what your country" in served.one(TranscriptionRequest(audio=speech)).text
+    assert max(steps["audio encoder"]) <= work.CPU_STEP < sum(steps["audio encoder"]) / 4

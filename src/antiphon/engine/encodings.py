@@ -43,7 +43,7 @@ class _Batch(Generic[In, Out]):
 class Encodings(Batcher[In, Out]):
     """A call stays in the queue until its last step, so the engine treats it as a backlog.
 
-    Listeners go first, and then whoever has asked for least. They may overtake a batch that is under way.
+    The urgent go first, then listeners, then whoever asks for least. They may overtake a batch under way.
     """
 
     def __init__(
@@ -78,6 +78,7 @@ class Encodings(Batcher[In, Out]):
                 return True
             for call, result in list(zip(batch.calls, results, strict=True)):
                 if not call.done.done():
+                    call.owner.steps += 1
                     call.done.set_result(result)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
@@ -109,7 +110,7 @@ class Encodings(Batcher[In, Out]):
         asked, now = Counter[Owner](), time.monotonic()
         for call in calls:
             asked[call.owner] += self._size(call.item)
-        ranks = {owner: (owner.deadline() >= now, rows) for owner, rows in asked.items()}
+        ranks = {owner: (owner.urgency(), owner.deadline() >= now, rows) for owner, rows in asked.items()}
         return sorted(calls, key=lambda call: ranks[call.owner])
 
     def _has_room(self, call: _Call[In, Out]) -> bool:
