@@ -42,7 +42,7 @@ DEFAULT_PARTS = {
 }
 # A model this small wanders at OpenAI's temperature of 1, and a loop should not talk for 8,000 tokens.
 _DEFAULT_SAMPLING, _DEFAULT_MAX_TOKENS = {"temperature": 0.2}, 1024
-_CHUNK_ROWS = {"cpu": 256, "cuda": 4096}
+_CHUNK_ROWS = {"cpu": 256, "cuda": sizing.GPU_CHUNK_ROWS}
 
 
 def _choose_part(config: EngineConfig, role: str) -> str | None:
@@ -138,6 +138,7 @@ def _load_part(
             size.cache_tokens,
             flags,
             stages,
+            size.speakers_bytes,
         )
         first = family.load(materials) if 0 in flags.seat.stages else None
         for number, load in _later_stages(found, flags).items():

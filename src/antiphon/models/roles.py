@@ -31,6 +31,9 @@ class Footprint:
     decoders: tuple[Any, ...] = ()  # Their configurations. Ranks can split the first.
     int4_parameters: int = 0  # Those of the multiplied ones that int4 applies to
     expert_parameters: int = 0  # Those of these that are in experts, whose groups are longer
+    media_tokens: int = 0  # Of that largest input, if a shorter context means a smaller one
+    working_bytes: int = 0  # What else it holds on a GPU at its peak, such as a vocoder's graphs
+    speaker_bytes: int = 0  # For each request that is speaking, outside the cache
 
     def __add__(self, other: "Footprint") -> "Footprint":
         """Of two stages on one device. Their caches grow together, up to the first's positions."""
@@ -50,6 +53,7 @@ class Materials:
     cache_tokens: int
     flags: EngineConfig
     stages: Stages = field(default_factory=lambda: Stages(Seat()))
+    speakers_bytes: int = 0  # Left for speakers, beyond the footprint's `working_bytes`
 
     @property
     def pages(self) -> int:

@@ -1,6 +1,7 @@
 """Decides, before anything large is downloaded, at what precision the models fit, and their caches' sizes."""
 
 import logging
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 _WORKING_BYTES = 400 * 2**20  # Activations, media and a voice
 CPU_CACHE_BYTES = 512 * 2**20  # A laptop has other uses for its memory.
+GPU_CHUNK_ROWS = 4096
 _SHORTEST_CONTEXT = 512
+_USED_SHARE = 0.8  # Of what is spare. The rest is for the rows of cached media, and the allocator's holes.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Size:
     context: int
     cache_tokens: int
     may_narrow: bool = True  # Or else the part keeps int8 beside one that was published in int4.
+    speakers_bytes: int = 0
 
 
 def _gigabytes(count: float) -> str:
@@ -52,6 +56,19 @@ def _all_weight_bytes(
     footprints: Sequence[Footprint], backend: Backend, groups: Sequence[int | None]
 ) -> float:
     return sum(weight_bytes(each, backend, group) for each, group in zip_longest(footprints, groups))
+
+
+def peak_bytes(footprint: Footprint, backend: Backend, tokens: int) -> int:
+    """Beside weights and cache, in a context of so many tokens. `benchmarks.full_size_memory` counts it."""
+    values = footprint.media_values * min(1, tokens / footprint.media_tokens if footprint.media_tokens else 1)
+    if backend.device.type == "cpu":
+        return int(values * backend.dtype.itemsize)
+    for decoder in footprint.decoders[:1]:
+        experts = getattr(decoder, "num_experts_per_tok", 0) if footprint.expert_parameters else 0
+        routed = experts and experts * (3 * decoder.moe_intermediate_size + decoder.hidden_size)
+        widest = max(3 * decoder.intermediate_size, routed) + 8 * decoder.hidden_size
+        values += min(tokens, GPU_CHUNK_ROWS) * widest
+    return int(values * backend.dtype.itemsize) + footprint.working_bytes
 
 
 def _own_memory(config: EngineConfig, device: torch.device) -> int:
@@ -139,16 +156,30 @@ def plan(
     least = sum(
         cache_bytes(each, min(each.positions, config.max_model_len or _SHORTEST_CONTEXT)) for each in flexible
     )
-    needed = fixed + (config.kv_cache_memory_bytes or least)
+
+    def peak(cache: float) -> int:
+        """A larger cache allows a longer context, and that a larger picture."""
+        shares = [(each, cache // max(len(flexible) * cache_bytes(each, 1), 1)) for each in footprints]
+        return sum(peak_bytes(each, backend, config.max_model_len or int(tokens)) for each, tokens in shares)
+
+    smallest, speaker = config.kv_cache_memory_bytes or least, sum(each.speaker_bytes for each in footprints)
+    # A CPU can swap, so there the largest input does not keep a model from starting.
+    needed = fixed + smallest + (speaker if backend.device.type == "cpu" else peak(smallest))
     if needed > free:
         raise _TooLarge(
             f"{name} does not fit: it needs {_gigabytes(needed)} of memory in {precision or _named(backend)} "
-            f"({_gigabytes(needed - fixed)} of that for its cache), and {_gigabytes(free)} {state}{where}"
+            f"({_gigabytes(smallest)} of that for its cache), and {_gigabytes(free)} {state}{where}"
         )
-    spare = free - fixed - max((each.media_values for each in footprints), default=0) * backend.dtype.itemsize
-    room = (config.kv_cache_memory_bytes or max(least, 0.8 * spare / config.seat.sharers)) / max(
-        len(flexible), 1
-    )
+
+    def usable(cache: float) -> float:
+        return _USED_SHARE * (free - fixed - peak(cache)) / config.seat.sharers
+
+    def excess(cache: int) -> float:
+        """Speakers have what they would use, up to as much as the cache."""
+        return cache + min(cache, speaker * config.max_num_seqs) - usable(cache)
+
+    largest = bisect(range(int(free)), 0, key=excess) - 1
+    room = (config.kv_cache_memory_bytes or max(least, largest)) / max(len(flexible), 1)
 
     def size(footprint: Footprint) -> Size:
         if footprint.fixed_cache_tokens:
@@ -173,4 +204,7 @@ def plan(
                 )
         return Size(context, tokens)
 
-    return [size(footprint) for footprint in footprints]
+    sizes = [size(footprint) for footprint in footprints]
+    cached = sum(cache_bytes(each, size(each).cache_tokens) for each in flexible)
+    left = max(0, int(usable(cached) - cached))
+    return [replace(own, speakers_bytes=left) for own in sizes] if speaker else sizes
