@@ -97,9 +97,9 @@ class Counted:
         requests.append(chat(recording(min(300, room // 14))))
         if not info.clones_voices:
             return requests + [chat("Hello", codes=60) for _ in range(speakers)]
-        voices = [recording(seconds) for seconds in (30, 30, 30, 18, 8)]
+        voices = [recording(seconds) for seconds in (30, 8, 30, 18, 8)]
         requests.append(chat("Hello", codes=2048, voice_sample=voices[0], is_streamed=False))
-        return requests + [chat("Hello", codes=90, voice_sample=voices[each % 5]) for each in range(speakers)]
+        return requests + [chat("Hello", codes=56, voice_sample=voices[each % 5]) for each in range(speakers)]
 
 
 @contextmanager

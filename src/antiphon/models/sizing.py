@@ -107,7 +107,7 @@ def choose(
         fit = partial(plan, name, parts, config, backend, published_groups=published_groups, precision=named)
         try:
             if candidates:
-                fit(_own_memory(config, backend.device), state="is its share of the device")
+                fit(_own_memory(config, backend.device), state="is its share")
             break
         except _TooLarge as error:
             note = f", since {error}"
