@@ -174,9 +174,9 @@ def plan(
     def usable(cache: float) -> float:
         return _USED_SHARE * (free - fixed - peak(cache)) / config.seat.sharers
 
-    def excess(cache: int) -> float:
+    def excess(cache: int) -> int:
         """Speakers have what they would use, up to as much as the cache."""
-        return cache + min(cache, speaker * config.max_num_seqs) - usable(cache)
+        return cache + min(cache, speaker * config.max_num_seqs) - int(usable(cache))
 
     largest = bisect(range(int(free)), 0, key=excess) - 1
     room = (config.kv_cache_memory_bytes or max(least, largest)) / max(len(flexible), 1)
