@@ -6,9 +6,10 @@ from unittest.mock import AsyncMock, patch
 
 import torch
 
+from antiphon.engine import draws
 from antiphon.kernels.gpu import attention, backend, rowwise
 from antiphon.nn.decoder import Decoder
-from benchmarks.gpu import kernels, layers, networks, speed
+from benchmarks.gpu import kernels, layers, networks, sampler, speed
 from benchmarks.gpu.parts import MACHINE
 from benchmarks.gpu.runner import Runner
 from benchmarks.gpu.trial import Part
@@ -34,6 +35,12 @@ def one_nan_from_the_experts(trial):
 def a_decode_that_attends_to_nothing(trial):
     spoil(attention, "attend", lambda y, x, step, *_: y * (step.tile_rows > 1))
     layers.check(trial)
+
+
+async def a_device_that_draws_otherwise(trial):
+    spoil(draws, "choose_on_device", lambda tokens, *_: tokens.flip(0))
+    with patch.object(sampler, "_SETTINGS", {name: sampler._SETTINGS[name] for name in ("greedy", "top-p")}):
+        await sampler.check(trial)
 
 
 async def nan_that_no_sampler_meets(trial):

@@ -82,6 +82,11 @@ def test_a_planted_error_fails_the_check_that_is_for_it(request, tmp_path):
         "a_norm_a_little_large": ["qwen3_omni thinker, norm"],
         "one_nan_from_the_experts": ["qwen3_omni thinker, experts"],
         "a_decode_that_attends_to_nothing": ["qwen3_omni thinker, decodes"],
+        "a_device_that_draws_otherwise": [
+            "top-p",
+            "all in one batch, with a mask",
+            "all in one batch, with a mask, logprobs",
+        ],
     } | ({"nan_that_no_sampler_meets": ["An answer has finite states"]} if source.is_dir() else {})
     output = tmp_path / "results.jsonl"
     status, log = python("tests.gpu.planted", source, output, *failures, TRITON_INTERPRET="1")
