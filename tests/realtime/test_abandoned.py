@@ -5,7 +5,7 @@ import pytest
 
 from tests.api.served import words
 from tests.realtime.caller import call
-from tests.realtime.line import TEXT, Line, of, said, silence, speech
+from tests.realtime.line import TEXT, Line, message, of, said, silence, speech
 from tests.realtime.test_events import GREEDY, over_http
 from tests.realtime.test_speech import BRIEF, FRANCE, STORY, turn
 
@@ -85,8 +85,10 @@ def test_a_pause_in_the_middle_of_a_sentence_loses_neither_half(cascade, first, 
 def test_an_abandoned_question_can_be_asked_again_and_is_remembered(tiny):
     with Line(tiny) as line:
         line.update(GREEDY)
-        line.add("One")
+        reference = {"type": "item_reference", "id": line.add("One")}
         line.respond(instructions="x" * 700)
+        aside = line.respond(conversation="none", input=[message("Zero"), reference, message("Two")])
+        assert said(aside) == over_http(tiny, ("user", "Zero\nOne\nTwo"))
         assert said(line.respond(conversation="none")) == over_http(tiny, ("user", "One"))
         line.add("Two")
         line.add("Three")

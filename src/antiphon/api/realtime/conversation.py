@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
@@ -315,4 +316,5 @@ class Conversation:
             if isinstance(entry, Mapping) and entry.get("type") == "item_reference":
                 yield self._session.history.find(_Reference.read(entry, where).id, f"{where}.id")
             else:
-                yield await reader.read(entry, where)
+                # It is in no round, so it joins the messages on both sides.
+                yield replace(await reader.read(entry, where), round=math.nan)
