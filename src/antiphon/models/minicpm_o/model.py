@@ -45,7 +45,11 @@ from antiphon.types.requests import (
 from antiphon.types.sampling import SamplingParams
 
 ASSETS = ("assets/HT_ref_audio.wav", "assets/token2wav/*")
-_TOKEN2WAV_BYTES_A_WIDTH = 4 * 2**20  # Its files, voices and streams: 3 GB beside a talker 768 wide
+# Token2wav's sizes are in a file that sizing comes before, so these go by the published talker's width.
+_PUBLISHED_WIDTH = 768
+_TOKEN2WAV_BYTES = 12 * 10**8
+_WORKING_BYTES = 11 * 10**9  # Its graphs, a speaker in the longest voice, and a passage of unstreamed speech
+_SPEAKER_BYTES = 9 * 10**8  # In a voice of eight seconds
 
 
 class _Config(Qwen3Config):
@@ -80,16 +84,19 @@ def footprint(config: Any, stages: Collection[int] = (0, TALKING, PLAYING)) -> F
         * (4 * vision.hidden_size + 2 * vision.intermediate_size)
     )
     thinker = decoder_footprint(config, others)
+    scale = (voice.hidden_size / _PUBLISHED_WIDTH) ** 2 * (PLAYING in stages)
     halves = {  # Two bytes each
         0: 2 * audio.encoder_layers * audio.d_model * audio.max_source_positions,
         TALKING: config.vocab_size * voice.hidden_size + talker.cache_values_per_token * talker.positions,
-        PLAYING: _TOKEN2WAV_BYTES_A_WIDTH // 2 * voice.hidden_size,
+        PLAYING: int(_TOKEN2WAV_BYTES / 2 * scale),
     }
     rest = Footprint(
         talker.multiplied_parameters * (TALKING in stages),
         sum(map(halves.__getitem__, stages)),
         0,
         thinker.positions,
+        working_bytes=int(_WORKING_BYTES * scale),
+        speaker_bytes=int(_SPEAKER_BYTES * scale),
     )
     return thinker + rest if 0 in stages else rest
 

@@ -28,6 +28,7 @@ from antiphon.models.roles import Materials
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.runtime.scope import Scope
 from antiphon.types.parts import Samples
+from antiphon.types.voices import VOICE_SECONDS
 
 NO_SOUND: Samples = np.zeros(0, np.float32)
 _SILENCE = [4218] * LOOK_AHEAD
@@ -35,7 +36,6 @@ _FEWEST_CODES = 5  # That a call may advance by
 _OVERLAP_FRAMES = 8
 _OVERLAP = _OVERLAP_FRAMES * FRAME
 _USUAL_FRAMES = _OVERLAP_FRAMES + 2 * CODES_A_SECOND  # Of a call in the middle of a stream
-_SPEAKERS_BYTES = 8 * 2**30
 _SEAM = "mel", "source", "sound"  # What joins one call's sound to the next
 
 
@@ -65,7 +65,10 @@ class Token2Wav:
         self.flow = Flow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)
         self.hift = Hift(Checkpoint(random or Pickled(folder / "hift.pt"), backend))
         self.voices = Voices(folder.parent, device, is_dummy)
-        self.speakers = Speakers(_SPEAKERS_BYTES, self._held_bytes)
+        # On a GPU, the footprint has already counted one speaker in the longest voice.
+        counted = [] if device.type == "cpu" else [2 * CODES_A_SECOND * VOICE_SECONDS[1]]
+        budget = materials.speakers_bytes + self.flow.held_bytes(counted, counted)
+        self.speakers = Speakers(budget, self._held_bytes)
         self._filter_usual = backend.replaying(self.hift.filter, MAX_STREAMS)
         self._fades = torch.hamming_window(2 * _OVERLAP, periodic=False, device=device).chunk(2)
         self._whole = engine.add_network(hardware.on_all_cores(self._run_whole), name="vocoder")

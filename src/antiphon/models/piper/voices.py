@@ -98,6 +98,10 @@ def _synthesize(utterance: _Utterance) -> Samples:
     )
 
 
+def _synthesize_each(utterances: list[_Utterance]) -> list[Samples]:
+    return [_synthesize(each) for each in utterances]
+
+
 class _Session(onnxruntime.InferenceSession):
     """Keeps a short clause's memory, which saves a fifth of the next one's time, and frees a long one's."""
 
@@ -123,7 +127,7 @@ class PiperVoices:
         if self._is_aside:
             self._synthesize = Aside(_synthesize, "voice")
         else:
-            self._synthesize = engine.add_network(lambda batch: list(map(_synthesize, batch)), name="voice")
+            self._synthesize = engine.add_network(_synthesize_each, name="voice")
 
     def _load(self, name: str) -> PiperVoice:
         options = onnxruntime.SessionOptions()

@@ -40,7 +40,8 @@ def _thinker_footprint(config: Any) -> Footprint:
     encoders += vision.depth * vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
     patches = LARGEST_PICTURE // vision.patch_size**2
     media_values = patches * (3 * vision.intermediate_size + 16 * vision.hidden_size)
-    return replace(decoder_footprint(config.text_config, encoders), media_values=media_values)
+    decoder = decoder_footprint(config.text_config, encoders)
+    return replace(decoder, media_values=media_values, media_tokens=patches // vision.spatial_merge_size**2)
 
 
 def footprint(config: Any, stages: Collection[int] = (0, TALKING, VOCODING)) -> Footprint:
