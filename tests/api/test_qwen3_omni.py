@@ -180,6 +180,25 @@ def test_a_verbose_transcript_claims_only_what_is_known(omni, golden):
     assert create(response_format="verbose_json", languages=["fr"]).language == "french"
 
 
+def test_a_cut_transcript_is_never_returned_as_if_whole(omni, golden):
+    file = (golden.folder / "media/tones.wav").read_bytes()
+    parts = [url_part("audio", file), text_part("Transcribe the audio into text.")]
+    messages = [{"role": "system", "content": "1"}, {"role": "user", "content": parts}]
+    used = omni.chat(messages=messages, max_tokens=1).json()["usage"]["prompt_tokens"]
+    context = omni.http.get("/v1/models").json()["data"][0]["max_model_len"]
+
+    def transcribe(**fields):
+        """With room for one token."""
+        data = {"prompt": "1" * (context - used)} | fields
+        return omni.http.post("/v1/audio/transcriptions", files={"file": file}, data=data)
+
+    assert transcribe().json()["finish_reason"] == "length"
+    assert '"finish_reason":"length"' in transcribe(stream="true").text.replace(" ", "")
+    failed = transcribe(response_format="text")
+    assert failed.status_code == 500 and "incomplete" in failed.json()["error"]["message"]
+    omni.new_output()
+
+
 def test_what_it_cannot_do_is_refused(omni, golden):
     assert omni.http.get("/v1/audio/voices").json()["voices"] == ["ethan", "chelsie", "aiden"]
     assert (
