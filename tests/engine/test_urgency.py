@@ -106,6 +106,13 @@ def test_a_small_request_starts_in_the_next_step_and_keeps_its_seat(rig_of, lane
     assert taken[0][0] == 20 and sum(taken[0][1:]) <= 2 and len(taken) == 11
 
 
+def test_conversations_with_long_prompts_do_not_keep_a_small_request_out(rig_of):
+    rig = rig_of()
+    load = [answer(rig, arriving(Lane.LIVE, index), 400, 0) for index in range(8)]
+    taken, _ = beside(rig, load, lambda: answer(rig, arriving(), 20, 0), after=30)
+    assert len(taken) <= 3
+
+
 def test_a_long_conversation_is_small_when_the_cache_has_its_history(rig_of):
     rig = rig_of()
     load = [answer(rig, arriving(), 200, 0), *(answer(rig, arriving(salt=n), 300, 0) for n in range(8))]

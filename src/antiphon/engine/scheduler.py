@@ -131,17 +131,13 @@ class Scheduler:
     def _schedule_urgent(self, seniors_first: list[Feed], urgency: Urgency) -> list[Chunk]:
         """The shortest prompts go first, and only a few others' decoding rides along."""
         urgent = dict.fromkeys(feed for feed in seniors_first if feed.owner.urgency() <= urgency)
-        if not (chunks := self._seat(sorted(urgent, key=self._shortness), urgency)):
+        if not (chunks := self._seat(sorted(urgent, key=attrgetter("remaining")), urgency)):
             return []
         seats = min(self._max_sequences - len(chunks), self._chunk_rows // _RIDERS_A_CHUNK)
         for feed in [feed for feed in seniors_first if feed not in urgent and feed.remaining == 1][:seats]:
             if feed.remaining == 1 and self._admit(feed, chunks):  # Unless it has just lost its pages
                 chunks.append(Chunk.of(feed, 1))
         return chunks
-
-    @staticmethod
-    def _shortness(feed: Feed) -> tuple[Urgency, int]:
-        return feed.owner.urgency(), feed.remaining
 
     def _seat(self, feeds: list[Feed], urgency: Urgency) -> list[Chunk]:
         """A step cannot be interrupted, so it is kept short for whoever comes next."""
