@@ -26,6 +26,15 @@ def int8():
     return CpuBackend(2)
 
 
+def without_threads(monkeypatch):
+    """So that the step in which a request joins does not depend on a race."""
+
+    async def inline(function, *arguments):
+        return function(*arguments)
+
+    monkeypatch.setattr(asyncio, "to_thread", inline)
+
+
 class Rig:
     def __init__(self, folder, pages=64, max_sequences=8, chunk_rows=64, backend=None):
         backend = backend or int8()

@@ -28,6 +28,20 @@ async def generate(rig, prompt, steps, owner=None):
         return kv.cached_rows, output.logits[0]
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The engine's time, which passes a little at each look, and otherwise only when a test says so."""
+    clock = SimpleNamespace(now=time.monotonic())
+
+    def monotonic():
+        clock.now += 1e-5
+        return clock.now
+
+    for module in ("engine", "owner", "probes", "right_of_way"):
+        monkeypatch.setattr(f"antiphon.engine.{module}.time", SimpleNamespace(monotonic=monotonic))
+    return clock
+
+
 async def together(*work):
     return await asyncio.gather(*work, return_exceptions=True)
 
@@ -158,12 +172,12 @@ def test_a_step_that_fails_is_tried_again_for_each_request_alone(tiny_llama):
     rig.assert_idle()
 
 
-def test_probes_leave_the_cache_as_it_was_and_take_turns_with_text(tiny_llama):
+def test_probes_leave_the_cache_as_it_was_and_take_turns_with_text(tiny_llama, clock):
     rig = Rig(tiny_llama)
     block, forward = Span.of(torch.ones(40, rig.decoder.width), mask=Mask.FULL), rig.decoder.forward
 
     def slow(x, *layout):
-        time.sleep(0.05 * (len(x) >= 40))
+        clock.now += 0.05 if len(x) >= 40 else 0.005
         return forward(x, *layout)
 
     async def probe():
@@ -186,7 +200,7 @@ def test_probes_leave_the_cache_as_it_was_and_take_turns_with_text(tiny_llama):
     rig.assert_idle()
 
 
-def test_calls_are_batched_by_urgency_and_one_failure_spares_the_rest(tiny_llama):
+def test_calls_are_batched_by_urgency_and_one_failure_spares_the_rest(tiny_llama, clock):
     rig, batches = Rig(tiny_llama), []
 
     def invert(numbers):
@@ -202,7 +216,7 @@ def test_calls_are_batched_by_urgency_and_one_failure_spares_the_rest(tiny_llama
     assert (results[0], type(results[1]), results[2]) == (0.25, ZeroDivisionError, 0.5)
 
 
-def test_listeners_who_are_short_go_before_newcomers_and_the_eldest_first(tiny_llama):
+def test_listeners_who_are_short_go_before_newcomers_and_the_eldest_first(tiny_llama, clock):
     rig, order = Rig(tiny_llama), []
     network = rig.engine.add_network(lambda names: order.extend(names) or names)
     in_hand = {"ample": 30, "low": 5.9, "lower": 4.5, "eldest short": 2, "youngest short": 0.1, "newcomer": 0}
@@ -272,12 +286,12 @@ def test_a_listener_who_is_always_short_cannot_keep_a_newcomer_out(tiny_llama, m
     assert [at for at, name in enumerate(order) if name == "newcomer"] == [3, 5, 7]
 
 
-def test_a_backlog_of_calls_does_not_stop_decoding(tiny_llama):
+def test_a_backlog_of_calls_does_not_stop_decoding(tiny_llama, clock):
     rig, steps_before = Rig(tiny_llama), []
 
     def encode(tiles):
         steps_before.append(len(rig.batches))
-        time.sleep(0.02)
+        clock.now += 0.02
         return tiles
 
     network, owner = rig.engine.add_network(encode), Owner()

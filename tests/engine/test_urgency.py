@@ -17,7 +17,7 @@ from antiphon.types.events import Started
 from antiphon.types.lanes import Lane
 from antiphon.types.requests import CompletionRequest
 from antiphon.types.sampling import SamplingParams
-from tests.engine.rig import Rig, logits_alone
+from tests.engine.rig import Rig, logits_alone, without_threads
 from tests.engine.test_scheduler import generate, text
 from tests.models.served import Served
 
@@ -178,7 +178,9 @@ def test_a_long_step_is_not_begun_while_an_urgent_request_is_on_a_thread(monkeyp
     assert way.pause(Urgency.SOON) == 0
 
 
-def test_a_host_puts_a_small_request_ahead_of_a_batch(tiny_llama):
+def test_a_host_puts_a_small_request_ahead_of_a_batch(tiny_llama, monkeypatch):
+    without_threads(monkeypatch)
+
     def request(salt, tokens):
         sampling = SamplingParams(max_tokens=tokens, ignore_eos=True)
         return CompletionRequest(prompt=tuple(range(3, 13)), sampling=sampling, cache_salt=salt)

@@ -25,6 +25,7 @@ from antiphon.types.parts import Message, Picture, Video
 from antiphon.types.requests import ChatRequest, CompletionRequest
 from antiphon.types.sampling import SamplingParams
 from benchmarks.bagel_cases import Cases
+from tests.engine.rig import without_threads
 from tests.models.served import FLOAT32, Served, chat
 
 PICTURE = Picture(np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8))
@@ -152,6 +153,7 @@ def test_int8_draws_exactly_the_same_alone_in_a_batch_and_from_the_cache(cases):
 
 
 def test_branches_and_requests_share_a_batch_and_each_choice_has_its_own_seed(bagel, monkeypatch):
+    without_threads(monkeypatch)
     apart = [pictures(bagel.one(draw("A fox", seed=seed)))[0] for seed in (5, 6)]
     steps = spy(monkeypatch, bagel.model.thinker.scheduler.decoder, "forward")
     together = pictures(bagel.one(draw("A fox", seed=5, n=2)))
