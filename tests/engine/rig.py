@@ -36,7 +36,7 @@ def without_threads(monkeypatch):
 
 
 class Rig:
-    def __init__(self, folder, pages=64, max_sequences=8, chunk_rows=64, backend=None):
+    def __init__(self, folder, pages=64, max_sequences=8, chunk_rows=128, backend=None):
         backend = backend or int8()
         self.decoder = Decoder(weights_of(folder, backend), backend, pages)
         self.engine = Engine(max_sequences, chunk_rows)

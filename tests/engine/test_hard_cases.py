@@ -91,7 +91,7 @@ def test_a_window_cut_from_the_middle_of_a_live_cache(tiny_llama, oracle):
 
 
 def test_three_guidance_branches_forked_from_one_context(tiny_llama, oracle):
-    rig, contexts = Rig(tiny_llama, backend=FLOAT, chunk_rows=128), [60, 40, 33]
+    rig, contexts = Rig(tiny_llama, backend=FLOAT), [60, 40, 33]
     noises = torch.randn(2, 9, 54, generator=torch.Generator().manual_seed(0))
 
     async def velocity(kv, noise):

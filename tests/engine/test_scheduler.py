@@ -54,7 +54,7 @@ def test_a_long_prompt_is_chunked_and_decoding_goes_on_beside_it(tiny_llama):
 
 def test_a_chunk_has_fewer_rows_the_more_keys_they_read(tiny_llama, monkeypatch):
     monkeypatch.setattr(scheduler, "_EVEN_KEYS", 256)
-    rig = Rig(tiny_llama)
+    rig = Rig(tiny_llama, chunk_rows=64)
     rig.run(generate(rig, [text(0, 500)], 0))
     assert rig.batches[0] == [32] and rig.batches[-2] == [11]
 
@@ -105,7 +105,7 @@ def test_the_youngest_is_preempted_and_resumes_unchanged(tiny_llama):
 
 
 def test_a_later_stage_is_as_senior_as_its_request(tiny_llama):
-    rig, early = Rig(tiny_llama, pages=8, chunk_rows=128), Owner()
+    rig, early = Rig(tiny_llama, pages=8), Owner()
     rig.run(together(generate(rig, [text(0, 100)], 5), generate(rig, [text(50, 70)], 0, early)))
     assert rig.batches[:2] == [[64], [6]]
 

@@ -29,7 +29,7 @@ def rig_of(tiny_llama, monkeypatch):
     """Time passes only in steps."""
 
     def make(**sizes):
-        rig = Rig(tiny_llama, **{"pages": 400} | sizes)
+        rig = Rig(tiny_llama, **{"pages": 400, "chunk_rows": 64} | sizes)
         clock = SimpleNamespace(monotonic=lambda: STEP_SECONDS * len(rig.batches))
         monkeypatch.setattr(right_of_way, "time", clock)
         monkeypatch.setattr(owners, "time", clock)

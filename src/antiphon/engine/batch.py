@@ -207,7 +207,9 @@ def compute_probes(decoder: Decoder, chunks: list[Chunk]) -> None:
     for chunk in chunks:
         span, run = chunk.feed.probe, chunk.run
         assert span and span.embeds
-        inputs.append(made(span.embeds.make) if span.embeds.make else span.embeds.rows)
+        rows = made(span.embeds.make) if span.embeds.make else span.embeds.rows
+        assert rows is not None
+        inputs.append(rows)
         positions.append(np.asarray(span.positions, np.int64))
         columns = np.zeros((3, run.rows), np.int64)
         columns[0], columns[1] = chunk.feed.sequence.memory_rows, run.start + run.rows

@@ -84,7 +84,7 @@ class Kv:
         count, sequence = len(span.tokens), self._sequence
         if span.positions is None:
             span = replace(span, positions=range(self.next_position, self.next_position + count))
-        self._check(span, 1 + int(np.max(span.positions)))
+        self._check(span, 1 + int(np.asarray(span.positions).max()))
         output = await self._compute(0, write_from=len(self), probe=span)
         if sequence.edited:  # Others keep their spare pages for the next probe, until memory is short.
             sequence.rewind(len(self))
