@@ -38,8 +38,8 @@ GROUPS = {
         Part("sampling", "sampler:time_steps", 120),
     ),
     "int8": (
-        Part("kernels-int8", "kernels:check", 180, ("int8",)),
-        Part("qwen3-omni-int8", "speed:ours", 280, ("int8",), **_QWEN),
+        Part("kernels-int8", "kernels:check", 210, ("int8",)),
+        Part("qwen3-omni-int8", "speed:ours", 260, ("int8",), **_QWEN),
     ),
     "int4": (
         Part("kernels-int4", "kernels:check", 140, ("int4",)),
