@@ -180,7 +180,7 @@ def _check_decoder(trial: Trial, network: Network, backend: Backend) -> None:
 
 def check(trial: Trial) -> None:
     for network in networks(trial):
-        if not network.window:  # The vocoder is compared whole.
+        if not network.window:  # transformers' Llama has none.
             with trial.step(str(network)):
                 (_check_encoder if network.is_encoder else _check_decoder)(
                     trial, network, bfloat16_backend(trial)

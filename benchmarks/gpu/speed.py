@@ -37,6 +37,7 @@ from benchmarks.omni_peer import (
 _LETTERS = "abcdefghij"  # One for each of ten answers, so that they do not all choose the same experts
 _SECONDS, _CROWD, _LONGEST_GAP = 30, 64, 0.1
 _SMALL_CARD = 24 * 2**30
+_SHORT_CONTEXT = 1024  # On that card, room for a large picture would leave the crowd little cache.
 _WHOLE = "A typed question's whole answer"
 
 
@@ -155,7 +156,7 @@ async def ours(trial: Trial, precision: Quantization) -> None:
     flags = {"model": str(trial.scratch), "quantization": precision, "max_num_seqs": crowd}
     if precision == "int4":  # Held to a smaller card, less what CUDA's context takes
         share = min((_SMALL_CARD - 2**30) / memory(trial)[1], 1)
-        flags |= {"gpu_memory_utilization": share, "kv_cache_memory_bytes": trial.sized(7 * 2**28, 2**25)}
+        flags |= {"gpu_memory_utilization": share, "max_model_len": _SHORT_CONTEXT}
     async with serving(trial, **flags) as model:
         timing = _Timing(trial, model)
         await timing.check()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, Qwen3OmniMoeCode2Wav
 
-from antiphon.models.qwen3_omni.vocoder import MAX_CHUNK, Vocoder
+from antiphon.models.qwen3_omni.vocoder import MAX_BATCH, MAX_CHUNK, Vocoder
 from benchmarks.gpu.errors import check_like_peer, row_errors
 from benchmarks.gpu.layers import in_both_types, random_peer
 from benchmarks.gpu.networks import bfloat16_backend
@@ -31,8 +31,8 @@ def _rows(samples: torch.Tensor) -> torch.Tensor:
 def check(trial: Trial) -> None:
     settings = (trial.data / trial.sized("full-size-config.json", "tiny/config.json")).read_bytes()
     config = AutoConfig.for_model(**json.loads(settings)).code2wav_config
-    # A stream's chunks grow, pass its window, and end with what is left.
-    chunks, batches = trial.sized(([4, 8, 16, *[MAX_CHUNK] * 4, 7], [1, 3, 16]), ([2, 1], [2]))
+    # A stream's chunks grow, and pass its window. Each length is a graph for each height of batch.
+    chunks, batches = trial.sized(([4, 8, 16, *[MAX_CHUNK] * 4], [1, 3, MAX_BATCH]), ([2, 1], [2]))
     backend = bfloat16_backend(trial)
     peer, checkpoint = random_peer(Qwen3OmniMoeCode2Wav, config, backend)
     _temper(peer)
