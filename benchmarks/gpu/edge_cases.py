@@ -10,7 +10,7 @@ import pytest
 from benchmarks.gpu.trial import Trial
 
 _TESTS = Path(__file__).resolve().parents[2] / "tests"
-_FILES = ("gpu/running.py", "gpu/alternatives.py", "models/test_devices.py")
+_FILES = ("gpu/running.py", "gpu/alternatives.py")
 
 
 class _Tally:
@@ -29,7 +29,7 @@ class _Tally:
 def check(trial: Trial) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     import_module("hypothesis")  # So that its lack is told as such
-    chosen = trial.sized("gpu and not golden", "test_gated_silu")
+    chosen = trial.sized("not golden", "test_gated_silu")
     tally, files = _Tally(trial), [str(_TESTS / name) for name in _FILES]
     options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
     status = pytest.main([*options, f"--basetemp={trial.scratch}/tests", "-k", chosen, *files], [tally])

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+from antiphon.engine.owner import Owner
 from antiphon.engine.span import Span
 from antiphon.kernels.gpu import graphs
 from antiphon.kernels.gpu.backend import GpuBackend
@@ -230,6 +231,26 @@ def test_replayed_decodes_follow_their_batch_and_their_pages(tiny_llama, replays
     whole = ([Span([*prompt, *range(100, 100 + steps)])] for prompt, steps in jobs)
     expected = logits_alone(tiny_llama, *whole, backend=TorchBackend(DEVICE, torch.float32))
     torch.testing.assert_close(results, expected, rtol=0, atol=1e-4)
+
+
+def test_a_step_never_waits_for_the_device(tiny_llama, replays, monkeypatch):
+    monkeypatch.setattr(graphs, "_HEIGHTS", [1])
+    rig = Rig(tiny_llama, backend=GpuBackend(DEVICE, torch.float32, records=True))
+    on_waiting = torch.cuda.set_sync_debug_mode if DEVICE.type == "cuda" else str
+
+    async def write(mode):
+        on_waiting(mode)
+        with rig.kv(Owner(cache_salt=mode)) as kv:
+            return [await kv.feed(Span(tokens)) for tokens in ([7, 8, 9], [5])][-1].logits
+
+    async def twice():
+        try:
+            return await write("default"), await write("error")  # Recording a graph does wait.
+        finally:
+            on_waiting("default")
+
+    torch.testing.assert_close(*rig.run(twice()))
+    assert replays == [1, 1]
 
 
 def test_golden(shared, monkeypatch, replays):
