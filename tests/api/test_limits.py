@@ -74,6 +74,10 @@ def test_too_many_values(tiny):
     assert "limit of 4096 messages" in refusal(tiny.chat(HELLO * 4097))["message"]
     crowded = [{"role": "user", "content": [text_part("")] * 4000}] * 5
     assert "limit of 16384 content parts" in refusal(tiny.chat(crowded))["message"]
+    for path, field, kind in ("chat/completions", "messages", "text"), ("responses", "input", "input_text"):
+        message = {"role": "user", "content": [{"type": kind, "text": ""}] * 4097}
+        error = refusal(tiny.http.post(f"/v1/{path}", json={field: [message]}))
+        assert error["param"] == f"{field}.0.content" and "4096 parts" in error["message"]
     assert "limit of 2,000,000" in refusal(tiny.chat(stop_token_ids=[0] * 2_000_001))["message"]
 
 

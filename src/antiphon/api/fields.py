@@ -37,7 +37,8 @@ _UNSUPPORTED_SAMPLING: Unsupported = {
     ),
     "prompt_logprobs": (),
 }
-_UNION_MEMBER = re.compile(r"\[|^_?[A-Z]|^(str|int|bytes)$")  # pydantic puts these among the names of fields.
+# pydantic puts these among the names of fields.
+_UNION_MEMBER = re.compile(r"\[|^_?[A-Z]|^(constrained-)?(str|int|bytes)$")
 
 
 @contextmanager

@@ -94,6 +94,11 @@ class ProcessorOptions(Fields):
         return {"max_slices": self.max_slice_nums, "numbers_pictures": self.use_image_id}
 
 
+def check_part_count(content: Sequence[Any], where: str) -> None:
+    if len(content) > MAX_MESSAGES:
+        raise LimitExceeded(f"`{where}` is over the limit of {MAX_MESSAGES} parts in a message.", where)
+
+
 def _content(service: Service, message: _Message, where: str) -> list[_Part]:
     content = message.content or message.refusal or message.content
     if not content and message.audio:
@@ -107,6 +112,7 @@ def _content(service: Service, message: _Message, where: str) -> list[_Part]:
         raise InvalidRequest(f"`{where}.content` is required.", f"{where}.content")
     if not isinstance(content, list):
         return [_Part(type="text", text=content or "")]
+    check_part_count(content, f"{where}.content")
     return [_Part.read(part, f"{where}.content.{index}") for index, part in enumerate(content)]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, Tag, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from antiphon.api.fields import Fields, Items, Json, Language, Name, VoiceId, voice_name
 from antiphon.api.functions import read_tools
@@ -32,7 +32,6 @@ FLAT_NAMES = {
 _SWITCHES = ("turn_detection", "idle_timeout_ms", "transcription", "language", "prompt", "effort")
 _SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1200}
 Rate = Annotated[int, Field(ge=8000, le=48_000)]
-_NameMember = Annotated[Name, Tag("Name")]  # Of a union. The tag keeps it out of an error's `param`.
 
 
 class Format(Fields):
@@ -88,7 +87,7 @@ class _Input(Fields):
 
 class _Output(Fields):
     format: Format = Format()
-    voice: _NameMember | VoiceId | None = None
+    voice: Name | VoiceId | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
 
 
@@ -144,7 +143,7 @@ class Settings(DuplexOptions):
     temperature: float | None = Field(default=None, ge=0, le=2)
     seed: int | None = None
     tools: Items[Json] = Field(default=[])
-    tool_choice: _NameMember | _Choice = "auto"
+    tool_choice: Name | _Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
     truncation: Literal["auto", "disabled"] | _Retention = "auto"

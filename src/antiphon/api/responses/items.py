@@ -9,6 +9,7 @@ from pydantic import Field
 
 from antiphon.api.attachments import Attachments
 from antiphon.api.fields import Fields, Items, Json, blaming
+from antiphon.api.messages import check_part_count
 from antiphon.api.service import Service
 from antiphon.media.fetch import decode_base64
 from antiphon.types.errors import InvalidRequest, LimitExceeded
@@ -109,6 +110,7 @@ class _Turn:
     def add(self, content: str | list[Any], where: str) -> None:
         if isinstance(content, str):
             content = [{"type": "input_text", "text": content}]
+        check_part_count(content, where)
         self.parts += [
             (f"{where}.{at}", _Part.read(part, f"{where}.{at}")) for at, part in enumerate(content)
         ]
