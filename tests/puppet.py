@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -36,12 +37,12 @@ class Puppet:
     info = ModelInfo("puppet", 512, hears=False, sight=None, voices=("puppet",), reads_aloud=True)
 
     def __init__(self):
-        self.steps = asyncio.Queue()
+        self.steps, self.marks = asyncio.Queue(), itertools.repeat(0)
         self.engine = SimpleNamespace(
             run=self._step,
             trace=None,
             right_of_way=RightOfWay(),
-            headway=SimpleNamespace(look=int),
+            headway=SimpleNamespace(look=lambda: next(self.marks)),
             schedulers=[],
             blocks=SimpleNamespace(busy=0, size=1),
         )
@@ -70,7 +71,8 @@ class Puppet:
             case "await":
                 while not Path(argument).exists():
                     await asyncio.sleep(0.02)
-            case "step":
+            case "step" | "climb":
+                self.marks = itertools.count() if word == "climb" else itertools.repeat(0)
                 self.steps.put_nowait((float(argument), done := asyncio.Event()))
                 await done.wait()
             case "crash":

@@ -80,6 +80,13 @@ def test_a_step_may_take_longer_than_a_hang_is_borne(client):
     assert isinstance(ask(client, "step 3")[0], Finished) and not client.restarts
 
 
+def test_only_a_step_that_makes_no_headway_is_held_to_the_limit(folder):
+    with closing(WorkerClient(EngineConfig(str(folder)), max_step_seconds=1)) as client:
+        client.ready.result(60)
+        assert isinstance(ask(client, "climb 3")[0], Finished)
+        assert "made no progress for 1 seconds" in ask(client, "step 600")[0].message
+
+
 @pytest.mark.skipif(not psutil.LINUX, reason="needs each thread's status")
 def test_a_worker_that_waits_for_a_runnable_child_is_runnable():
     child = Child(["sh", "-c", "(while :; do :; done) & wait"])

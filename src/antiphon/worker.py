@@ -37,7 +37,8 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
             os._exit(0)  # The parent has gone. Leave now, even in the middle of a download.
         if isinstance(message, Ping):
             is_overdue = any(each.pace.is_overdue() for each in engine.schedulers)
-            send([Pulse(turns, is_stepping=asyncio.current_task(loop) is computing and not is_overdue)])
+            is_stepping = asyncio.current_task(loop) is computing and not is_overdue
+            send([Pulse(turns, is_stepping, engine.headway.look())])
             loop.call_soon_threadsafe(turn)
         else:
             loop.call_soon_threadsafe(host.receive, message)

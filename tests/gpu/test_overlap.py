@@ -1,13 +1,19 @@
 """On a device that runs behind, a token is sent between the next step's launch and the wait for it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from antiphon.engine import draws
 from antiphon.engine.sampler import Sampler
 from antiphon.kernels.twins import TorchBackend
 from antiphon.models import hardware
 from antiphon.runtime.protocol import Emitted
-from antiphon.types.events import TextDelta
+from antiphon.types.events import Echo, TextDelta
+from antiphon.types.requests import CompletionRequest, Grammar
+from antiphon.types.sampling import SamplingParams
+from tests.engine.rig import without_threads
 from tests.models.served import FLOAT32, Served, chat
 
 
@@ -24,7 +30,7 @@ def behind(tiny_llama):
 
 @pytest.fixture
 def log(behind, monkeypatch):
-    """Launches with their counts of sequences, tokens that leave, and the sampling that follows each wait."""
+    """Launches with their counts of sequences, the sampler's launches, tokens that leave, and waits."""
     entries, decoder = [], behind.model.reader.scheduler.decoder
 
     def watch(owner, name, describe):
@@ -38,26 +44,39 @@ def log(behind, monkeypatch):
 
     watch(decoder, "forward", lambda x, positions, runs, *_: [len(runs)])
     watch(behind.host, "_send", sent)
-    watch(Sampler, "sample", lambda *_: ["sample"])
+    watch(draws, "_launch", lambda asked: [f"draw {len(asked)}"])
+    watch(torch.Tensor, "tolist", lambda table: [f"fetch {table.numel()}"])
+    watch(torch.Tensor, "numpy", lambda table: ["logits"] * (table.shape[-1] == decoder.vocabulary))
+    watch(Sampler, "sample", lambda *_: ["sample on the host"])
     return entries
 
 
-def test_a_whole_batch_is_launched_then_sent_then_waited_for(behind, log):
+def test_a_whole_batch_is_launched_then_sent_then_waited_for(behind, log, monkeypatch):
+    without_threads(monkeypatch)
     behind.all([chat(f"Hi {index}", max_tokens=20, ignore_eos=True) for index in range(3)])
     start = [at for at, entry in enumerate(log) if entry == 3][4]
-    assert log[start : start + 70] == [3, *["send"] * 3, *["sample"] * 3] * 10
+    assert log[start : start + 60] == [3, "draw 3", *["send"] * 3, "fetch 3"] * 10
+    assert not {"logits", "sample on the host"} & {*log}
 
 
-def test_a_writer_holds_its_own_logits_and_not_its_batchs(behind, monkeypatch):
-    held, sample = [], Sampler.sample
+def test_grammars_logprobs_and_echoes_are_as_on_the_host(behind, tiny_llama, log):
+    sampling = {"temperature": 1, "seed": 1, "max_tokens": 12, "logprobs": 2, "min_tokens": 9, "n": 2}
+    requests = [
+        replace(chat("Hi", **sampling), grammar=Grammar("regex", "[a-f]{5}", "regex")),
+        CompletionRequest(prompt="Hello there", echo=True, sampling=SamplingParams(**sampling)),
+    ]
+    replies = behind.all(requests)
+    assert not {"logits", "sample on the host"} & {*log}
+    with Served(tiny_llama, **FLOAT32) as plain:
+        expected = plain.all(requests)
 
-    def noting(sampler, logits):
-        held.append(logits.base.untyped_storage().nbytes() // logits.nbytes)
-        return sample(sampler, logits)
+    def scores(reply):
+        events = sorted(reply.only(Echo | TextDelta), key=lambda event: getattr(event, "choice", -1))
+        each = [logprob for event in events for logprob in event.logprobs]
+        return [(one.token_id, one.logprob) for logprob in each for one in (logprob, *logprob.alternatives)]
 
-    monkeypatch.setattr(Sampler, "sample", noting)
-    behind.one(chat("Hi", max_tokens=4, n=3, ignore_eos=True))
-    assert held == [1] * 12
+    for ours, theirs in zip(map(scores, replies), map(scores, expected), strict=True):
+        assert ours == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in theirs] != []
 
 
 def test_answers_are_the_same_even_if_a_stop_string_wastes_a_step(behind, tiny_llama):

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 
+from antiphon.engine.draws import Scores
 from antiphon.engine.kv import Context
-from antiphon.engine.sampler import Logits
 from antiphon.models.language import LanguageModel
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt, Writer, fit, next_logits, score
+from antiphon.runtime.writing import Prompt, Writer, fit, next_scores, score
 from antiphon.types.events import Echo, Event, Finished, Logprob, Started, TextDelta
 from antiphon.types.requests import ChatRequest, CompletionRequest
 
@@ -23,12 +23,12 @@ async def _read_prompt(
     prompt: Prompt,
     request: ChatRequest | CompletionRequest,
     out: Sink[Event],
-) -> Logits:
+) -> Scores:
     if not (isinstance(request, CompletionRequest) and request.echo):
-        return await next_logits(kv, *prompt.spans)
+        return await next_scores(kv, *prompt.spans)
     logprobs: list[Logprob] = []
     if request.sampling.logprobs is None:
-        logits = await next_logits(kv, *prompt.spans)
+        logits = await next_scores(kv, *prompt.spans)
     else:
         logprobs, logits = await score(kv, model.tokenizer, prompt.tokens, request.sampling.logprobs)
     spelled = b"".join(map(model.tokenizer.piece, prompt.tokens)).decode(errors="replace")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
+from antiphon.engine.draws import Choice, Draw, Scores
 from antiphon.engine.kv import Context
-from antiphon.engine.sampler import Logits, Sampler, likeliest, log_softmax
+from antiphon.engine.sampler import Logits, Sampler
 from antiphon.engine.span import Span
 from antiphon.runtime.lookup import Lookup
 from antiphon.text.guide import Guide
@@ -60,26 +60,29 @@ def fit(
     return params
 
 
-def _logprob(tokenizer: Tokenizer, logits: Logits, token: int, alternatives: int) -> Logprob:
-    logprobs = log_softmax(logits)
-    others = (
-        Logprob(other, tokenizer.piece(other), float(logprobs[other]))
-        for other in likeliest(logits, alternatives)
-    )
-    return Logprob(token, tokenizer.piece(token), float(logprobs[token]), tuple(others))
+def _logprob(tokenizer: Tokenizer, choice: Choice) -> Logprob:
+    others = (Logprob(token, tokenizer.piece(token), logprob) for token, logprob in choice.alternatives)
+    return Logprob(choice.token, tokenizer.piece(choice.token), choice.logprob, tuple(others))
 
 
 async def score(
     kv: Context, tokenizer: Tokenizer, tokens: Sequence[int], alternatives: int
-) -> tuple[list[Logprob], Logits]:
+) -> tuple[list[Logprob], Scores]:
     """Feed a prompt. Return each token's logprob, and the logits that follow the last."""
     logprobs = [Logprob(tokens[0], tokenizer.piece(tokens[0]), None)]
     for start in range(0, len(tokens), _SCORED_ROWS):
         chunk = tokens[start : start + _SCORED_ROWS]
-        rows = (await kv.feed(Span(chunk), outputs=len(chunk))).logits.cpu().numpy()
-        following = tokens[start + 1 : start + 1 + _SCORED_ROWS]
-        logprobs += [_logprob(tokenizer, *pair, alternatives) for pair in zip(rows, following, strict=False)]
-    return logprobs, rows[-1]
+        output = await kv.feed(Span(chunk), outputs=len(chunk))
+        draws = [
+            Draw(None, output.scores(row), None, alternatives, token)
+            for row, token in enumerate(tokens[start + 1 : start + 1 + _SCORED_ROWS])
+        ]
+        logprobs += [_logprob(tokenizer, await draw.choice()) for draw in draws]
+    return logprobs, output.kept_scores()
+
+
+async def next_scores(kv: Context, *spans: Span) -> Scores:
+    return (await kv.feed(*spans)).kept_scores()
 
 
 async def next_logits(kv: Context, *spans: Span) -> Logits:
@@ -115,22 +118,26 @@ class Writer:
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self._sampler = Sampler(params, prompt.tokens, self._end_tokens, choice)
 
-    async def deltas(self, logits: Logits) -> AsyncIterator[tuple[TextDelta, str]]:
+    async def deltas(self, scores: Scores) -> AsyncIterator[tuple[TextDelta, str]]:
         """Each delta, with as much of its text as may be spoken."""
         params, guide = self._params, self._guide
         assert params.max_tokens is not None
-        runs_behind = False
+        (draw, must_end), runs_behind = await self._draw(scores, 1), False
         for count in range(1, params.max_tokens + 1):
             may_stop = count > params.min_tokens
-            token, is_end = await self._choose(logits, may_stop)
+            choice = await draw.choice()
+            token, is_end = choice.token, must_end or choice.token in self._end_tokens
             if guide and not is_end:
                 guide.advance(token)
             has_ended = is_end or bool(guide and guide.is_finished)
             is_last = has_ended or count == params.max_tokens
             # A GPU is given the next step first, and runs it while this token is read and sent.
-            ahead = await self._step(token) if runs_behind and not is_last else None
+            if is_ahead := runs_behind and not is_last:
+                draw, must_end, runs_behind = await self._step(token, count + 1)
             written = (
-                None if is_end and not params.include_stop_str_in_output else self._scored(token, logits)
+                None
+                if is_end and not params.include_stop_str_in_output
+                else _logprob(self._tokenizer, choice)
             )
             read = heard = self.reading.push(written, may_stop, is_last, has_ended)
             is_last |= self.reading.has_stopped
@@ -150,29 +157,25 @@ class Writer:
                 return
             if self._lookup:
                 logits = await self._lookup.logits_after(token, params.max_tokens - count - 1)
-                continue
-            for _ in range(_SENDING_TURNS if ahead else 0):
-                await asyncio.sleep(0)
-            row, runs_behind = ahead or await self._step(token)
-            logits = row.cpu().numpy()
+                draw, must_end = await self._draw(logits, count + 1)
+            elif is_ahead:
+                for _ in range(_SENDING_TURNS):
+                    await asyncio.sleep(0)
+            else:
+                draw, must_end, runs_behind = await self._step(token, count + 1)
 
-    async def _step(self, token: int) -> tuple[Tensor, bool]:
-        """The logits, and whether they are pending. A view would hold a whole batch's for a slow reader."""
+    async def _step(self, token: int, count: int) -> tuple[Draw, bool, bool]:
+        """As `_draw`, and whether the step is pending. A slow reader then holds no logits."""
         output = await self._kv.feed(Span([token]))
-        return output.logits[0].clone() if output.is_pending else output.logits[0], output.is_pending
+        return *await self._draw(output.scores(), count), output.is_pending
 
-    async def _choose(self, logits: Logits, may_stop: bool) -> tuple[int, bool]:
-        """A token, and whether it is one that ends the answer."""
+    async def _draw(self, scores: Scores, count: int) -> tuple[Draw, bool]:
+        """Of the token with this number, and whether a grammar ends the answer with it."""
+        params, mask = self._params, None
         if guide := self._guide:
             await guide.prepare()
-            if (mask := guide.allowed(logits, may_stop and not self._params.ignore_eos)) is not None:
-                if np.count_nonzero(mask) == np.count_nonzero(mask[self._possible_ends]):
-                    return int(mask.argmax()), True  # `min_tokens` and `ignore_eos` give way to a grammar.
-                logits = np.where(mask, logits, np.float32(-np.inf))
-        token = self._sampler.sample(logits)
-        return token, token in self._end_tokens
-
-    def _scored(self, token: int, logits: Logits) -> Logprob:
-        if self._params.logprobs is None:
-            return Logprob(token, self._tokenizer.piece(token), None)
-        return _logprob(self._tokenizer, logits, token, self._params.logprobs)
+            mask = guide.allowed(scores, count > params.min_tokens and not params.ignore_eos)
+        if mask is not None and np.count_nonzero(mask) == np.count_nonzero(mask[self._possible_ends]):
+            # `min_tokens` and `ignore_eos` give way to a grammar.
+            return Draw(None, scores, None, params.logprobs, int(mask.argmax())), True
+        return Draw(self._sampler, scores, mask, params.logprobs), False

@@ -13,6 +13,8 @@ from antiphon.text.markup import Start, Turn
 from antiphon.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from antiphon.text.compiler import Binding
 
 Mask = NDArray[np.bool_]
@@ -66,7 +68,7 @@ class Guide:
             self._mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
             self._mask[self._eos] = False
 
-    def allowed(self, logits: NDArray[np.float32], may_end: bool) -> Mask | None:
+    def allowed(self, logits: "NDArray[np.float32] | Tensor", may_end: bool) -> Mask | None:
         """None allows anything."""
         if self._is_reasoning and not self._forced and self._budget is not None and self._budget <= 0:
             self._forced += self._tokenizer.spell(self._closer.decode())

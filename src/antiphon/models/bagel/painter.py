@@ -15,7 +15,7 @@ from antiphon.models.bagel.vae import STRIDE
 from antiphon.runtime.scope import Scope
 from antiphon.runtime.stages import Stage, given
 from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt, Writer, fit, next_logits
+from antiphon.runtime.writing import Prompt, Writer, fit, next_scores
 from antiphon.text.markup import Turn
 from antiphon.types.config import EngineConfig
 from antiphon.types.drawing import MAX_PICTURES, Drawing
@@ -149,7 +149,7 @@ class Painter:
         thinker, tokens = self._thinker, []
         with kv.fork() as draft:
             writer = Writer(draft, thinker.tokenizer, prompt, params, thinker.eos, finished.choice)
-            async for delta, _ in writer.deltas(await next_logits(draft, prompt.spans[-1])):
+            async for delta, _ in writer.deltas(await next_scores(draft, prompt.spans[-1])):
                 tokens += [] if delta.token_id in thinker.eos else [delta.token_id]
                 await out.send(delta)
         await kv.feed(Span([self._opener, *tokens, self._closer]), outputs=0)
