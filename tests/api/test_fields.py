@@ -22,7 +22,8 @@ HONOURED = {  # Each has a test of its effect in another file.
     tools parallel_tool_calls response_format""",
     "completions": f"{SAMPLING} model prompt echo",
     "audio.speech": "model input voice response_format speed stream_format instructions",
-    "audio.transcriptions": "model file language prompt response_format stream temperature",
+    "audio.transcriptions": """model file language prompt response_format stream temperature languages
+    keywords chunking_strategy""",
     "audio.translations": "model file prompt response_format temperature",
 }
 HINTS = {
@@ -46,12 +47,9 @@ REFUSED = {
     "web_search_options": {},
     "best_of": 2,
     "suffix": "x",
-    "chunking_strategy": {"type": "server_vad"},
     "include": ["logprobs"],
-    "keywords": ["x"],
     "known_speaker_names": ["x"],
     "known_speaker_references": ["x"],
-    "languages": ["en"],
     "timestamp_granularities": ["word"],
 }
 ODD_VALUES = [

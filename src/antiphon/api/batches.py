@@ -1,9 +1,10 @@
 """POST /v1/chat/completions/batch and /v1/audio/speech/batch: several requests, and one reply."""
 
 import asyncio
+import json
 import uuid
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import IO, Any
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
@@ -11,10 +12,10 @@ from pydantic import Field
 
 from antiphon.api.chat import Reply
 from antiphon.api.chat_request import ChatBody
-from antiphon.api.exchange import Current, Exchange
+from antiphon.api.exchange import ByteStream, Current, Exchange
 from antiphon.api.fields import Items, Json, read_json_body
 from antiphon.api.speech import SpeechItem, SpeechOptions
-from antiphon.api.speech_output import to_base64
+from antiphon.api.speech_output import read_out, to_base64
 from antiphon.media.encode import FORMATS
 from antiphon.runtime.protocol import LANE
 from antiphon.types.errors import AntiphonError, InvalidRequest, LimitExceeded
@@ -95,6 +96,7 @@ async def speech_batch(exchange: Current) -> Response:
     if len(body.items) > (most := service.worker.config.tts_batch_max_items):
         raise LimitExceeded(f"The limit for a batch is {most} items (--tts-batch-max-items).", "items")
     shared = body.model_dump(exclude={"items"})
+    files: dict[int, IO[bytes]] = {}
 
     async def say(index: int) -> Json:
         own = {name: value for name, value in body.items[index].items() if value is not None}
@@ -103,13 +105,27 @@ async def speech_batch(exchange: Current) -> Response:
                 shared | ({"voice": None} if "speaker" in own else {}) | own, f"items.{index}"
             )
             _, events = await exchange.start(item.typed(service, item.input))
-            file, media_type = await item.file(events), FORMATS[item.response_format].media_type
+            files[index] = exchange.cleanup.enter_context(await item.recorded(events))
         except AntiphonError as error:
             return {"index": index, "status": "error", "error": error.message}
-        spoken = {"audio_data": to_base64(file), "media_type": media_type, "usage": item.usage}
+        spoken = {"media_type": FORMATS[item.response_format].media_type, "usage": item.usage}
         return {"index": index, "status": "success"} | spoken
 
     results = await _each(exchange, say, len(body.items))
-    failed = sum("error" in result for result in results)
-    counts = {"total": len(results), "succeeded": len(results) - failed, "failed": failed}
-    return JSONResponse({"id": f"speech-batch-{uuid.uuid4().hex}", "results": results} | counts)
+    counts = {"total": len(results), "succeeded": len(files), "failed": len(results) - len(files)}
+    head = {"id": f"speech-batch-{uuid.uuid4().hex}"} | counts
+    return ByteStream(_with_sound(head, results, files), media_type="application/json")
+
+
+async def _with_sound(head: Json, results: list[Json], files: dict[int, IO[bytes]]) -> AsyncIterator[str]:
+    """The reply's JSON in pieces, since its files together may be gigabytes."""
+    yield json.dumps(head).removesuffix("}") + ', "results": ['
+    for index, result in enumerate(results):
+        yield ", " * bool(index) + json.dumps(result).removesuffix("}")
+        if index in files:
+            yield ', "audio_data": "'
+            async for piece in read_out(files[index]):
+                yield to_base64(piece)
+            yield '"'
+        yield "}"
+    yield "]}"

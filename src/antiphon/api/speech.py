@@ -75,10 +75,6 @@ class SpeechOptions(Fields):
     async def recorded(self, events: AsyncIterator[Event]) -> IO[bytes]:
         return await record(_sound(events), self.response_format, self.sample_rate, self.speed)
 
-    async def file(self, events: AsyncIterator[Event]) -> bytes:
-        with await self.recorded(events) as file:
-            return file.read()
-
 
 class SpeechItem(SpeechOptions):
     input: str

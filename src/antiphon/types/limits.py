@@ -29,7 +29,7 @@ MAX_JSON_VALUES = 2_000_000
 MAX_MESSAGES = 4096
 MAX_NAME_CHARS = 1024  # Of a name, an id, a language or the like
 MAX_SILENT_SECONDS = 30  # For a request's head to come, and for each next piece of its body
-MAX_STEP_SECONDS = 600  # A worker that computes one step for longer is taken to hang.
+MAX_STEP_SECONDS = 600  # A step that makes no progress for longer is a hang.
 
 
 @dataclass(frozen=True)
