@@ -157,14 +157,18 @@ def attend(
     (rows, width), (_, pages, kv_heads, _, size) = x.shape, store.keys.shape
     group, programs = heads // kv_heads, len(step.tiles) * kv_heads
     size_block = max(16, triton.next_power_of_2(size))
-    block = 128 // x.itemsize
-    queries, splits = block, 1
+    queries = keys = 128 // x.itemsize
+    splits, warps = 1, 4
     if step.tile_rows * group <= _FEW_QUERIES:
         # Few queries would leave most of the GPU idle. The split ignores how long their sequences are,
         # so that a recorded launch stays right as they grow.
         queries = _FEW_QUERIES
         if pages * PAGE > _SHORT_CACHE and not 0 < window <= _SHORT_WINDOW:
             splits = min(_MAX_SPLITS, triton.cdiv(_ENOUGH_PROGRAMS, programs))
+    elif size_block == 128 and group > 1:  # Four warps would have too many keys each for their registers.
+        queries, warps = 2 * queries, 8
+    elif size_block == 128:  # A tile has no more queries to give.
+        keys //= 2
     y = x.new_empty(rows, heads * size)
     parts, log_totals = y, None
     if splits > 1:
@@ -190,9 +194,11 @@ def attend(
         WINDOW=window,
         MEMORY=memory,
         QUERIES=queries,
-        KEYS=block,
+        KEYS=keys,
         SIZE_BLOCK=size_block,
         num_stages=3 if size_block <= 128 else 1,
+        num_warps=warps,
+        maxnreg=255,  # Or ptxas may spill a few, to fit one more program on a multiprocessor.
     )
     if splits > 1:
         _join[rows * heads,](parts, log_totals, y, splits, size, _MAX_SPLITS, size_block)

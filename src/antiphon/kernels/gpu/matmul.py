@@ -28,20 +28,24 @@ def weight_tile(
         EACH: tl.constexpr = 8 if values.dtype.element_ty == tl.int32 else 2  # Inputs in a word
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         WORDS: tl.constexpr = GROUPS * GROUP // 8 if EACH == 8 else (INPUTS + 7) // 8 * 4
-        panel = (expert * ((OUTPUTS + _PANEL - 1) // _PANEL) + column // _PANEL)[:, None]
-        lane = (column % _PANEL)[:, None]
-        word = (start // EACH + tl.arange(0, DEPTH // EACH))[None, :]
-        inside = (column < OUTPUTS)[:, None] & (word < WORDS)
-        words = tl.load(values + (panel * WORDS + word) * _PANEL + lane, inside, 0).to(tl.int32)[:, :, None]
-        step = tl.load(scales + (panel * GROUPS + word * EACH // GROUP) * _PANEL + lane, inside, 0)
-        place = tl.arange(0, EACH)[None, None, :]
+        SPAN: tl.constexpr = GROUP if GROUP < DEPTH else DEPTH  # Inputs of the tile that share a scale
+        # The axes are the column, the span, the word and the place in it. Each scale is loaded only once.
+        panel = (expert * ((OUTPUTS + _PANEL - 1) // _PANEL) + column // _PANEL)[:, None, None]
+        lane, inside = (column % _PANEL)[:, None, None], (column < OUTPUTS)[:, None, None]
+        span = tl.arange(0, DEPTH // SPAN)[None, :, None]
+        word = start // EACH + span * (SPAN // EACH) + tl.arange(0, SPAN // EACH)[None, None, :]
+        words = tl.load(values + (panel * WORDS + word) * _PANEL + lane, inside & (word < WORDS), 0)
+        words = words.to(tl.int32)[:, :, :, None]
+        group = start // GROUP + span
+        step = tl.load(scales + (panel * GROUPS + group) * _PANEL + lane, inside & (group < GROUPS), 0)
+        place = tl.arange(0, EACH)[None, None, None, :]
         if EACH == 8:
-            both = step.to(tl.int32)[:, :, None]
+            both = step.to(tl.int32)[:, :, :, None]
             codes, zero = words >> place % 4 * 8 + place // 4 * 4 & 15, both & 15
             scale = ((both >> 4 & 0xFFF) + _SCALE_FLOOR << 16).to(tl.float32, bitcast=True)
         else:
-            codes, zero = (words >> place * 8 & 255) ^ 128, tl.full([1, 1, 1], 128, tl.int32)
-            scale = step[:, :, None]
+            codes, zero = (words >> place * 8 & 255) ^ 128, tl.full([1, 1, 1, 1], 128, tl.int32)
+            scale = step[:, :, :, None]
         levels = (codes | _TWO_TO_23).to(tl.float32, bitcast=True)
         levels -= (zero | _TWO_TO_23).to(tl.float32, bitcast=True)
         tile = tl.trans(tl.reshape(levels * scale, [column.shape[0], DEPTH]))
