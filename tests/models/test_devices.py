@@ -1,19 +1,23 @@
-"""With no GPU at hand, torch's meta device still catches a tensor that was left on the CPU."""
+"""With no GPU at hand, torch's meta device and a strict mode catch a tensor that was left on the CPU."""
 
-import numpy as np
+import asyncio
+from itertools import product
+from unittest.mock import patch
+
 import pytest
 import torch
+from torch.nn import functional
 
 from antiphon.engine.owner import Owner
 from antiphon.engine.span import Span
+from antiphon.kernels.filters import Filters
 from antiphon.kernels.twins import TorchBackend
 from antiphon.models.hardware import choose_backend
-from antiphon.models.hub import Source, weight_files
-from antiphon.nn.checkpoint import Checkpoint, Files
-from antiphon.nn.siglip import Siglip
-from antiphon.nn.whisper_encoder import LogMel, WhisperEncoder
+from antiphon.models.loading import DEFAULT_PARTS
 from antiphon.types.config import EngineConfig
 from tests.engine.rig import Rig, logits_alone
+from tests.gpu.one_device import AttentionOnOneDevice, OneDevice, TwoDevices, check_launch
+from tests.gpu.touring import H100_BYTES, tour
 
 META = torch.device("meta")
 PROMPT = [Span(list(range(10, 50)))]
@@ -30,22 +34,75 @@ def test_the_decoder_keeps_to_its_device(tiny_llama, quantized):
             await kv.shift(3, -6)
             return (await kv.feed(Span([5]))).logits
 
-    logits = rig.run(scenario())
+    with OneDevice():
+        logits = rig.run(scenario())
     assert (logits.device, logits.dtype, logits.shape) == (META, torch.float32, (1, 270))
 
 
-def test_the_encoders_keep_to_their_device(published):
-    def load(name):
-        folder = published(name)
-        return Checkpoint(Files(weight_files(folder)), TorchBackend(META, torch.bfloat16)), Source(
-            str(folder)
-        ).config
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x, left: functional.linear(x[0], left[0]),
+        lambda x, left: functional.conv1d(x, left),
+        lambda x, left: functional.scaled_dot_product_attention(x, x, x, left[0]),
+        lambda x, left: x[left.long()],
+        lambda x, left: left.sum().add_(x.sum()),
+    ],
+)
+def test_the_mode_fails_an_operation_on_two_devices(operation):
+    x = torch.ones(2, 2, 2, device=META)
+    with OneDevice():
+        operation(x, torch.ones(2, 2, 2).to(META) * torch.tensor(0.5))
+        with pytest.raises(TwoDevices):
+            operation(x, torch.ones(2, 2, 2))
 
-    checkpoint, config = load("openai/whisper-base")
-    heard = WhisperEncoder(checkpoint / "model.encoder", config)(LogMel(80)(np.zeros(16_000, np.float32)))
-    checkpoint, config = load("HuggingFaceTB/SmolVLM-500M-Instruct")
-    seen = Siglip(checkpoint / "model.vision_model", config.vision_config)(torch.zeros(512, 512, 3))
-    assert [(rows.device, rows.shape) for rows in (heard, seen)] == [(META, (50, 512)), (META, (1024, 768))]
+
+@pytest.fixture
+def on_one_device(monkeypatch):
+    """A GPU's backend on the meta device, where neither torch nor Triton may be given two devices."""
+    triton = pytest.importorskip("triton", reason="needs Triton")
+    from benchmarks.meta_card import meta_card
+
+    async def on_this_thread(function, *arguments):  # A mode belongs to its thread.
+        return function(*arguments)
+
+    def launch(kernel, *arguments, **named):
+        check_launch(kernel, (torch.empty(0, device=META), arguments, named))
+
+    monkeypatch.setattr(asyncio, "to_thread", on_this_thread)
+    with (
+        meta_card(H100_BYTES),
+        patch.object(triton.JITFunction, "run", launch),
+        OneDevice(),
+        AttentionOnOneDevice(),
+    ):
+        yield
+
+
+FLAGS = {"bfloat16": {}, "int8": {"quantization": "int8"}, "twins": {"kernels": "torch"}}
+OMNI = [*product(["qwen3-omni", "minicpm-o", "bagel"], ["bfloat16", "int8"]), ("bagel", "twins")]
+
+
+@pytest.mark.parametrize(("name", "kind"), OMNI)
+def test_an_omni_model_keeps_to_its_device(shared, on_one_device, name, kind):
+    tour(shared, model=str(shared / "models" / name / "tiny"), **FLAGS[kind])
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+def test_the_cascade_keeps_to_its_device(shared, published, tiny_llama, on_one_device, kind):
+    parts = {role: str(published(DEFAULT_PARTS[role])) for role in ("asr_model", "vision_model")}
+    tour(shared, **parts, text_model=str(tiny_llama), tts_voice="none", **FLAGS[kind])
+
+
+def test_a_weight_that_is_left_on_the_cpu_is_found(shared, on_one_device, monkeypatch):
+    monkeypatch.setattr(Filters, "_own", lambda self, *weights: [each.to(self.dtype) for each in weights])
+    with pytest.raises((TwoDevices, ExceptionGroup)) as caught:
+        tour(shared, model=str(shared / "models/qwen3-omni/tiny"))
+    assert "aten.convolution" in repr(caught.value)
+
+
+def test_a_model_that_transformers_runs_keeps_to_its_device(shared, tiny_llama, on_one_device):
+    tour(shared, model=str(tiny_llama), model_impl="transformers")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
