@@ -97,7 +97,8 @@ class _Resampler:
             return x.unflatten(1, (x.shape[1] // _WIDTH_A_HEAD, -1)).transpose(0, 1)[None]
 
         def gather(queries: Tensor) -> Tensor:
-            attended = scaled_dot_product_attention(heads(queries), *map(heads, both.chunk(2, dim=1)))
+            keys, values = map(heads, both.chunk(2, dim=1))
+            attended = scaled_dot_product_attention(heads(queries), keys, values)
             return self._finish(attended[0].transpose(0, 1).flatten(1))
 
         both = yield from by_rows(self._backend, keys_and_values, len(patches), self._costs[0])

@@ -135,19 +135,16 @@ def _load_layer(layer: Checkpoint, config: Any) -> Layer:
 
 def _attend(layer: Layer, qkv: Tensor, rotation: Tensor, mask: Tensor, tails: Tails) -> Tensor:
     """The window's keys and values are a tail and need no pages, so a chunk's launches never vary."""
-    heads, (batch, _, length, keys) = layer.heads, mask.shape
+    heads, (batch, _, length, reach) = layer.heads, mask.shape
     x = qkv.view(batch, length, -1, heads.size)
     turned = rotate_halves(x[:, :, : -heads.keys], rotation[:, :, None])
     new = torch.cat([turned[:, :, heads.queries :], x[:, :, -heads.keys :]], dim=2).flatten(2)
-    old = tails[layer].mT if layer in tails else new.new_zeros(batch, keys - length, new.shape[2])
+    old = tails[layer].mT if layer in tails else new.new_zeros(batch, reach - length, new.shape[2])
     both = torch.cat([old, new], dim=1)
     tails[layer] = both[:, length:].mT
-    y = functional.scaled_dot_product_attention(
-        turned[:, :, : heads.queries].transpose(1, 2),
-        *both.unflatten(2, (2, heads.keys, heads.size)).permute(2, 0, 3, 1, 4),
-        attn_mask=mask,
-        enable_gqa=heads.queries != heads.keys,
-    )
+    queries, is_grouped = turned[:, :, : heads.queries].transpose(1, 2), heads.queries != heads.keys
+    keys, values = both.unflatten(2, (2, heads.keys, heads.size)).permute(2, 0, 3, 1, 4)
+    y = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
     return y.transpose(1, 2).reshape(len(qkv), -1)
 
 
