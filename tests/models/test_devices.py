@@ -89,9 +89,9 @@ def test_an_omni_model_keeps_to_its_device(shared, on_one_device, name, kind):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
-def test_the_cascade_keeps_to_its_device(shared, published, tiny_llama, on_one_device, kind):
+def test_the_cascade_keeps_to_its_device(shared, published, on_one_device, kind):
     parts = {role: str(published(DEFAULT_PARTS[role])) for role in ("asr_model", "vision_model")}
-    tour(shared, **parts, text_model=str(tiny_llama), tts_voice="none", **FLAGS[kind])
+    tour(shared, **parts, tts_voice="none", **FLAGS[kind])
 
 
 def test_a_weight_that_is_left_on_the_cpu_is_found(shared, on_one_device, monkeypatch):
@@ -101,8 +101,9 @@ def test_a_weight_that_is_left_on_the_cpu_is_found(shared, on_one_device, monkey
     assert "aten.convolution" in repr(caught.value)
 
 
-def test_a_model_that_transformers_runs_keeps_to_its_device(shared, tiny_llama, on_one_device):
-    tour(shared, model=str(tiny_llama), model_impl="transformers")
+@pytest.mark.parametrize("runner", ["antiphon", "transformers"])
+def test_a_text_model_keeps_to_its_device(shared, tiny_llama, on_one_device, runner):
+    tour(shared, model=str(tiny_llama), model_impl=runner)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
