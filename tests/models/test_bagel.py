@@ -331,7 +331,8 @@ def test_a_worker_reads_its_stages_of_the_published_layout_once(cases, tmp_path,
     monkeypatch.setattr(loading, "Files", Meta)
     monkeypatch.setitem(loading._CHUNK_ROWS, "meta", 4096)
     monkeypatch.setattr(hardware, "_choose_device", lambda _: torch.device("meta"))
-    monkeypatch.setattr(hardware, "free_memory", lambda _: 40 * 10**9)
+    for name in "total_memory", "free_memory":
+        monkeypatch.setattr(hardware, name, lambda _: 40 * 10**9)
     model, engine = loading.load_model(EngineConfig(str(folder), kernels="torch", seat=Seat(stages)))
     assert 0 not in stages or (model.info.drawing_side, model.info.max_model_len) == (1024, 32768)
     assert sorted(reads) == sorted(name for name in published if not name.startswith(unread))

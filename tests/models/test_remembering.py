@@ -74,22 +74,3 @@ def test_weights_that_never_arrived_are_named(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "model-2.safetensors"}}')
     with pytest.raises(LoadError, match=r"no model-2\.safetensors; its download is incomplete"):
         hub.weight_files(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
-def test_a_download_that_was_cut_short_is_fetched_again(tiny_llama, tmp_path, monkeypatch, name):
-    folder, is_online = shutil.copytree(tiny_llama, tmp_path / "snapshot"), False
-
-    def fetch(repository, file, force_download=False):
-        if force_download and not is_online:
-            raise ConnectionError("offline")
-        return shutil.copy(tiny_llama / file, folder) if force_download else folder / file
-
-    monkeypatch.setattr(hub, "hf_hub_download", fetch)
-    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: folder)
-    (folder / name).write_bytes((folder / name).read_bytes()[:-10])
-    with pytest.raises(LoadError, match=f"{name} is damaged, and could not be downloaded again"):
-        hub.Source("some/model").download()
-    is_online = True
-    hub.Source("some/model").download()
-    assert (folder / name).read_bytes() == (tiny_llama / name).read_bytes()

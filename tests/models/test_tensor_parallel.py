@@ -244,7 +244,8 @@ def full_size(shared):
 
 def sized_for_48_gb(config, size, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(hardware, "free_memory", lambda _: 47 * 10**9)
+    for name in "total_memory", "free_memory":
+        monkeypatch.setattr(hardware, name, lambda _: 47 * 10**9)
     flags = EngineConfig(device="cuda", kernels="torch", tensor_parallel_size=size)
     return sizing.choose("it", [qwen3_omni.footprint(config)], flags, 1, [None])
 
@@ -253,7 +254,7 @@ def test_full_size_qwen3_omni_keeps_bfloat16_on_two_cards_of_48_gb(full_size, mo
     assert sized_for_48_gb(full_size, 1, monkeypatch)[0].quantized
     backend, [size] = sized_for_48_gb(full_size, 2, monkeypatch)
     assert (backend.quantized, backend.dtype) == (False, torch.bfloat16)
-    assert size.context > 20_000
+    assert size.context > 10_000  # Rank 0 also keeps room for the vocoder's graphs and a picture.
 
 
 @slow

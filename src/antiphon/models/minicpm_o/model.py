@@ -48,7 +48,7 @@ ASSETS = ("assets/HT_ref_audio.wav", "assets/token2wav/*")
 # Token2wav's sizes are in a file that sizing comes before, so these go by the published talker's width.
 _PUBLISHED_WIDTH = 768
 _TOKEN2WAV_BYTES = 12 * 10**8
-_WORKING_BYTES = 11 * 10**9  # Its graphs, a speaker in the longest voice, and a passage of unstreamed speech
+_WORKING_BYTES = 9 * 10**9  # Its graphs, and a speaker in the longest voice
 _SPEAKER_BYTES = 9 * 10**8  # In a voice of eight seconds
 
 

@@ -28,6 +28,7 @@ from antiphon.types.sampling import SamplingParams
 
 _DEFAULT_SPEAKER = "ethan"
 _VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count
+_VOCODER_BYTES_A_WIDTH = 2**20  # For its graphs and a full batch: 1.6 GB as published
 
 
 def stages(config: Any, flags: EngineConfig) -> dict[int, Callable[[Materials], Any]]:
@@ -39,7 +40,7 @@ def _thinker_footprint(config: Any) -> Footprint:
     encoders = audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
     encoders += vision.depth * vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
     patches = LARGEST_PICTURE // vision.patch_size**2
-    media_values = patches * (3 * vision.intermediate_size + 16 * vision.hidden_size)
+    media_values = 20 * patches * vision.hidden_size  # The states that are tapped, and a layer's
     decoder = decoder_footprint(config.text_config, encoders)
     return replace(decoder, media_values=media_values, media_tokens=patches // vision.spatial_merge_size**2)
 
@@ -59,7 +60,10 @@ def footprint(config: Any, stages: Collection[int] = (0, TALKING, VOCODING)) -> 
     if VOCODING in stages:
         vocoder = config.code2wav_config
         layer = vocoder.hidden_size * (4 * vocoder.hidden_size + 3 * vocoder.intermediate_size)
-        total += Footprint(_VOCODER_WEIGHT * vocoder.num_hidden_layers * layer, 0, 0, 0)
+        working = _VOCODER_BYTES_A_WIDTH * vocoder.decoder_dim
+        total += Footprint(
+            _VOCODER_WEIGHT * vocoder.num_hidden_layers * layer, 0, 0, 0, working_bytes=working
+        )
     return total
 
 
