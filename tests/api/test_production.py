@@ -8,6 +8,7 @@ import re
 import signal
 import ssl
 import subprocess
+import sys
 from functools import partial
 from ipaddress import ip_address
 from types import SimpleNamespace
@@ -298,6 +299,21 @@ def test_tls_flags_are_checked_before_loading(tmp_path, flags, words):
         Tls.of(build_parser().parse_args(["serve", *flags.replace("PEM", f"{tmp_path}/a.pem").split()]))
 
 
+@pytest.mark.parametrize("flag", ["--host", "--ssl-certfile", "--ssl-keyfile", "--api-key"])
+def test_an_unset_variable_in_a_flag_opens_no_door(flag):
+    result = subprocess.run([*COMMAND, "serve", "--port", "0", flag, ""], capture_output=True, timeout=60)
+    assert result.returncode == 1 and f"{flag} is empty" in result.stderr.decode()
+
+
+@pytest.mark.parametrize("call", ["cli.main.main()", "Omni()"])
+def test_windows_is_told_that_it_needs_wsl(call):
+    modules = "antiphon.cli.main, antiphon.cli.serve, antiphon.deploy.settings, antiphon.omni.engines"
+    program = f"import sys; sys.modules['resource'] = None; import {modules}; sys.platform = 'win32'"
+    command = [sys.executable, "-c", f"{program}; antiphon.{call}"]
+    result = subprocess.run([*command, "serve", "--port", "0"], capture_output=True, timeout=60)
+    assert b"only under WSL" in result.stderr
+
+
 def test_keys_and_origins_as_vllm_takes_them(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "second")
     assert (read_keys(["first"]), read_keys(None)) == (("first",), ("second",))
@@ -305,7 +321,7 @@ def test_keys_and_origins_as_vllm_takes_them(monkeypatch):
         read_keys([""])  # As from an unset variable
     for nothing in "", " \r\n":  # As from a file that is missing
         monkeypatch.setenv("VLLM_API_KEY", nothing)
-        with pytest.raises(LoadError, match=r"empty.*VLLM_API_KEY"):
+        with pytest.raises(LoadError, match="VLLM_API_KEY is empty"):
             read_keys(None)
     monkeypatch.delenv("VLLM_API_KEY")
     assert read_keys(None) == ()

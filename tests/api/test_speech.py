@@ -2,12 +2,15 @@ import asyncio
 import base64
 import tracemalloc
 import wave
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from antiphon.api.service import Service
 from antiphon.api.speech import SpeechOptions
 from antiphon.api.voice_routes import _Upload
+from antiphon.types.config import ModelInfo
 from antiphon.types.errors import AntiphonError, InvalidRequest
 from antiphon.types.events import AudioDelta, Finished
 from tests.api.served import SENTENCE, events, read_wav, refusal, words
@@ -74,6 +77,19 @@ def test_voices(cascade):
         default == cascade.say(SENTENCE, voice="shimmer") == cascade.say(SENTENCE, voice=listed["voices"][0])
     )
     assert john != default and cascade.hear(john) == words(SENTENCE)
+
+
+def test_language_picks_a_voice_unless_one_is_named():
+    by_language = {"en": "amy", "pt": "faber", "pt-pt": "rui", "portuguese": "faber"}
+    info = ModelInfo("m", 0, False, None, ("amy", "faber", "rui"), voices_by_language=by_language)
+    service = Service(SimpleNamespace(info=info))
+
+    def chosen(**fields):
+        return SpeechOptions.read(fields).known_voice(service)
+
+    languages = "Portuguese", "pt", "pt-AO", "pt_PT", "auto"
+    assert [chosen(language=each) for each in languages] == ["faber", "faber", "faber", "rui", "amy"]
+    assert (chosen(language="pt", voice="alloy"), chosen(language="pt", voice="Amy")) == ("faber", "amy")
 
 
 def test_instructions_are_a_hint(cascade):

@@ -74,24 +74,25 @@ def test_every_returned_word_is_spoken_and_no_other(cascade, clauses, max_tokens
     assert isinstance(reply[-1], Finished)
 
 
-def test_each_voice_has_its_language(cascade):
-    info = cascade.model.info
-    languages = dict(zip(info.voices, info.voice_languages, strict=True))
-    assert (info.voices[0], languages[VOICE], languages["de_DE-thorsten-low"]) == (VOICE, "en-US", "de-DE")
+def test_each_language_has_its_best_voice(cascade):
+    voices = cascade.model.info.voices_by_language
+    assert voices["en"] == voices["en-us"] == voices["english"] == VOICE
+    assert voices["en-gb"].startswith("en_GB-") and voices["de"] == voices["german"]
+    assert voices["de"].startswith("de_DE-") and voices["de"].endswith("-medium")
 
 
 @pytest.mark.parametrize(
     ("settings", "language"),
     [
-        ({"language": {"code": "pt_BR"}, "espeak": {"voice": "pt"}}, "pt-BR"),
-        ({"espeak": {"voice": "en-us"}}, "en-US"),
-        ({"espeak": {"voice": "de"}}, "de"),
+        ({"language": {"code": "pt_BR"}, "espeak": {"voice": "pt"}}, "pt-br pt portuguese"),
+        ({"espeak": {"voice": "en-us"}}, "en-us en english"),
+        ({"espeak": {"voice": "de"}}, "de german"),
     ],
 )
 def test_a_local_voice_has_the_language_of_its_settings(tmp_path, settings, language):
     (tmp_path / "mine.onnx").touch()
     (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
-    assert Catalogue(str(tmp_path / "mine.onnx")).names == {"mine": language}
+    assert Catalogue(str(tmp_path / "mine.onnx")).by_language == dict.fromkeys(language.split(), "mine")
 
 
 def test_no_markup_is_shown_or_spoken_after_a_result_or_in_a_cut_call(cascade, clauses):

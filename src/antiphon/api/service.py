@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from antiphon.api.admission import Admission
 from antiphon.api.tenants import Shelves
 from antiphon.api.transcripts import MAX_CHARS, Transcripts
-from antiphon.api.voice_choice import voice_for
 from antiphon.api.voices import SavedVoices
 from antiphon.media.yielding import SMALL_BYTES
 from antiphon.runtime.client import WorkerClient
@@ -95,13 +94,20 @@ class Service:
         if not voices:
             raise InvalidRequest(NO_VOICE, param)
         if name is None or _STOCK_VOICE.fullmatch(name.lower()):
-            return voice_for(language, self.info) if language else voices[0]
+            return self._voice_for(language) if language and self.info.voices_by_language else voices[0]
         for voice in voices:
             if voice.lower() == name.lower():
                 return voice
         if self.voice_sample(name):
             return name
         raise InvalidRequest(f"`{param}` {name[:100]!r} is not a known voice: see /v1/audio/voices.", param)
+
+    def _voice_for(self, language: str) -> str:
+        voices, tag = self.info.voices_by_language, language.strip().lower().replace("_", "-")
+        if voice := voices.get(tag) or voices.get(tag.partition("-")[0]):
+            return voice
+        message = f"No voice speaks the `language` {language[:40]!r}: see /v1/audio/voices."
+        raise InvalidRequest(message, "language")
 
     def is_own_voice(self, name: str) -> bool:
         return bool(_STOCK_VOICE.fullmatch(name.lower())) or name.lower() in map(str.lower, self.info.voices)

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 def listen(host: str, port: int, max_idle_seconds: int) -> socket.socket:
     """Bound before the model loads, so that a taken port is reported at once."""
+    if not host.strip():  # As from an unset variable. To a socket it would mean every address.
+        raise LoadError("--host is empty: give 127.0.0.1 for this machine alone, or 0.0.0.0 for all.")
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -47,7 +49,7 @@ def read_keys(given: Sequence[str] | None, has_model: bool = True) -> tuple[str,
     # A key that was read from a file may have kept its BOM or the end of its line.
     keys = tuple(key.strip("\ufeff \t\r\n") for key in given)
     if not (keys and all(keys)):
-        raise LoadError(f"The API key is empty: give one in {flag}, or leave that out to serve with none.")
+        raise LoadError(f"The API key in {flag} is empty.")
     if any(key.startswith("ek_") for key in keys):
         raise LoadError("An API key may not begin with ek_, which marks short-lived keys.")
     return keys
@@ -73,7 +75,10 @@ class Tls:
 
     @classmethod
     def of(cls, flags: Namespace) -> "Tls | None":
-        return cls(flags) if any(value for name, value in vars(flags).items() if "ssl_" in name) else None
+        given = {name: value for name, value in vars(flags).items() if "ssl_" in name}
+        if empty := next((name for name, value in given.items() if value == ""), None):
+            raise LoadError(f"--{empty.replace('_', '-')} is empty.")  # Or it would serve with no TLS.
+        return cls(flags) if any(given.values()) else None
 
     async def refresh(self) -> None:
         """New connections get a renewed certificate."""

@@ -192,8 +192,8 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
     model = parts.get("whole")
     if 0 in seat.stages and not model:
         ears, reader, viewer = map(parts.get, PARTS)
-        names = catalogue.names if catalogue else ()
-        model = Cascade(name, ears, reader, viewer, names, speaking)
+        names, by_language = (catalogue.names, catalogue.by_language) if catalogue else ((), {})
+        model = Cascade(name, ears, reader, viewer, names, by_language, speaking)
     if not (model or stages.own):
         logger.warning("%s has no stage %d, so the worker for it will be idle.", name, seat.stages[0])
     return model if model and not seat.devices else Share(name, model, stages), engine

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import itertools
 import logging
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
@@ -101,6 +102,8 @@ class WorkerClient:
     """Starts loading at once. It can be used from any thread and any event loop."""
 
     def __init__(self, config: EngineConfig, max_step_seconds: float = MAX_STEP_SECONDS) -> None:
+        if sys.platform == "win32":  # Workers rely on process groups, signals and resource limits.
+            raise LoadError("On Windows, Antiphon serves models only under WSL: see `wsl --install`.")
         self.config = config
         self.ready: Future[ModelInfo] = _running(Future())
         self._info: ModelInfo | None = None

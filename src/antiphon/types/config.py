@@ -181,7 +181,8 @@ class ModelInfo:
     is_duplex: bool = False  # It can listen while it speaks, and decides for itself when to.
     drawing_side: int = 0  # The longest side of a picture that it draws; 0 if it draws none
     drawing_stride: int = 1  # Sides are rounded down to a multiple of this.
-    voice_languages: tuple[str, ...] = ()  # Of each voice, such as "en-US"; none if they speak many
+    # For each tag ("en-us"), code and English name, in lower case. Empty if its voices speak many.
+    voices_by_language: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

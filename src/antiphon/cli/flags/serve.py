@@ -25,7 +25,11 @@ def _add_production_flags(serve: ArgumentParser) -> None:
     add, count = group.add_argument, partial(group.add_argument, type=positive, metavar="N")
     count("--max-concurrent-requests", default=1024, help="more get a 429 (%(default)s)")
     count("--min-concurrent-requests", default=8, help="let in even if speech breaks up (%(default)s)")
-    count("--max-step-seconds", default=MAX_STEP_SECONDS, help="a longer step is a hang (%(default)s)")
+    count(
+        "--max-step-seconds",
+        default=MAX_STEP_SECONDS,
+        help="so long with no progress is a hang (%(default)s)",
+    )
     add("--shutdown-timeout", type=float, default=25, metavar="SECONDS", help="to drain (%(default)s)")
     add("--disable-uvicorn-access-log", action="store_true", help="log no line for each request")
     add("--enable-request-id-headers", action="store_true", help="accepted for vLLM's sake; always on")

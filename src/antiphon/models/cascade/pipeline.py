@@ -98,23 +98,24 @@ class Cascade:
     ears: Ears | None
     reader: LanguageModel | None
     viewer: LanguageModel | None
-    voices: Mapping[str, str] | tuple[()]  # Each one's language, by name
+    voices: tuple[str, ...]
+    voices_by_language: Mapping[str, str]
     speaking: Stage[Manner, Clause] | None
 
     def __post_init__(self) -> None:
         context = max((model.context for model in (self.reader, self.viewer) if model), default=0)
         sight = self.viewer.sight if self.viewer else None
-        voices, writer = dict(self.voices), self.reader or self.viewer
+        writer = self.reader or self.viewer
         abilities = writer.abilities() if writer else {}
         self.info = ModelInfo(
             self.name,
             context,
             bool(self.ears),
             sight,
-            tuple(voices),
+            self.voices,
             hears_by_transcript=True,
-            reads_aloud=bool(voices),
-            voice_languages=tuple(voices.values()),
+            reads_aloud=bool(self.voices),
+            voices_by_language=self.voices_by_language,
             **abilities,
         )
 

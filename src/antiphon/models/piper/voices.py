@@ -18,6 +18,7 @@ from antiphon.models.hub import download_file, explaining, read_json
 from antiphon.models.roles import Speaker
 from antiphon.runtime.aside import Aside
 from antiphon.runtime.scope import Scope
+from antiphon.text.languages import LANGUAGES
 from antiphon.types.errors import InvalidRequest, LoadError
 from antiphon.types.parts import Samples
 
@@ -34,11 +35,16 @@ logging.getLogger("piper").setLevel(logging.ERROR)  # It warns of every phoneme 
 _Utterance = tuple[PiperVoice, list[str], SynthesisConfig]
 
 
-def _language(settings: dict[str, Any]) -> str:
-    """A tag such as `en-US`. A voice trained at home names only eSpeak's voice, such as `en-us`."""
-    code = settings.get("language", {}).get("code") or settings["espeak"]["voice"]
-    language, _, region = code.replace("_", "-").partition("-")
-    return f"{language}-{region.upper()}" if len(region) == 2 else language
+def _languages(settings: dict[str, Any]) -> set[str]:
+    """A voice's tag, code and English name. One trained at home names only eSpeak's voice."""
+    tag = (settings.get("language", {}).get("code") or settings["espeak"]["voice"]).lower().replace("_", "-")
+    code = tag.partition("-")[0]
+    return {tag, code, settings.get("language", {}).get("name_english", LANGUAGES.get(code, code)).lower()}
+
+
+def _merit(voice: dict[str, Any]) -> tuple[bool, bool, bool]:
+    """A speaker's own voice is clearer than one of many, and `high` is slow on a CPU."""
+    return voice.get("num_speakers", 1) == 1, voice.get("quality") == "medium", voice.get("quality") == "high"
 
 
 class Catalogue:
@@ -52,7 +58,7 @@ class Catalogue:
             if not (self._local.is_file() and Path(f"{self._local}.json").is_file()):
                 raise LoadError(f"A local voice needs both {self._local} and {self._local}.json.")
             with explaining(f"The voice {default} could not be loaded"):
-                languages = {default: _language(read_json(Path(f"{self._local}.json")))}
+                languages = {default: _languages(read_json(Path(f"{self._local}.json")))}
         else:
             with explaining("The list of Piper voices could not be downloaded"):
                 listing = read_json(download_file(_REPOSITORY, "voices.json"))
@@ -64,8 +70,10 @@ class Catalogue:
             }
             if default not in self._remote:
                 raise LoadError(f"{default} is not a Piper voice: see https://huggingface.co/{_REPOSITORY}.")
-            languages = {name: _language(listing[name]) for name in self._remote}
-        self.names = {name: languages[name] for name in (default, *sorted(languages))}  # To their languages
+            ranked = sorted(self._remote, key=lambda name: _merit(listing[name]), reverse=True)
+            languages = {name: _languages(listing[name]) for name in (default, *ranked)}
+        self.names = (default, *sorted(languages.keys() - {default}))
+        self.by_language = {each: name for name in reversed(languages) for each in languages[name]}
 
     def files(self, name: str) -> tuple[Path, Path]:
         if self._local:
@@ -114,7 +122,7 @@ class _Session(onnxruntime.InferenceSession):
 
 class PiperVoices:
     def __init__(self, catalogue: Catalogue, engine: Engine, threads: int) -> None:
-        self.names = tuple(catalogue.names)
+        self.names = catalogue.names
         self._catalogue = catalogue
         # On a CPU it takes turns with the decoder, since each wants all the cores.
         self._is_aside = torch.cuda.is_initialized()
