@@ -34,7 +34,8 @@ def requests(model, speech):
     yield chat(long)
     varied = {"temperature": 0.8, "top_k": 9, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 1}
     yield chat("Hello", sampling=replace(sampling, n=2, logprobs=2, **varied))
-    yield chat("Hello", sampling=SamplingParams(max_tokens=2), grammar=Grammar("regex", "[ab]+", "regex"))
+    if writer.tokenizer.encode("!") == [0]:  # The token that is read back is 0, which must be allowed.
+        yield chat("Hello", sampling=SamplingParams(max_tokens=2), grammar=Grammar("regex", "!+", "regex"))
     media = [speech] if info.hears else []
     if info.sight:
         media.append(Picture(pixels(300, 420), high_detail=False))
