@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: serve test lint bench-setup
+.PHONY: serve test test-oldest-triton lint bench-setup
 
 # Flags go in ARGS, as in: make serve ARGS="--port 9000"
 serve: .venv/has-package
@@ -11,6 +11,12 @@ serve: .venv/has-package
 # Most of the time goes on work for one core, such as starting servers, so two halves run at once.
 test: .venv/has-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+test-oldest-triton: .venv/has-dev .venv/oldest-triton
+	OMP_NUM_THREADS=1 PYTHONPATH=.venv/oldest-triton $(BIN)/python -m pytest tests/gpu/test_compiling.py
+
+.venv/oldest-triton: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --target $@ "triton==3.6.*"
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

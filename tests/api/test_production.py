@@ -308,7 +308,7 @@ def test_an_unset_variable_in_a_flag_opens_no_door(flag):
 @pytest.mark.parametrize("call", ["cli.main.main()", "Omni()"])
 def test_windows_is_told_that_it_needs_wsl(call):
     modules = "antiphon.cli.main, antiphon.cli.serve, antiphon.deploy.settings, antiphon.omni.engines"
-    program = f"import sys; sys.modules['resource'] = None; import {modules}; sys.platform = 'win32'"
+    program = f"import sys, psutil; sys.modules['resource'] = None; import {modules}; sys.platform = 'win32'"
     command = [sys.executable, "-c", f"{program}; antiphon.{call}"]
     result = subprocess.run([*command, "serve", "--port", "0"], capture_output=True, timeout=60)
     assert b"only under WSL" in result.stderr

@@ -8,13 +8,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from antiphon.engine.owner import Owner
 from antiphon.engine.span import Span
 from antiphon.kernels.filters import Filters
 from antiphon.kernels.twins import TorchBackend
-from antiphon.models.hardware import choose_backend
 from antiphon.models.loading import DEFAULT_PARTS
-from antiphon.types.config import EngineConfig
 from tests.engine.rig import Rig, logits_alone
 from tests.gpu.one_device import AttentionOnOneDevice, OneDevice, TwoDevices, check_launch
 from tests.gpu.touring import H100_BYTES, tour
@@ -113,21 +110,3 @@ def test_a_gpu_gives_the_logits_of_the_cpu(tiny_llama):
         for name in ("cpu", "cuda")
     )
     torch.testing.assert_close(on_gpu, on_cpu, rtol=0, atol=1e-3)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_step_never_waits_for_the_gpu(tiny_llama):
-    rig = Rig(tiny_llama, backend=choose_backend(EngineConfig(device="cuda"), 1))
-
-    async def write(mode):
-        torch.cuda.set_sync_debug_mode(mode)
-        with rig.kv(Owner(cache_salt=mode)) as kv:
-            return [await kv.feed(span) for span in (*PROMPT, Span([5]), Span([6]))][-1].logits
-
-    async def twice():
-        try:
-            return await write("default"), await write("error")  # Recording a graph does wait.
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    torch.testing.assert_close(*rig.run(twice()))

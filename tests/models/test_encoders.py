@@ -105,6 +105,7 @@ SOUND = Audio(np.random.default_rng(0).normal(0, 0.1, 400_000).astype(np.float32
         ("qwen3-omni", (SOUND,), 2_000_000),
         ("minicpm-o", (Picture(pixels(300, 420)),), 1_000_000),
         ("minicpm-o", (SOUND,), 2_000_000),
+        ("bagel", (Picture(pixels(300, 420)),), 1_000_000),
     ],
 )
 def test_no_step_of_a_models_encoders_passes_the_limit(shared, steps, monkeypatch, family, parts, step):

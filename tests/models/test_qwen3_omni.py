@@ -56,13 +56,13 @@ def spoken(*parts, voice="ethan", talker=None, **sampling):
 
 
 def test_a_talker_that_must_wait_for_its_thinker_says_the_same(omni, tensors, monkeypatch):
-    next_logits = writing.next_logits
+    step = writing.Writer._step
 
     async def slowly(*arguments):
         await asyncio.sleep(0.05)
-        return await next_logits(*arguments)
+        return await step(*arguments)
 
-    monkeypatch.setattr(writing, "next_logits", slowly)
+    monkeypatch.setattr(writing.Writer, "_step", slowly)
     story, *words = omni.all([spoken(STORY), *[spoken(ONE_WORD, voice="chelsie")] * 30])
     for reply, name in [(story, "long"), *((word, "one_token") for word in words)]:
         np.testing.assert_allclose(reply.samples, tensors[f"{name}.waveform"].ravel(), rtol=0, atol=1e-4)

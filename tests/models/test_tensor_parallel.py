@@ -254,7 +254,7 @@ def test_full_size_qwen3_omni_keeps_bfloat16_on_two_cards_of_48_gb(full_size, mo
     assert sized_for_48_gb(full_size, 1, monkeypatch)[0].quantized
     backend, [size] = sized_for_48_gb(full_size, 2, monkeypatch)
     assert (backend.quantized, backend.dtype) == (False, torch.bfloat16)
-    assert size.context > 10_000  # Rank 0 also keeps room for the vocoder's graphs and a picture.
+    assert size.context > 20_000
 
 
 @slow

@@ -55,8 +55,8 @@ class Encodings(Batcher[In, Out]):
         batch_rows: int = 0,
     ) -> None:
         """A batch is one item, or several whose rows, in whole pages, add up to at most `batch_rows`."""
-        super().__init__(lambda _: (), batch_rows, lambda item: round_up(rows(item), PAGE), engine._work.set)
-        engine._queues[self] = name
+        super().__init__(lambda _: (), batch_rows, lambda item: round_up(rows(item), PAGE), engine.wake)
+        engine.add_queue(self, name)
         self._encode = encode
         self._batches: list[_Batch[In, Out]] = []
         self._suspects: set[_Call[In, Out]] = set()  # Their batch failed, so each is tried alone.

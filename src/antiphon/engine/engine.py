@@ -74,6 +74,12 @@ class Engine:
         self._queues[batcher] = name
         return batcher
 
+    def add_queue(self, queue: Batcher[Any, Any], name: str) -> None:
+        self._queues[queue] = name
+
+    def wake(self) -> None:
+        self._work.set()
+
     def allocate(self) -> None:
         """Give the decoders their cache, once all have been added."""
         if not (decoders := [scheduler.decoder for scheduler in self.schedulers]):

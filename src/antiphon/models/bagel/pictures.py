@@ -3,10 +3,12 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from antiphon.engine.encodings import Encodings
 from antiphon.engine.owner import Owner
 from antiphon.engine.span import Embeds, Span, content_hash
 from antiphon.kernels.transfer import upload
@@ -16,6 +18,7 @@ from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import vision_config
 from antiphon.models.roles import Materials
 from antiphon.nn.siglip import Siglip
+from antiphon.nn.work import Work, mapped, products
 from antiphon.types.parts import Pixels
 
 
@@ -24,11 +27,11 @@ class Pictures:
         checkpoint, vision, self._blocks = materials.checkpoint, vision_config(materials.config), blocks
         self._siglip = Siglip(checkpoint / "vit_model.vision_model", vision, channels_last=True)
         up, down = checkpoint.linear("connector.fc1"), checkpoint.linear("connector.fc2")
-        self._connect = checkpoint.backend.compile(
-            lambda ops, x: ops.linear(ops.gelu(ops.linear(x, up), True), down)
-        )
+        backend = checkpoint.backend
+        connect = backend.compile(lambda ops, x: ops.linear(ops.gelu(ops.linear(x, up), True), down))
+        self._connect = partial(mapped, backend, connect, cost=products(up, down))
         self._places = square(checkpoint.tensor("vit_pos_embed.pos_embed"))
-        self._see = materials.engine.add_network(self._see_each, name="vision encoder")
+        self._see = Encodings(materials.engine, "vision encoder", self._patch_rows, self._siglip.count)
         side, patches, patch = blocks.longest_side, len(self._places), vision.patch_size
         self.for_vae = Resize(side, side // 2, STRIDE)
         self.for_vit = Resize(patch * patches, patch * (16 * patches // 70), patch)
@@ -50,15 +53,14 @@ class Pictures:
         count = math.prod(self.for_vae.size(pixels.shape[:2])) // STRIDE**2
         return self._blocks.span(count, _lazy(pixels, compute), position, is_latent=True)
 
-    def _see_each(self, pictures: list[Pixels]) -> list[Tensor]:
-        return [self._patch_rows(each) for each in pictures]
-
-    def _patch_rows(self, pixels: Pixels) -> Tensor:
+    def _patch_rows(self, pictures: list[Pixels]) -> Work[list[Tensor]]:
+        [pixels] = pictures
         rows, columns = (each // self.for_vit.stride for each in pixels.shape[:2])
         side, device = len(self._places), self._blocks.device
         places = upload(np.add.outer(np.arange(rows) * side, np.arange(columns)).ravel(), device)
-        states = self._connect(self._siglip(upload(pixels, device) / 127.5 - 1, places))
-        return self._blocks.marked(states.unflatten(0, (rows, columns)) + self._places[:rows, :columns])
+        states = yield from self._siglip.encode(upload(pixels, device) / 127.5 - 1, places)
+        states = yield from self._connect(states)
+        return [self._blocks.marked(states.unflatten(0, (rows, columns)) + self._places[:rows, :columns])]
 
 
 def _lazy(pixels: Pixels, compute: Callable[[], Awaitable[Tensor]]) -> Embeds:

@@ -28,7 +28,7 @@ from antiphon.types.sampling import SamplingParams
 
 _DEFAULT_SPEAKER = "ethan"
 _VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count
-_VOCODER_BYTES_A_WIDTH = 2**20  # For its graphs and a full batch: 1.6 GB as published
+_VOCODER_BYTES_A_WIDTH = 2**19  # For its graphs and a full batch: 0.8 GB as published
 
 
 def stages(config: Any, flags: EngineConfig) -> dict[int, Callable[[Materials], Any]]:
@@ -99,12 +99,12 @@ class Qwen3Omni:
 
     async def warm_up(self, scope: Scope) -> None:
         say = partial(rehearse, self, scope, self.thinker.tokenizer)
-        await say(("Hello",), 2)
+        await say(("Hello",), REHEARSED_FRAMES if self._on_gpu else 2)
         if self._on_gpu and self.info.max_model_len >= REHEARSED_TOKENS * 2:
-            # Each encoder, a long prompt and each length of chunk have kernels of their own to compile.
+            # Each encoder and a long prompt have kernels of their own to compile.
             await say((Audio(np.zeros(INPUT_RATE, np.float32)),), 2)
             media = Audio(np.zeros(3 * INPUT_RATE, np.float32)), Picture(np.zeros((256, 256, 3), np.uint8))
-            await say((*media, "1." * (REHEARSED_TOKENS // 2)), REHEARSED_FRAMES)
+            await say((*media, "1." * (REHEARSED_TOKENS // 2)), 2)
 
 
 load = Qwen3Omni
