@@ -231,6 +231,7 @@ async def _measure(make: Callable[[Path], Any], profile: bool) -> list[list[str]
             print(f"{name}: {steps} steps")
             pstats.Stats(profiler).sort_stats("cumulative").print_stats("antiphon", 45)
     computing.cancel()
+    gc.unfreeze()  # Or Triton reports leaks at exit.
     return rows
 
 

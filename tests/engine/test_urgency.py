@@ -106,6 +106,13 @@ def test_a_small_request_starts_in_the_next_step_and_keeps_its_seat(rig_of, lane
     assert taken[0][0] == 20 and sum(taken[0][1:]) <= 2 and len(taken) == 11
 
 
+def test_a_burst_of_short_prompts_does_not_keep_a_small_request_out(rig_of):
+    rig = rig_of()
+    load = [answer(rig, arriving(salt=index), 15, 2) for index in range(32)]
+    taken, _ = beside(rig, load, lambda: answer(rig, arriving(), 20, 0), after=2)
+    assert len(taken) == 1
+
+
 def test_conversations_with_long_prompts_do_not_keep_a_small_request_out(rig_of):
     rig = rig_of()
     load = [answer(rig, arriving(Lane.LIVE, index), 400, 0) for index in range(8)]

@@ -129,10 +129,18 @@ class Scheduler:
         return self._seat(feeds[: self._max_sequences], Urgency.NONE)
 
     def _schedule_urgent(self, seniors_first: list[Feed], urgency: Urgency) -> list[Chunk]:
-        """The shortest prompts go first, and only a few others' decoding rides along."""
+        """The shortest prompts go first, and only a few others' decoding rides along.
+
+        What is left of a burst is late already, and must not make a newcomer late too.
+        """
         urgent = dict.fromkeys(feed for feed in seniors_first if feed.owner.urgency() <= urgency)
-        if not (chunks := self._seat(sorted(urgent, key=attrgetter("remaining")), urgency)):
+        in_turn = sorted(
+            urgent, key=lambda feed: (feed.was_passed_over and feed.remaining > 1, feed.remaining)
+        )
+        if not (chunks := self._seat(in_turn, urgency)):
             return []
+        for feed in urgent.keys() - {chunk.feed for chunk in chunks}:
+            feed.was_passed_over = True
         seats = min(self._max_sequences - len(chunks), self._chunk_rows // _RIDERS_A_CHUNK)
         for feed in [feed for feed in seniors_first if feed not in urgent and feed.remaining == 1][:seats]:
             if feed.remaining == 1 and self._admit(feed, chunks):  # Unless it has just lost its pages
