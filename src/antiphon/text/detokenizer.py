@@ -37,7 +37,7 @@ class Detokenizer:
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
         if logprob:
-            self._logprobs.append(replace(logprob, piece=piece))
+            self._logprobs.append(logprob if piece == logprob.piece else replace(logprob, piece=piece))
         searched = len(self._held)
         self._held += piece
         hits = [
@@ -46,7 +46,7 @@ class Detokenizer:
             if may_stop and (index := self._held.find(stop, max(0, searched - len(stop) + 1))) >= 0
         ]
         if not hits:
-            return self._release(self._first_possible_stop())
+            return self._release(self._first_possible_stop() if self._stops else len(self._held))
         self.stopped = True
         start, end = min(hits)
         self._held = self._held[: end if self._keep_stop else start]

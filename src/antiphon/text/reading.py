@@ -61,6 +61,9 @@ class Reading:
             found += self.splitter.push(text, is_last=True, is_cut=not (has_ended or self.has_stopped))
             tokens += last_tokens
         stretches = [each for each in found if isinstance(each, Stretch)]
+        if token and tokens == [token] and not is_last and self._is_all_answer(token, found):
+            self._kind = Kind.ANSWER
+            return Progress("", text, (), (token,), text, (token.token_id,))
         self._tokens += tokens
         for kind, text in stretches:
             self._kinds += [kind] * len(text.encode(errors=_KEEP_BYTES))
@@ -80,6 +83,13 @@ class Reading:
                 text = "".join(self._withheld)
         logprobs, spoken_ids = self._match_tokens()
         return Progress(reasoning, text, calls, logprobs, _mend(joined(Kind.ANSWER)), spoken_ids)
+
+    def _is_all_answer(self, token: Logprob, found: list[Stretch | CallDelta]) -> bool:
+        """Most tokens come out as they went in, and a GPU's step has little time to match their bytes."""
+        if self._tokens or self._kinds or self._withheld is not None or not found:
+            return False
+        texts = [each.text for each in found if isinstance(each, Stretch) and each.kind is Kind.ANSWER]
+        return len(texts) == len(found) and "".join(texts).encode(errors="replace") == token.piece
 
     def _match_tokens(self) -> tuple[tuple[Logprob, ...], tuple[int, ...]]:
         logprobs: list[Logprob] = []
