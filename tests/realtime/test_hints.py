@@ -15,6 +15,7 @@ from tests.realtime.test_events import GREEDY, over_http
         {"audio": {"input": {"noise_reduction": {"type": "near_field"}}}},
         {"audio": {"input": {"transcription": {"model": "gpt-transcribe", "delay": "low"}}}},
         {"audio": {"input": {"transcription": {"languages": ["en", "fr"]}}}},
+        {"audio": {"input": {"transcription": {"languages": ["en", "auto"]}}}},
     ],
 )
 def test_a_hint_is_accepted_and_changes_no_answer(tiny, hint):

@@ -20,7 +20,15 @@ Unsupported = Mapping[str, tuple[Any, ...]]  # A field, and the values that ask 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million bad items make a million errors.
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
-Language = Annotated[Name | None, AfterValidator(lambda name: None if name.lower() in ("auto", "") else name)]
+_ANY_LANGUAGE = {"auto", ""}
+Language = Annotated[
+    Name | None, AfterValidator(lambda name: None if name.lower() in _ANY_LANGUAGE else name)
+]
+Languages = Annotated[
+    Items[Name],
+    Field(max_length=200),
+    AfterValidator(lambda names: [] if _ANY_LANGUAGE & {*map(str.lower, names)} else names),
+]
 
 _MAX_STAGES = 8
 _UNSUPPORTED_SAMPLING: Unsupported = {

@@ -13,7 +13,7 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from antiphon.api.exchange import Current, Exchange
-from antiphon.api.fields import Fields, Json, Language, blaming
+from antiphon.api.fields import Fields, Json, Language, Languages, blaming
 from antiphon.media.audio import decode_audio
 from antiphon.types.errors import NO_EARS, AntiphonError, InvalidRequest, LimitExceeded
 from antiphon.types.events import Segment
@@ -37,7 +37,7 @@ class _Form(Fields):
     model: str | None = None
     language: Language = None
     to_language: Literal["en"] | None = None
-    languages: list[Language] = []  # noqa: RUF012
+    languages: Languages = []  # noqa: RUF012
     prompt: str = ""
     keywords: list[str] = []  # noqa: RUF012
     hotwords: str = ""
@@ -139,7 +139,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
     with blaming("file"):
         audio = await service.decode(decode_audio, file, service.limits.max_audio_seconds)
     settings: Json = form.model_dump(include={"language", "temperature", "seed"}) | {
-        "languages": () if None in form.languages else tuple(form.languages),
+        "languages": tuple(form.languages),
         "prompt": form.whole_prompt,
         "subtitles": form.response_format in ("srt", "vtt"),
     }

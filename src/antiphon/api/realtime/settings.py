@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from antiphon.api.fields import Fields, Items, Json, Language, Name, VoiceId, voice_name
+from antiphon.api.fields import Fields, Items, Json, Language, Languages, Name, VoiceId, voice_name
 from antiphon.api.functions import read_tools
 from antiphon.api.realtime.duplex.options import DuplexOptions
 from antiphon.api.service import Service
@@ -59,7 +59,7 @@ class Format(Fields):
 class Transcription(Fields):
     model: str | None = Field(default=None, max_length=200)
     language: Language = None
-    languages: Items[Language] | None = Field(default=None, max_length=200)
+    languages: Languages | None = None
     prompt: str | None = Field(default=None, max_length=16_384)
     keywords: Items[Annotated[str, Field(max_length=200)]] | None = Field(default=None, max_length=200)
 

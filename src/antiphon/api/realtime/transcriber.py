@@ -52,8 +52,7 @@ class Transcriber:
 
     async def _transcribe(self, sound: Sound, options: Transcription) -> None:
         assert sound.audio
-        listed = options.languages or ()
-        languages = () if None in listed else tuple(filter(None, listed))  # "auto" admits all.
+        languages = tuple(options.languages or ())
         prompt = ", ".join(filter(None, [options.prompt, *(options.keywords or ())]))
         request = TranscriptionRequest(
             audio=sound.audio, language=options.language, languages=languages, prompt=prompt
