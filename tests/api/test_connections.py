@@ -11,6 +11,7 @@ from websockets.sync.client import connect
 
 from antiphon.api.uploads import Uploads
 from antiphon.media.yielding import Yielding
+from antiphon.types.errors import Overloaded
 from tests.api.served import wait_until
 from tests.api.test_production import puppet, rest, send
 
@@ -98,6 +99,31 @@ def test_uploads_share_their_room_and_all_finish():
 
     assert asyncio.run(crowd()) == [(10, True)] * 12
     assert peak <= 200 + 200 / 4 + 100 + 12 * 10  # Of 1,200
+
+
+def test_one_slow_upload_does_not_hold_up_all_the_others(monkeypatch):
+    monkeypatch.setattr("antiphon.api.uploads._PATIENCE_SECONDS", 0)
+    uploads = Uploads(max_body_bytes=100, room=200)
+
+    async def request(*sizes, slow_until=None):
+        left = list(sizes)
+
+        async def receive():
+            await (slow_until.wait() if slow_until else asyncio.sleep(0))
+            return {"type": "http.request", "body": bytes(left.pop(0)), "more_body": bool(left)}
+
+        with uploads.holding(sum(sizes)) as upload, contextlib.suppress(Overloaded):
+            async for _ in uploads.read(upload, receive, Yielding(lambda: False)):
+                pass
+        return upload.is_whole
+
+    async def crowd():
+        slow = asyncio.create_task(request(100, slow_until=(others_ended := asyncio.Event())))
+        *large, small = await asyncio.gather(*(request(70, 10, 10) for _ in range(3)), request(1, 1))
+        others_ended.set()
+        return await slow, small, any(large), all(large)
+
+    assert asyncio.run(crowd()) == (True, True, True, False)
 
 
 def test_the_descriptor_limit_is_raised_and_its_end_logged_once(tmp_path):

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from starlette.types import Message, Receive
 
 from antiphon.media.yielding import SMALL_BYTES, Yielding
-from antiphon.types.errors import BodyTooLarge, BodyTooSlow
+from antiphon.types.errors import BodyTooLarge, BodyTooSlow, Overloaded
 from antiphon.types.limits import MAX_SILENT_SECONDS
 
 _LEAST_RATE = 1024  # Bytes a second
 _NAP_SECONDS = 0.05
+_PATIENCE_SECONDS = 30  # With one other upload
 
 
 @dataclass(eq=False)
@@ -68,11 +69,21 @@ class Uploads:
                 return
             if upload.size > SMALL_BYTES:
                 await yielding.wait()
-            while not self._has_room_for(upload):
-                await asyncio.sleep(_NAP_SECONDS)
+            await self._wait_for_room(upload)
         raise BodyTooLarge(f"The request body is over the limit of {self._most:,} bytes (--max-body-bytes).")
 
-    def _has_room_for(self, upload: Upload) -> bool:
+    async def _wait_for_room(self, upload: Upload) -> None:
+        """The one that goes on may take hours. Then those that hold the most give way, so that others fit."""
+        awaited, since = None, 0.0
+        while self._held >= self._room and (leader := self._leader()) is not upload:
+            if not leader or leader is not awaited:
+                awaited, since = leader, time.monotonic()
+            elif time.monotonic() - since >= _PATIENCE_SECONDS:
+                paused_bytes = self._held - self._held_whole - leader.size
+                if upload.size * (len(self._arriving) - 1) >= paused_bytes:
+                    raise Overloaded("The server has no room for so many uploads at once. Try again shortly.")
+            await asyncio.sleep(_NAP_SECONDS)
+
+    def _leader(self) -> Upload | None:
         """The eldest does not wait for other halves of bodies, which may be waiting for it."""
-        is_eldest = upload is next(iter(self._arriving))
-        return self._held < self._room or (is_eldest and self._held_whole < self._room / 4)
+        return next(iter(self._arriving)) if self._held_whole < self._room / 4 else None
