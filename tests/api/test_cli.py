@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 import os
@@ -5,12 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 from PIL import Image
 
+from antiphon.cli.ask import _converse
+from antiphon.cli.flags import build_parser
 from tests.api.served import HELLO, refusal, start, wait_until, words
 from tests.api.test_server import FLOOD, send
 
@@ -80,6 +84,18 @@ def test_ask_hears_sees_and_speaks(cascade, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "blue" in words(result.stdout)
     assert answer.read_bytes() == cascade.say(result.stdout.removesuffix("\n"), "flac")
+
+
+@pytest.mark.parametrize("reason", ["stop", "length"])
+def test_ask_tells_of_an_answer_that_was_cut(reason, capsys):
+    async def generate(prompt, sampling):
+        answer = SimpleNamespace(text="Once upon", reasoning=None, finish_reason=reason)
+        yield SimpleNamespace(outputs=[answer], final_output_type="text")
+
+    flags = build_parser().parse_args(["ask", "Tell a story."])
+    asyncio.run(_converse(SimpleNamespace(generate=generate), flags, None))
+    printed = capsys.readouterr()
+    assert (printed.out, "cut short" in printed.err) == ("Once upon\n", reason == "length")
 
 
 def test_the_greetings_examples_run(cascade, tmp_path):

@@ -74,6 +74,8 @@ async def _converse(omni: "antiphon.AsyncOmni", flags: Namespace, sampling: Samp
     print()
     if reasoned and not printed and answer.finish_reason == "length":
         raise InvalidRequest("The model ran out of tokens while it was still reasoning: raise --max-tokens.")
+    if answer.finish_reason == "length":
+        print("The answer or its speech was cut short, at a limit on its length.", file=sys.stderr)
 
 
 def ask(flags: Namespace) -> None:
