@@ -232,3 +232,20 @@ def test_prompts_that_wait_their_turn_do_not_keep_newcomers_out():
 
     asyncio.run(scenario(ticket := Ticket()))
     assert ticket.is_starting(ticket.began) and not ticket.is_starting(ticket.began + 2)
+
+
+def test_a_conversation_with_no_seat_goes_on_when_those_seated_wait_for_its_memory(rig_of):
+    rig = rig_of(pages=8, max_sequences=2)
+    idle, *seniors, live = (Owner(str(index)) for index in range(4))
+    live.lane, live.is_starting, live.arrival = Lane.LIVE, False, 1.0
+
+    async def scenario():
+        with rig.kv(idle), rig.kv(live) as kv:  # Only the eldest could take those pages, and it asks nothing.
+            await kv.feed(text(0, 80))
+            waiting = asyncio.gather(*(generate(rig, [text(9, 80)], 0, each) for each in seniors))
+            await asyncio.sleep(0)
+            await kv.feed(text(0, 1))
+        await waiting
+
+    rig.run(scenario())
+    rig.assert_idle()

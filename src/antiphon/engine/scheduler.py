@@ -126,7 +126,11 @@ class Scheduler:
         for feed in feeds[self._max_sequences :]:
             if feed.remaining == 1 and feed.owner.urgency() is Urgency.NONE:
                 feed.owner.is_small = False  # Or a flood would all take turns, and all hold memory.
-        return self._seat(feeds[: self._max_sequences], Urgency.NONE)
+        if chunks := self._seat(feeds[: self._max_sequences], Urgency.NONE):
+            return chunks
+        # They all wait for memory, which may be held by stronger claims that have no seat.
+        holders = [feed for feed in feeds[self._max_sequences :] if feed.sequence.pages]
+        return self._seat(holders, Urgency.NONE)
 
     def _schedule_urgent(self, seniors_first: list[Feed], urgency: Urgency) -> list[Chunk]:
         """The shortest prompts go first, and only a few others' decoding rides along.
