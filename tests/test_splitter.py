@@ -197,6 +197,17 @@ def test_markers_that_are_spoken_of_are_text(question, tools, text):
     assert split(turn, text) == split(turn, *text) == ("", text, [], text)
 
 
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("它们用<think>标签包住推理。就这样。", "它们用标签包住推理。就这样。"),
+        ("Each opens with <think>\nand then answers.", "Each opens with and then answers."),
+    ],
+)
+def test_an_opener_of_reasoning_within_a_sentence_does_not_take_the_rest_of_the_answer(text, answer):
+    assert split(HERMES, text) == split(HERMES, *text) == ("", answer, [], answer)
+
+
 def test_a_call_that_is_only_shown_is_text_and_is_not_spoken():
     plain, by_hand = replace(HERMES, functions={}), "Call functions within <tool_call> tags."
     assert split(plain, f"So:\n```\n{CALL}\n```")[1::2] == (f"So:\n```\n{CALL}\n```", "So:\n```\n\n```")

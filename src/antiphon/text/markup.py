@@ -17,6 +17,7 @@ class ReasoningMarkers:
     opener: str = "<think>"
     closer: str = "</think>"
     label: str = ""  # May follow the opener
+    interrupts: bool = False  # It may begin in the middle of a sentence.
     is_implied: bool = False  # Reasoning begins even without its opener.
     may_stand_in: bool = False  # A request can ask for it to replace an empty answer.
 
@@ -44,7 +45,7 @@ REASONING = {
     "mimo": ReasoningMarkers(),
     "nemotron_v3": ReasoningMarkers(may_stand_in=True),
     "deepseek_r1": ReasoningMarkers(is_implied=True),
-    "gemma4": ReasoningMarkers("<|channel>", "<channel|>", label="thought\n"),
+    "gemma4": ReasoningMarkers("<|channel>", "<channel|>", label="thought\n", interrupts=True),
 }
 CALLS = {
     "hermes": CallMarkers("json"),

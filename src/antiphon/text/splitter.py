@@ -14,6 +14,7 @@ from antiphon.types.events import CallDelta
 
 _Next = Reader[Callable[[], Any] | None]  # Each state returns the one that follows.
 _BEFORE_WORD, _AFTER_WORD = re.compile(r"""(?:\S |["'(“‘*])\Z"""), " .,;:!?)\"'”’*"
+_MID_SENTENCE = re.compile(r"[\w,，、] ?\Z")
 _LIKE_A_CALL = re.compile(r"\s*+[\w.:-]*+\s*+(?:[({\[<\"=]|\Z)")
 
 
@@ -119,6 +120,13 @@ class Splitter:
             return False
         return bool((yield from self._scanner.peek(*(marker + char for char in _AFTER_WORD))))
 
+    def _reopens(self, marker: str) -> bool:
+        """An opener within a sentence is seldom closed, and would take the rest of the answer with it."""
+        reasoning, before = self._turn.reasoning, self._shown + "".join(self._gap)
+        if not reasoning or marker != reasoning.opener:
+            return False
+        return reasoning.interrupts or not _MID_SENTENCE.search(before[-2:])
+
     def _end_within(self, start: str) -> None:
         """The output ends with the start of a marker. A short one may as well be text."""
         turn = self._turn
@@ -181,14 +189,14 @@ class Splitter:
         return None
 
     def _answer(self) -> _Next:
-        scanner, markers, reasoning = self._scanner, self._turn.markers, self._turn.reasoning
+        scanner, markers = self._scanner, self._turn.markers
         self._keep()
         while (marker := (yield from scanner.until(markers, self._keep, or_start=True))) in markers:
             is_word = yield from self._is_word(marker)
             if marker in self._openers and not is_word:
                 return self._call
             is_text = is_word or self._is_quoted(marker)
-            if reasoning and marker == reasoning.opener and not is_text:
+            if not is_text and self._reopens(marker):
                 self._close_gap()
                 return self._reasoning
             scanner.take(len(marker))
