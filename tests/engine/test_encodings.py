@@ -112,6 +112,20 @@ def test_endless_small_requests_do_not_keep_a_large_one_out(run):
     run(scenario())
 
 
+@pytest.mark.parametrize("pieces", [2, 4, 8])
+def test_endless_large_requests_do_not_keep_a_larger_one_out(run, pieces):
+    async def scenario():
+        rig = Stepped()
+        larger, others = rig.ask("a", 3, 2 * LARGE), []
+        for _ in range(30):
+            others.append(rig.ask("b", pieces, LARGE))
+            await rig.steps(1)
+            assert len(rig.under_way) <= 1
+        assert larger.done()
+
+    run(scenario())
+
+
 def test_in_a_batch_only_the_item_at_fault_fails(run):
     async def scenario():
         rig = Stepped(batch_rows=48)

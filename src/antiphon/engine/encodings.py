@@ -61,6 +61,7 @@ class Encodings(Batcher[In, Out]):
         self._batches: list[_Batch[In, Out]] = []
         self._suspects: set[_Call[In, Out]] = set()  # Their batch failed, so each is tried alone.
         self._steps = 0
+        self._missed_turn: _Call[In, Out] | None = None  # It has the next room that comes free.
 
     def pending(self) -> list[_Call[In, Out]]:
         for batch in [each for each in self._batches if all(call.done.done() for call in each.calls)]:
@@ -105,7 +106,10 @@ class Encodings(Batcher[In, Out]):
 
     def _ranked(self) -> list[_Call[In, Out]]:
         calls, self._steps = self.pending(), self._steps + 1
-        if not self._steps % _ELDESTS_TURN:
+        eldest = calls[0]
+        if not self._steps % _ELDESTS_TURN or (eldest is self._missed_turn and self._has_room(eldest)):
+            may_go = self._has_room(eldest) or any(eldest in batch.calls for batch in self._batches)
+            self._missed_turn = None if may_go else eldest
             return calls
         asked, now = Counter[Owner](), time.monotonic()
         for call in calls:
