@@ -5,7 +5,9 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
+from antiphon.kernels.transfer import upload
 from antiphon.models import hardware
 from antiphon.types.config import EngineConfig
 from tests.gpu.test_running import run
@@ -38,6 +40,12 @@ def test_a_gpu_without_triton_gets_the_twins(choose, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert choose() == ("TorchBackend", torch.bfloat16)
     assert "Triton is not installed" in caplog.text
+
+
+def test_what_is_on_the_gpu_already_is_not_pinned():
+    with FakeTensorMode():
+        frames = torch.empty(2, device="cuda")
+        assert upload(frames, frames.device) is frames
 
 
 def test_a_cpu_imports_no_triton():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    """From a list, an array or a tensor on the host. A plain copy would wait for all work in flight."""
+    """From a list, an array or a tensor. A plain copy would wait for all work in flight."""
     tensor = torch.as_tensor(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    is_sent = tensor.is_cpu and device.type == "cuda"  # Only the host's memory can be pinned.
+    return (tensor.pin_memory() if is_sent else tensor).to(device, non_blocking=True)
