@@ -126,6 +126,14 @@ def test_one_slow_upload_does_not_hold_up_all_the_others(monkeypatch):
     assert asyncio.run(crowd()) == (True, True, True, False)
 
 
+def test_long_work_on_large_bodies_does_not_hold_up_an_upload(tmp_path):
+    with puppet(tmp_path, "--max-body-bytes", 3_000_000) as served:
+        padding = "a" * 2_900_000
+        working = [send(served, f"await {tmp_path}/go", stream=True, unknown=padding) for _ in range(6)]
+        (tmp_path / "go").touch()
+        assert [rest(reply)[-1] for reply in working] == ["[DONE]"] * 6
+
+
 def test_the_descriptor_limit_is_raised_and_its_end_logged_once(tmp_path):
     prelude = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 128))"
     with puppet(tmp_path, prelude=prelude) as served:

@@ -61,6 +61,12 @@ def test_a_key_that_is_missing_from_a_file_stops_the_start(with_file, key):
     assert "31415" not in refusal.value.message
 
 
+@pytest.mark.parametrize("nothing", ['""', "false", "[]", "null"])
+def test_a_file_whose_revision_asks_for_nothing_opens(tmp_path, nothing):
+    (tmp_path / "deploy.yaml").write_text(f"revision: {nothing}")
+    assert launch(f"m --deploy-config {tmp_path}/deploy.yaml").revision in ("main", None)
+
+
 def test_the_tokenizers_revision_must_be_the_models():
     assert launch("m --revision v1 --tokenizer-revision v1 --code-revision v1").revision == "v1"
     for line in "--tokenizer-revision v1", "--revision v1 --tokenizer-revision main":

@@ -83,6 +83,11 @@ class Work:
 class Exchange(Work):
     http: Request
 
+    async def start(self, request: requests.Request) -> tuple[Started, AsyncIterator[Event]]:
+        begun = await super().start(request)
+        self.http.scope["on_accepted"]()
+        return begun
+
     def event_stream(
         self, payloads: AsyncIterator[Json], ends_with_done: bool = True, named: bool = False
     ) -> Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, nullcontext
+from functools import partial
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -58,11 +59,12 @@ class Lifetime:
                     pass  # A conversation holds a place only while it is being answered.
         except (BodyTooLarge, BodyTooSlow, Overloaded, Unavailable) as error:
             return await error_response(error, self._service.omni)(scope, receive, send)
-        if scope["type"] == "websocket":
+        if not upload:
             return await self._app(scope, receive, send)
 
         async def answer() -> None:
             YIELDING.set(yielding)
+            scope["on_accepted"] = partial(uploads.release, upload)  # Its work may last an hour.
             async with AsyncExitStack() as scope["cleanup"]:
                 app = self._app
                 try:

@@ -25,7 +25,7 @@ class Upload:
 
 
 class Uploads:
-    """A body counts until its request ends. With no room, the rest of it waits in the network."""
+    """A body counts until its request is accepted, or ends. With no room, the rest of it waits in the network."""
 
     def __init__(self, max_body_bytes: int, room: int) -> None:
         self._most, self._room = max_body_bytes, room
@@ -39,8 +39,12 @@ class Uploads:
             yield upload
         finally:
             self._arriving.pop(upload, None)
-            self._held -= upload.size
-            self._held_whole -= upload.size * upload.is_whole
+            self.release(upload)
+
+    def release(self, upload: Upload) -> None:
+        self._held -= upload.size
+        self._held_whole -= upload.size * upload.is_whole
+        upload.size = 0
 
     async def read(self, upload: Upload, receive: Receive, yielding: Yielding) -> AsyncIterator[Message]:
         """The body's pieces. If the client hangs up, they end before `upload` is whole."""

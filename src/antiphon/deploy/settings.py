@@ -90,6 +90,8 @@ class _Stages:
             self.values[0][name] = api_keys(key, value)
         elif name == "hf_overrides" and value == TALKER_WINDOW:
             self.needless["the talker attends as its checkpoint says"][name] = None
+        elif name == "revision" and value in _ASKS_NOTHING:
+            self.values[0][name] = "main"
         elif name in REFUSED:
             if name == "stage_id" or value not in _ASKS_NOTHING:
                 raise key.fault(f"is not supported: {REFUSED[name]}")
