@@ -60,7 +60,10 @@ def test_a_template_with_no_place_for_functions_gets_them_as_plain_turns(render)
         'assistant\n<tool_call>\n{"name": "f", "arguments": {"a": "<|im_end|>"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
     )
-    assert results == "user\n<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
+    assert results == (
+        "user\n<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
+        "\nAnswer in plain words, if you now can."
+    )
 
 
 def test_a_template_with_no_system_turn_gets_them_in_the_first(render):
