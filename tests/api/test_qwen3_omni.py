@@ -130,10 +130,11 @@ def test_a_seed_repeats_sampled_speech_and_choices_differ(omni, golden):
 
 
 def test_speech_that_runs_on_is_stopped_logged_and_counted(omni, golden):
+    before = omni.metrics().get("antiphon:speech_stopped_total", 0)
     response = omni.chat(**golden.body("one_token", sampling_params_list=[{}, {"min_tokens": 1000}]))
     assert len(sound_of(response)) == 1920 * 75 - 555  # Five seconds, and one for the token
     assert response.json()["choices"][0]["finish_reason"] == "length"
-    assert omni.metrics()["antiphon:speech_stopped_total"] == 1
+    assert omni.metrics()["antiphon:speech_stopped_total"] == before + 1
     assert "Speech was stopped" in omni.new_output()
 
 

@@ -1,4 +1,4 @@
-import asyncio
+import inspect
 import json
 import math
 import shutil
@@ -75,7 +75,13 @@ def spy(monkeypatch, owner, name):
         calls.append((*arguments, result))
         return result
 
-    monkeypatch.setattr(owner, name, awaited if asyncio.iscoroutinefunction(original) else plain)
+    def stepped(*arguments):
+        result = yield from original(*arguments)
+        calls.append((*arguments, result))
+        return result
+
+    watcher = awaited if inspect.iscoroutinefunction(original) else plain
+    monkeypatch.setattr(owner, name, stepped if inspect.isgeneratorfunction(original) else watcher)
     return calls
 
 
@@ -91,7 +97,7 @@ def assert_holds(cases, case, reply):
 
 def test_every_golden_holds_in_each_of_its_tensors(cases, bagel, monkeypatch):
     given, blocks = bagel.model.thinker.pictures, bagel.model.thinker.blocks
-    watched = [(given, "_patch_rows"), (blocks.vae, "encode"), (blocks, "velocity"), (blocks.vae, "decode")]
+    watched = [(given._see, "_encode"), (blocks.vae, "encode"), (blocks, "velocity"), (blocks.vae, "decode")]
     spies = [spy(monkeypatch, *each) for each in [*watched, (flow.Flow, "guide"), (Sampler, "sample")]]
     seen, encoded, velocities, decoded, guided, sampled = spies
     assert len(cases.all) == 20
@@ -100,7 +106,7 @@ def test_every_golden_holds_in_each_of_its_tensors(cases, bagel, monkeypatch):
             calls.clear()
         assert_holds(cases, case, bagel.one(replace(cases.request(case), cache_salt=name)))
         ours = {"logits": torch.from_numpy(sampled[0][1])} if sampled else {}
-        ours |= {"vit_embeds": seen[0][-1][1:-1]} if seen else {}
+        ours |= {"vit_embeds": seen[0][-1][0][1:-1]} if seen else {}
         if encoded:
             patches = encoded[0][-1].unflatten(2, (2, 2, 16))
             ours["vae_encoded"] = patches.permute(4, 0, 2, 1, 3).flatten(3).flatten(1, 2)
@@ -167,7 +173,7 @@ def test_branches_and_requests_share_a_batch_and_each_choice_has_its_own_seed(ba
 def test_a_second_edit_reuses_the_picture(bagel, monkeypatch):
     given, blocks = bagel.model.thinker.pictures, bagel.model.thinker.blocks
     first = bagel.one(draw(PICTURE, "Add a fox.", salt="twice"))
-    encodings = spy(monkeypatch, blocks.vae, "encode"), spy(monkeypatch, given, "_patch_rows")
+    encodings = spy(monkeypatch, blocks.vae, "encode"), spy(monkeypatch, given._see, "_encode")
     second = bagel.one(draw(PICTURE, "Make it blue.", salt="twice"))
     assert first[-1].cached_tokens == 0 and encodings == ([], [])
     assert second[-1].cached_tokens > 8 * 12 + 9 * 14

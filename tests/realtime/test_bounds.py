@@ -11,6 +11,7 @@ import pytest
 from antiphon.api.realtime.conversation import Conversation
 from antiphon.api.service import Service
 from antiphon.types.config import ModelInfo
+from antiphon.types.events import Started
 from antiphon.types.limits import MAX_NAME_CHARS, Limits
 from tests.realtime.line import Duplex, Line, message
 
@@ -53,7 +54,7 @@ def test_adding_an_item_is_the_same_work_however_many_there_are():
 
 def test_an_item_that_cannot_be_kept_displaces_nothing():
     async def accept(request, conversation):
-        yield None
+        yield Started()
 
     async def fill():
         with open_conversation(accept) as conversation:

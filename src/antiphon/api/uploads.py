@@ -25,7 +25,7 @@ class Upload:
 
 
 class Uploads:
-    """A body counts until its request is accepted, or ends. With no room, the rest of it waits in the network."""
+    """A body counts until its request is accepted or ends. With no room, the rest waits in the network."""
 
     def __init__(self, max_body_bytes: int, room: int) -> None:
         self._most, self._room = max_body_bytes, room

@@ -28,7 +28,7 @@ from antiphon.types.sampling import SamplingParams
 
 _DEFAULT_SPEAKER = "ethan"
 _VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count
-_VOCODER_BYTES_A_WIDTH = 2**19  # For its graphs and a full batch: 0.8 GB as published
+_VOCODER_BYTES_A_WIDTH = 2**18  # For its graphs and a full batch: 0.4 GB as published
 
 
 def stages(config: Any, flags: EngineConfig) -> dict[int, Callable[[Materials], Any]]:

@@ -23,7 +23,7 @@ from antiphon.nn.rotary import Rotary
 from antiphon.types.parts import Samples
 
 MAX_CHUNK = 25  # Frames in one call
-MAX_BATCH = 8  # Its graphs keep a batch's memory, which a small card needs for the cache.
+MAX_BATCH = 4  # Its graphs keep a batch's memory, which a small card needs for the cache.
 _PIECE = 5  # Frames that a CPU takes through the fastest rates at once. They then stay in its cache.
 
 Tails = dict[object, Tensor]  # For each layer and convolution, the inputs that its next call needs again
