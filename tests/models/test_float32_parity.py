@@ -95,6 +95,10 @@ def test_smolvlm(shared, published):
     assert_answers_alike(published(SMOLVLM), [Picture(pixels)], 16)
 
 
+@pytest.mark.skipif(
+    getattr(Idefics3ImageProcessorPil, "is_dummy", False),
+    reason="in this version of transformers, the reference needs torchvision",
+)
 @pytest.mark.parametrize("high_detail", [False, True])
 def test_tiles_of_any_shape_on_a_tiny_smolvlm(published, tmp_path, high_detail):
     tokenizer = AutoTokenizer.from_pretrained(published(SMOLVLM))
