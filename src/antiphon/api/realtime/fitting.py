@@ -85,7 +85,7 @@ async def check_new_items(session: Session, items: Sequence[Item]) -> None:
     It goes by the session's settings, so one response's long instructions cost no item its place.
     """
     new = takewhile(lambda item: not item.response_id, reversed(items))
-    misfits, cause = [], None
+    misfits, cause = list[Item](), None
     for item in sorted((item for item in new if item.kind != "system"), key=bulk, reverse=True):
         turn = _with_its_turn(item, [each for each in items[: items.index(item)] if each not in misfits])
         if not (error := await _overflow(session, session.settings, turn)):

@@ -45,7 +45,7 @@ class Thinker(LanguageModel):
         self.sampling_defaults = {"temperature": 0.0, "repetition_penalty": 1.05 if flags.omni else 1.0}
         self.default_max_tokens = flags.default_max_tokens or (2048 if flags.omni else None)
 
-    def abilities(self) -> dict[str, bool]:
+    def abilities(self) -> dict[str, Any]:
         return super().abilities() | {"reasons": True}
 
     def render(self, scope: Scope, request: ChatRequest | CompletionRequest) -> Prompt:
