@@ -1,6 +1,7 @@
 """What the large omni models will ask of the engine, on a tiny decoder and against transformers."""
 
 import asyncio
+from inspect import signature
 
 import pytest
 import torch
@@ -72,14 +73,15 @@ def test_a_window_cut_from_the_middle_of_a_live_cache(tiny_llama, oracle):
 
     windowed, untouched, recomputed = rig.run(scenario())
     whole, cache = DynamicCache(), DynamicCache()
-    oracle(torch.tensor([TOKENS]), cache=whole)
+    name = "cache" if "cache" in signature(oracle.forward).parameters else "past_key_values"  # By version
+    oracle(torch.tensor([TOKENS]), **{name: whole})
     for index, layer in enumerate(whole.layers):
         turn = oracle.model.rotary_emb(layer.keys, torch.full((1, 30), -23))
         kept, _ = apply_rotary_pos_emb(layer.keys[:, :, 30:], layer.keys[:, :, 30:], *turn)
         values = torch.cat([layer.values[:, :, :7], layer.values[:, :, 30:]], 2)
         cache.update(torch.cat([layer.keys[:, :, :7], kept], 2), values, index)
     for ours, theirs in [
-        (windowed, oracle(torch.tensor([[9]]), cache=cache)),
+        (windowed, oracle(torch.tensor([[9]]), **{name: cache})),
         (untouched, oracle(torch.tensor([[*TOKENS, 9]]))),
         (
             recomputed,

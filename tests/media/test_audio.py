@@ -179,3 +179,10 @@ def test_real_recordings(shared, name, seconds):
     sound = decode_audio((shared / "media" / name).read_bytes(), 60)
     assert sound.seconds == pytest.approx(seconds, abs=0.1)
     assert amplitude(sound.samples) > 0.001
+
+
+def test_tags_that_are_not_utf8_do_no_harm():
+    file = audio_file("wav", "pcm_s16le")
+    tags = b"LIST" + (16).to_bytes(4, "little") + b"INFOINAM" + (4).to_bytes(4, "little") + b"Zo\xeb\0"
+    at = file.index(b"data")
+    assert_is_the_tone(decode_audio(file[:at] + tags + file[at:], 10).samples)

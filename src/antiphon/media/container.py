@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -16,6 +17,8 @@ _DEMUXERS = (
     "aac,ac3,aiff,amr,ape,apng,asf,au,avi,caf,dts,dv,eac3,flac,flv,gif,h264,hevc,ivf,loas,m4v,matroska,"
     "mov,mp3,mpeg,mpegts,mpegvideo,mxf,nistsphere,nut,obu,ogg,rm,tta,voc,w64,wav,wv,yuv4mpegpipe"
 )
+# A file's tags need not be UTF-8. PyAV 19, which needs Python 3.12, takes any and has dropped the argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _USUAL_FORMATS = {"audio": "WAV, MP3, FLAC, Ogg, WebM or M4A", "video": "MP4, MOV, WebM, MKV or GIF"}
 
 
@@ -28,7 +31,7 @@ def open_container(data: bytes, kind: str) -> InputContainer:
             container_options={"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"},
             # Probing would otherwise decode a picture before its size has been checked.
             options={"skip_frame": "all"},
-            metadata_errors="replace",
+            **_ANY_TAGS,
         )
     # A damaged file can ask for a seek that BytesIO refuses, which surfaces as a built-in error.
     except (av.FFmpegError, ValueError, OverflowError) as error:
