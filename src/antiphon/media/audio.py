@@ -38,7 +38,7 @@ def decode_sound_track(data: bytes, max_seconds: float) -> Audio | None:
         if not container.streams.audio:
             return None
         stream = container.streams.audio[0]
-        if stream.codec_context is None or (stream.format and stream.format.name.startswith("s64")):
+        if (codec := stream.codec_context) is None or (codec.format and codec.format.name.startswith("s64")):
             raise InvalidRequest("The audio track uses a codec that is not supported.")
         # Headers overstate streamed and cut-off files, so the packets decide; counting them is quick.
         if not 0 < (container.duration or 0) <= max_seconds * av.time_base and stream.time_base:

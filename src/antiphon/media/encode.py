@@ -37,8 +37,7 @@ FORMATS = {
 
 _OPEN_ENDED = 0xFFFFFFFF
 _BIT_RATE = 64_000
-# Ogg would hold back a second of sound for each page.
-_MUXER_OPTIONS = {"flush_packets": "1", "page_duration": "100000"}
+_MUXER_OPTIONS = {"ogg": {"page_duration": "100000"}}  # It would hold back a second of sound for each page.
 
 
 class AudioEncoder:
@@ -109,7 +108,8 @@ class _Compressor:
     def __init__(self, file: Any, spec: AudioFormat, rate: int) -> None:
         self._rate = rate
         self._written = 0
-        self._container = av.open(file, "w", spec.muxer, container_options=_MUXER_OPTIONS)
+        options = {"flush_packets": "1"} | _MUXER_OPTIONS.get(spec.muxer, {})
+        self._container = av.open(file, "w", spec.muxer, container_options=options)
         # Lossy codecs hold only some rates; PyAV resamples to the stream's.
         codec_rate = min(held for held in av.Codec(spec.codec, "w").audio_rates or [rate] if held >= rate)
         stream = self._container.add_stream(spec.codec, codec_rate, layout="mono", bit_rate=_BIT_RATE)

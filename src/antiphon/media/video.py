@@ -122,7 +122,7 @@ def _keep_frames(
     stream = _video_stream(container)
     # Frames can grow mid-stream. The margin covers the decoder's padding.
     stream.codec_context.options = {"max_pixels": str(min(2 * limits.max_video_pixels + 2**16, 2**31 - 1))}
-    stream.thread_type = "AUTO"
+    stream.codec_context.thread_type = "AUTO"
     kept: list[Pixels] = []
     frame = None
     for frame in _decode_only(container, stream, timeline.needed_for(wanted)):
