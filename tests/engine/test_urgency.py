@@ -110,7 +110,7 @@ def test_a_burst_of_short_prompts_does_not_keep_a_small_request_out(rig_of):
     rig = rig_of()
     load = [answer(rig, arriving(salt=index), 15, 2) for index in range(32)]
     taken, _ = beside(rig, load, lambda: answer(rig, arriving(), 20, 0), after=2)
-    assert len(taken) == 1
+    assert len(taken) == 1 and sum(taken[0]) < 20 + 15  # With little of the burst's in its step
 
 
 def test_conversations_with_long_prompts_do_not_keep_a_small_request_out(rig_of):

@@ -138,9 +138,9 @@ class Scheduler:
         What is left of a burst is late already, and must not make a newcomer late too.
         """
         urgent = dict.fromkeys(feed for feed in seniors_first if feed.owner.urgency() <= urgency)
-        in_turn = sorted(
-            urgent, key=lambda feed: (feed.was_passed_over and feed.remaining > 1, feed.remaining)
-        )
+        in_turn = sorted(urgent, key=attrgetter("remaining"))
+        if any(feed.remaining > 1 and not feed.was_passed_over for feed in in_turn):
+            in_turn = [feed for feed in in_turn if feed.remaining == 1 or not feed.was_passed_over]
         if not (chunks := self._seat(in_turn, urgency)):
             return []
         for feed in urgent.keys() - {chunk.feed for chunk in chunks}:
