@@ -45,13 +45,14 @@ def speaker(shared, tmp_path_factory):
 def test_a_prompt_is_cached_for_its_own_key_alone(writer, path):
     text = f"{path} The code word is swordfish. " * 4
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    body["cache_salt"] = path  # Apart from other tests' prompts, and the same for both keys
     body |= {"input": text} if "responses" in path else {"prompt": text}
 
     def cached(key):
         usage = writer.post(path, json=body, headers=key).raise_for_status().json()["usage"]
         return (usage.get("prompt_tokens_details") or usage["input_tokens_details"])["cached_tokens"]
 
-    assert cached(FIRST) == cached(SECOND) < 20  # The template's opening, from the key's own earlier tests
+    assert [cached(FIRST), cached(SECOND)] == [0, 0]
     assert min(cached(FIRST), cached(SECOND)) > 100
 
 

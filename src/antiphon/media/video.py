@@ -90,7 +90,7 @@ def _video_stream(container: InputContainer) -> av.VideoStream:
 
 def _read_timeline(container: InputContainer, limits: Limits) -> _Timeline:
     stream = _video_stream(container)
-    _check_frame_size(stream.width, stream.height, limits)
+    _check_frame_size(stream.codec_context.width, stream.codec_context.height, limits)
     tick = float(stream.time_base or 0)
     usual_duration = 1 / float(stream.guessed_rate or _UNSTATED_FRAME_RATE)
     times: list[float] = []

@@ -25,11 +25,13 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def to_braces(value: Any) -> str:
+def to_braces(value: Any, depth: int = 0) -> str:
+    if depth > 4 * _MAX_DEPTH:  # Python's own limit varies with its version, and a prompt must not.
+        raise ValueError("The value is nested too deeply.")
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{to_braces(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{to_braces(item, depth + 1)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(to_braces, value))}]"
+        return f"[{','.join(to_braces(item, depth + 1) for item in value)}]"
     return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else to_json(value)
 
 
