@@ -52,7 +52,6 @@ class Guard:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
-        self._tenants = service.tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -68,7 +67,7 @@ class Guard:
     def _check(self, connection: HTTPConnection) -> str:
         """Returns the caller's tenant."""
         keys, offered = self._service.api_keys, offered_key(connection)
-        for key, tenant in self._tenants.items():
+        for key, tenant in self._service.tenants.items():
             if hmac.compare_digest(key, offered.encode("latin-1", "replace")):
                 return tenant  # No other site's page could know it.
         if keys and offered.startswith("ek_") and opens_a_conversation(connection):

@@ -99,8 +99,8 @@ class SavedVoices:
         path, _ = self._paths(voice["name"])
         header = {"version": _VERSION, "rate": INPUT_RATE, "samples": len(sample.samples), "voice": voice}
         with self._saving, _naming_the_cause("saved"):
-            for folder in self._shared, path.parent:
-                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._shared.mkdir(0o700, parents=True, exist_ok=True)
+            (folder := path.parent).mkdir(0o700, exist_ok=True)
             if not path.exists() and len(list(folder.glob("*.voice"))) >= MAX_VOICES:
                 raise LimitExceeded(f"The limit is {MAX_VOICES:,} saved voices: delete some.")
             for part in folder.glob("*.voice-part"):  # A crash leaves these behind.

@@ -56,10 +56,14 @@ def read_keys(given: Sequence[str] | None, has_model: bool = True) -> tuple[str,
 
 
 def read_origins(given: Sequence[str]) -> tuple[str, ...]:
-    if len(given) == 1 and given[0].startswith("["):  # As vLLM takes them
-        with suppress(ValueError):
-            given = json.loads(given[0])
-    return tuple(read_origin(str(origin)) for origin in given)
+    origins: list[object] = []
+    for each in given:
+        listed = [each]
+        if each.startswith("["):  # As vLLM takes them
+            with suppress(ValueError):
+                listed = json.loads(each)
+        origins += listed
+    return tuple(read_origin(str(origin)) for origin in origins)
 
 
 class Tls:

@@ -58,7 +58,7 @@ def serve(flags: Namespace) -> None:
     config = EngineConfig(**values_for(EngineConfig, flags))
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
     origins, keys, tls = (
-        tuple(origin for each in flags.allowed_origins for origin in read_origins([each])),
+        read_origins(flags.allowed_origins),
         read_keys(flags.api_key, bool(config.model)),
         Tls.of(flags),
     )

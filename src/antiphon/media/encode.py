@@ -143,12 +143,5 @@ def to_pcm16(samples: Samples) -> np.ndarray:
 
 def _wav_header(rate: int, data_size: int) -> bytes:
     mono_pcm16 = struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16)
-    riff_size = struct.pack("<I", min(data_size + 36, _OPEN_ENDED))
-    return (
-        b"RIFF"
-        + riff_size
-        + b"WAVEfmt "
-        + mono_pcm16
-        + b"data"
-        + struct.pack("<I", min(data_size, _OPEN_ENDED))
-    )
+    riff, data = (struct.pack("<I", min(size, _OPEN_ENDED)) for size in (data_size + 36, data_size))
+    return b"RIFF" + riff + b"WAVEfmt " + mono_pcm16 + b"data" + data

@@ -16,9 +16,7 @@ class Watchdog:
         self._effort = effort
         self._max_step_seconds = max_step_seconds
         self._progress = -1, 0
-        self._silent = self._idle = (
-            0  # Ticks since its loop turned or its step advanced, and since it computed
-        )
+        self._silent = self._idle = 0  # Ticks since it made progress, and since it computed
         self._noticed = 0.0  # Its processor time when it last computed
         self._stuck = 0  # Pulses since its event loop turned or was in a step that is not overdue
         self._stuck_from = 0.0
