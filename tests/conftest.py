@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from antiphon.models.hub import Source
-from antiphon.types.errors import LoadError
+from antiphon.loader.hub import Source
+from antiphon.protocol.errors import LoadError
 from tests.tiny import save_text_model
 
 settings.register_profile(

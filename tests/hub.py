@@ -81,7 +81,7 @@ class Hub(ThreadingHTTPServer):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """This process and its children know no other hub, and begin with an empty cache."""
-    monkeypatch.setattr("antiphon.models.repository._opened", {})
+    monkeypatch.setattr("antiphon.loader.repository._opened", {})
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         settings = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}

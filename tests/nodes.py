@@ -8,8 +8,8 @@ import sys
 
 import psutil
 
-from antiphon.runtime.on_ray.connection import HEAD_COMMAND, LOCAL_SETTINGS
-from tests.api.served import wait_until
+from antiphon.executor.on_ray.connection import HEAD_COMMAND, LOCAL_SETTINGS
+from tests.server.served import wait_until
 
 SETTINGS = LOCAL_SETTINGS | {
     "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 4, "GPU": 2, "TPU": 0}),

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from antiphon.engine.right_of_way import RightOfWay
-from antiphon.types.config import ModelInfo
-from antiphon.types.errors import LoadError
-from antiphon.types.events import AudioDelta, Finished, Started, TextDelta
-from antiphon.types.requests import SpeechRequest
+from antiphon.protocol.config import ModelInfo
+from antiphon.protocol.errors import LoadError
+from antiphon.protocol.events import AudioDelta, Finished, Started, TextDelta
+from antiphon.protocol.requests import SpeechRequest
 
 ROOT = str(Path(__file__).parents[1])
 COMMAND = [sys.executable, "-c", f"import sys; sys.path.append({ROOT!r}); import tests.puppet as p; p.main()"]
@@ -105,15 +105,15 @@ def load_model(config):
 
 def main():
     if len(sys.argv) == 1:
-        sys.modules["antiphon.models.loading"] = sys.modules[__name__]
-        from antiphon.worker import main
+        sys.modules["antiphon.worker.loading"] = sys.modules[__name__]
+        from antiphon.worker.__main__ import main
     else:
         from antiphon.cli import listening
         from antiphon.cli.main import main
-        from antiphon.runtime import client  # noqa: F401
+        from antiphon.executor import client  # noqa: F401
 
         listening.REFRESH_SECONDS = 0.1
         for name, value in QUICK.items():
             module, constant = name.split(".")
-            setattr(sys.modules[f"antiphon.runtime.{module}"], constant, value)
+            setattr(sys.modules[f"antiphon.executor.{module}"], constant, value)
     main()

@@ -6,7 +6,7 @@ SERVERS = ("tiny", "cascade", "strict", "tight", "qwen", "painter")
 
 
 def start(*arguments):
-    from tests.api import served  # Only here, since the kernels' tests also run where `openai` is missing.
+    from tests.server import served  # Only here, since the kernels' tests also run where `openai` is missing.
 
     return served.start(*arguments)
 

@@ -11,7 +11,7 @@ from antiphon.bench.metrics import measure, summarise
 from antiphon.bench.questions import Questions
 from antiphon.bench.workloads import TimedReply
 from antiphon.cli.main import main
-from tests.api.served import start, token
+from tests.server.served import start, token
 from tests.test_check import chunk, encoded, mock_server
 
 BRIEF = ("--num-warmups", 0, "--random-input-len", 2, "--random-output-len", 3, "--seed", 0)

@@ -19,8 +19,8 @@ from antiphon.check.verdict import judge
 from antiphon.check.words import compare, spoken_words
 from antiphon.cli.main import main
 from antiphon.media.encode import encode_audio
-from antiphon.types.errors import InvalidRequest
-from benchmarks.audio import RATE, synthesise, to_pcm16, to_wav
+from antiphon.protocol.errors import InvalidRequest
+from benchmarks.inputs.audio import RATE, synthesise, to_pcm16, to_wav
 
 SENTENCE = "The weather is lovely in the garden today."
 LONG = (

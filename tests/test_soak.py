@@ -2,10 +2,10 @@
 
 import asyncio
 
-from benchmarks.soak.asking import Answer
-from benchmarks.soak.models import SMALL
-from benchmarks.soak.run import Plan, Soak
-from tests.api.served import start
+from benchmarks.load.soak.asking import Answer
+from benchmarks.load.soak.models import SMALL
+from benchmarks.load.soak.run import Plan, Soak
+from tests.server.served import start
 
 
 def test_a_minute_of_mixed_requests_and_faults(shared, tmp_path):

@@ -7,12 +7,12 @@ from typing import Any
 
 from antiphon.models.bagel.flow import NEW_PICTURE
 from antiphon.models.bagel.vae import STRIDE
-from antiphon.types.config import EngineConfig
-from benchmarks.bagel_cases import Case, Cases, picture_request
+from antiphon.protocol.config import EngineConfig
 from benchmarks.gpu.driver import Reply, ask, running
 from benchmarks.gpu.full_size import refusing_nan, serving
 from benchmarks.gpu.machine import MATMUL_RATE
 from benchmarks.gpu.trial import Trial
+from benchmarks.inputs.bagel_cases import Case, Cases, picture_request
 
 
 def _holds(cases: Cases, case: Case, reply: Reply) -> bool:

@@ -10,18 +10,18 @@ from unittest.mock import patch
 
 import numpy as np
 
+from antiphon.executor.host import Model
 from antiphon.media.voice_activity import FRAME, VoiceActivity
-from antiphon.models.loading import DEFAULT_PARTS
-from antiphon.runtime.host import Model
-from antiphon.types.errors import LoadError
-from antiphon.types.parts import Message, Part, Picture, Samples
-from antiphon.types.requests import ChatRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.errors import LoadError
+from antiphon.protocol.parts import Message, Part, Picture, Samples
+from antiphon.protocol.requests import ChatRequest
+from antiphon.protocol.sampling import SamplingParams
+from antiphon.worker.loading import DEFAULT_PARTS
 from benchmarks.gpu.driver import Reply, ask
 from benchmarks.gpu.full_size import check_sound, recording, refusing_nan, serving
 from benchmarks.gpu.networks import NETWORKS, Network
 from benchmarks.gpu.trial import Lacking, Trial
-from benchmarks.omni_peer import QUESTION
+from benchmarks.peers.omni import QUESTION
 from tests.tiny import byte_tokenizer
 
 _TEMPLATE = (
@@ -134,7 +134,7 @@ def _small_reader(trial: Trial) -> str:
     return _save(trial.scratch, config=_llama(trial, "smolvlm decoder", 49_280))
 
 
-async def time_borrowed(trial: Trial) -> None:
+async def time_transformers(trial: Trial) -> None:
     async with serving(trial, model=_small_reader(trial), model_impl="transformers") as model:
         await _time_step(trial, model, "A Llama of 360M that transformers runs", QUESTION)
 

@@ -9,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from antiphon.models.loading import load_model
-from antiphon.runtime.host import DuplexModel, Model
-from antiphon.runtime.scope import Scope
-from antiphon.types.config import EngineConfig
-from antiphon.types.duplex import DuplexRequest, Reaction, Unit
-from antiphon.types.events import AudioDelta, Drawn, Started, TextDelta
-from antiphon.types.parts import Pixels, Samples
-from antiphon.types.requests import ChatRequest, CompletionRequest
+from antiphon.engine.scope import Scope
+from antiphon.executor.host import DuplexModel, Model
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit
+from antiphon.protocol.events import AudioDelta, Drawn, Started, TextDelta
+from antiphon.protocol.parts import Pixels, Samples
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.worker.loading import load_model
 
 
 @dataclass

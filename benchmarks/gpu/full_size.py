@@ -10,10 +10,10 @@ from unittest.mock import patch
 import numpy as np
 from torch import Tensor
 
+from antiphon.executor.host import Model
 from antiphon.nn.decoder import Decoder
-from antiphon.runtime.host import Model
-from antiphon.types.config import EngineConfig
-from antiphon.types.parts import INPUT_RATE, Audio, Samples
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.parts import INPUT_RATE, Audio, Samples
 from benchmarks.gpu.driver import running
 from benchmarks.gpu.machine import memory
 from benchmarks.gpu.trial import Trial
@@ -29,7 +29,7 @@ def recording(seconds: float = QUESTION_SECONDS) -> Audio:
 
 @asynccontextmanager
 async def serving(trial: Trial, **flags: Any) -> AsyncIterator[Model]:
-    """On random weights. A dry run takes the floats and the twins that are nearest to a GPU's."""
+    """On random weights. A dry run takes the floats and the reference kernels that are nearest to a GPU's."""
     usual = {"device": trial.device, "dtype": "bfloat16", "quantization": "none", "load_format": "dummy"}
     start = time.perf_counter()
     async with running(EngineConfig(kernels=trial.sized("auto", "torch"), **usual | flags)) as model:

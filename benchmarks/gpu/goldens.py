@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from antiphon.models.qwen3_omni.senses import SIGHT
-from antiphon.types.config import EngineConfig
-from antiphon.types.limits import Limits
-from antiphon.types.parts import Message, Part, Picture
-from antiphon.types.requests import ChatRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.models.qwen3_omni.encoders import SIGHT
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.limits import Limits
+from antiphon.protocol.parts import Message, Part, Picture
+from antiphon.protocol.requests import ChatRequest
+from antiphon.protocol.sampling import SamplingParams
 from benchmarks.gpu.driver import Reply, ask, running
 from benchmarks.gpu.trial import Trial
 
@@ -29,7 +29,11 @@ def cases_of(source: Path) -> list[Case]:
 
 
 def _decode(source: Path, case: Case) -> tuple[Message, ...]:
-    from antiphon.media import audio, image, video  # These need PyAV.
+    from antiphon.media import (
+        audio,
+        image,
+        video,  # These need PyAV.
+    )
 
     def part(given: dict[str, Any]) -> Part:
         kind, limits = given["type"], Limits()

@@ -1,4 +1,4 @@
-"""Each kernel in bfloat16 against its twin in float32, at every family's sizes and in every variant."""
+"""Each kernel in bfloat16 against its reference in float32, at every family's sizes and in every variant."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,10 +10,10 @@ from torch import Tensor
 from antiphon.kernels.ops import Backend, private_store
 from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import Layout, Run, pages_for
-from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.reference import TorchBackend
 from antiphon.kernels.unmasked import Unmasked
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, Experts, Linear, Norm
-from antiphon.types.config import Quantization
+from antiphon.protocol.config import Quantization
 from benchmarks.gpu.errors import check_kernel, row_errors
 from benchmarks.gpu.networks import Network, bfloat16_backend, networks
 from benchmarks.gpu.trial import Trial
@@ -197,11 +197,11 @@ def _operations(network: Network, backend: Backend) -> dict[str, Callable[..., V
 
 def check(trial: Trial, precision: Quantization) -> None:
     backend = bfloat16_backend(trial, precision)
-    twin = TorchBackend(backend.device, torch.float32)
+    reference = TorchBackend(backend.device, torch.float32)
     for network in networks(trial):
         heights = trial.sized([1, 64, 100, network.rows], [1, 3])
         for name, variants in _operations(network, backend).items():
             with trial.step(f"{network}, {name}"):
                 works = variants(backend, network, heights)
-                errors = {variant: row_errors(work(backend), work(twin)) for variant, work in works}
+                errors = {variant: row_errors(work(backend), work(reference)) for variant, work in works}
                 check_kernel(trial, f"{network}, {name}", errors)

@@ -5,16 +5,16 @@ import statistics
 
 import numpy as np
 
+from antiphon.executor.host import Model
 from antiphon.models.minicpm_o.model import MiniCpmO
-from antiphon.runtime.host import Model
-from antiphon.types.config import EngineConfig
-from antiphon.types.duplex import DuplexRequest, Reaction, Unit
-from antiphon.types.parts import Audio
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit
+from antiphon.protocol.parts import Audio
 from benchmarks.gpu.driver import ask, converse, running
 from benchmarks.gpu.enlarged import enlarge
 from benchmarks.gpu.full_size import check_sound, refusing_nan, serving
 from benchmarks.gpu.trial import Trial
-from benchmarks.minicpm_cases import SOUND_TOLERANCE, Case, Cases
+from benchmarks.inputs.minicpm_cases import SOUND_TOLERANCE, Case, Cases
 
 _CODE_SAMPLES = 960
 _UNIT_TOKENS = 7  # Five spoken, which is a brisk pace

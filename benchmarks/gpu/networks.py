@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 
 from antiphon.kernels.gpu.backend import GpuBackend
-from antiphon.models.hardware import choose_backend
+from antiphon.loader.hardware import choose_backend
 from antiphon.nn.layer import Heads
-from antiphon.types.config import EngineConfig, Quantization
+from antiphon.protocol.config import EngineConfig, Quantization
 from benchmarks.gpu.trial import Trial
 
 Kind = Literal["llama", "qwen3", "qwen3_moe", "talker", "siglip", "whisper encoder", "whisper decoder"]

@@ -30,7 +30,7 @@ GROUPS = {
     ),
     "small": (
         Part("cascade", "cascade:time_answers", 300, families=("cascade", "llm", "smolvlm", "whisper")),
-        Part("borrowed", "cascade:time_borrowed", 80, families=("borrowed",)),
+        Part("borrowed", "cascade:time_transformers", 80, families=("borrowed",)),
         Part("piper", "cascade:time_voice", 80, families=("piper",), is_optional=True),
     ),
     "tuning": (

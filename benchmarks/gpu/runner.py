@@ -21,7 +21,7 @@ FAILED, INCOMPLETE = 1, 3
 _DYING_SECONDS = 10
 _PRELOADED = [
     "benchmarks",
-    "antiphon.models.loading",
+    "antiphon.worker.loading",
     "transformers.modeling_utils",
     "transformers.generation.utils",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from antiphon.engine.draws import Choice, Draw, Scores
 from antiphon.engine.sampler import Sampler
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.sampling import SamplingParams
 from benchmarks.gpu.machine import seconds_of
 from benchmarks.gpu.trial import Trial
 

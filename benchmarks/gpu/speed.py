@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
+from antiphon.executor.host import Model
 from antiphon.kernels.packing import bytes_a_weight
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, GROUP
-from antiphon.models.hub import Source
+from antiphon.loader.hub import Source
 from antiphon.nn import llama
-from antiphon.runtime.host import Model
-from antiphon.types.config import Quantization
-from antiphon.types.parts import OUTPUT_RATE, Message, Part
-from antiphon.types.requests import ChatRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.config import Quantization
+from antiphon.protocol.parts import OUTPUT_RATE, Message, Part
+from antiphon.protocol.requests import ChatRequest
+from antiphon.protocol.sampling import SamplingParams
 from benchmarks.gpu.driver import Reply, ask
 from benchmarks.gpu.full_size import check_sound, recording, refusing_nan, serving
 from benchmarks.gpu.machine import BANDWIDTH, memory
 from benchmarks.gpu.trial import Trial
-from benchmarks.omni_peer import (
+from benchmarks.peers.omni import (
     QUESTION,
     copy_tokenizer,
     peer_seconds,

@@ -4,11 +4,11 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from antiphon.types.errors import AntiphonError
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.errors import AntiphonError
+from antiphon.protocol.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from antiphon.omni.engines import AsyncOmni, Omni
+    from antiphon.compat.offline.engines import AsyncOmni, Omni
 
 __all__ = ["AntiphonError", "AsyncOmni", "Omni", "SamplingParams"]
 
@@ -19,5 +19,5 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 def __getattr__(name: str) -> Any:
     # On demand, because the server's two processes each need only part of what these import.
     if name in ("AsyncOmni", "Omni"):
-        return getattr(import_module("antiphon.omni.engines"), name)
+        return getattr(import_module("antiphon.compat.offline.engines"), name)
     raise AttributeError(f"module 'antiphon' has no attribute {name!r}")

@@ -2,24 +2,24 @@
 
 from antiphon.engine.engine import Engine
 from antiphon.engine.kv import Context, Kv
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
-from antiphon.models.answering import Narrator, answer
-from antiphon.models.configs import plain_config
-from antiphon.models.hub import Source
-from antiphon.models.language import LanguageModel, decoder_footprint
-from antiphon.models.roles import Footprint, Materials
-from antiphon.models.whole import answerable, rehearse
+from antiphon.engine.stream import Sink
+from antiphon.executor.stages import Stage
+from antiphon.generation.answer import Narrator, answer
+from antiphon.generation.language_model import LanguageModel, decoder_footprint
+from antiphon.generation.loop import Prompt
+from antiphon.generation.whole import answerable, rehearse
+from antiphon.loader.configs import plain_config
+from antiphon.loader.hub import Source
+from antiphon.loader.materials import Footprint, Materials
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.llama import load_decoder
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import Stage
-from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt
-from antiphon.types.config import EngineConfig, ModelInfo, Sight
-from antiphon.types.errors import InvalidRequest, LoadError
-from antiphon.types.events import AudioDelta, Event, Finished, Segment, Started, TextDelta
-from antiphon.types.parts import Audio, Picture, Video
-from antiphon.types.requests import ChatRequest, CompletionRequest, Request, TranscriptionRequest
+from antiphon.protocol.config import EngineConfig, ModelInfo, Sight
+from antiphon.protocol.errors import InvalidRequest, LoadError
+from antiphon.protocol.events import AudioDelta, Event, Finished, Segment, Started, TextDelta
+from antiphon.protocol.parts import Audio, Picture, Video
+from antiphon.protocol.requests import ChatRequest, CompletionRequest, Request, TranscriptionRequest
 
 __all__ = [
     "Audio",

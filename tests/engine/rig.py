@@ -9,7 +9,7 @@ from antiphon.engine.engine import Engine
 from antiphon.engine.kv import Kv
 from antiphon.engine.owner import Owner
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.models.hub import Source, weight_files
+from antiphon.loader.hub import Source, weight_files
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.decoder import Decoder
 from antiphon.nn.llama import load_decoder

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from antiphon.engine import draws
 from antiphon.engine.draws import Draw
 from antiphon.engine.sampler import Sampler
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.sampling import SamplingParams
 
 VOCABULARY = 300
 EVEN = np.arange(VOCABULARY) % 2 == 0

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Mask, Span
-from antiphon.kernels.twins import TorchBackend
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stream import End
+from antiphon.engine.stream import End
+from antiphon.kernels.reference import TorchBackend
 from tests.engine.rig import Rig, logits_alone
 
 FLOAT = TorchBackend(torch.device("cpu"), torch.float32)

@@ -9,9 +9,9 @@ import torch
 
 from antiphon.engine.headway import Headway
 from antiphon.engine.owner import Owner
-from antiphon.kernels import twins
-from antiphon.runtime.protocol import Pulse
-from antiphon.runtime.watchdog import TICK_SECONDS, Watchdog
+from antiphon.executor.messages import Pulse
+from antiphon.executor.watchdog import TICK_SECONDS, Watchdog
+from antiphon.kernels import reference
 from tests.engine.rig import Rig, int8
 from tests.engine.test_scheduler import generate, text
 
@@ -33,7 +33,7 @@ class Watched:
 
 
 def test_a_slow_decoder_step_is_no_hang(tiny_llama, monkeypatch):
-    rig = Rig(tiny_llama, backend=twins.TorchBackend(torch.device("cpu"), torch.float32))
+    rig = Rig(tiny_llama, backend=reference.TorchBackend(torch.device("cpu"), torch.float32))
     watched, linear = Watched(rig.engine.headway), torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *given: watched.look() or linear(*given))
     rig.run(generate(rig, [text(0, 5)], 0))

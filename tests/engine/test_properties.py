@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from antiphon.engine.memory import Blocks
 from antiphon.engine.pages import PagePool
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Embeds, Mask, Span
-from antiphon.runtime.scope import Scope
 from tests.engine.rig import Rig, logits_alone
 
 # Few distinct pieces, so that prompts often share a prefix and part mid-page.
@@ -47,9 +47,9 @@ async def turns(count):
     st.sampled_from([1, 7, 40]),
 )
 def test_neighbours_chunks_cache_and_preemption_change_nothing(
-    tiny_llama, requests, pages, seats, chunk_rows
+    tiny_llama, requests, pages, slots, chunk_rows
 ):
-    rig, seen = Rig(tiny_llama, pages, seats, chunk_rows), []
+    rig, seen = Rig(tiny_llama, pages, slots, chunk_rows), []
 
     async def follow(kv, pieces, actions):
         with kv:
@@ -86,7 +86,7 @@ def test_neighbours_chunks_cache_and_preemption_change_nothing(
 
     assert not any(rig.run(everyone()))
     rig.assert_idle()
-    assert all(len(batch) <= seats for batch in rig.batches)
+    assert all(len(batch) <= slots for batch in rig.batches)
     expected = logits_alone(tiny_llama, *([make_span(*piece) for piece in pieces] for pieces, _ in seen))
     for (pieces, logits), alone in zip(seen, expected, strict=True):
         assert torch.equal(logits, alone), pieces

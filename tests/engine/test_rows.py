@@ -6,9 +6,9 @@ import torch
 
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.paged import Run
-from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.reference import TorchBackend
 from tests.engine.rig import Rig
-from tests.test_kernels import WIDE
+from tests.kernels.test_kernels import WIDE
 
 BACKENDS = {
     "native": lambda: CpuBackend(2, WIDE),

@@ -4,8 +4,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from antiphon.engine.sampler import Sampler, choose_on_device, choose_on_host, likeliest
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.sampling import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 23).astype(np.float32)
 

@@ -12,7 +12,7 @@ from antiphon.engine.owner import Owner
 from antiphon.engine.pages import PagePool
 from antiphon.engine.span import Embeds, Mask, Span
 from antiphon.kernels.paged import Run
-from antiphon.types.errors import InvalidRequest, LimitExceeded, Unavailable
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded, Unavailable
 from tests.engine.rig import Rig, logits_alone
 
 

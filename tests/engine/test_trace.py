@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from antiphon.engine import trace
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 from tests.models.served import Served, chat
 
 

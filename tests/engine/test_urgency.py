@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from antiphon.api.admission import Admission, Ticket
-from antiphon.api.batches import _each
 from antiphon.engine import owner as owners
 from antiphon.engine import right_of_way
 from antiphon.engine.owner import Owner, Urgency
-from antiphon.runtime.protocol import LANE, Submit
-from antiphon.types.events import Started
-from antiphon.types.lanes import Lane
-from antiphon.types.requests import CompletionRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.executor.messages import LANE, Submit
+from antiphon.protocol.events import Started
+from antiphon.protocol.lanes import Lane
+from antiphon.protocol.requests import CompletionRequest
+from antiphon.protocol.sampling import SamplingParams
+from antiphon.server.admission import Admission, Ticket
+from antiphon.server.routes.batches import _each
 from tests.engine.rig import Rig, logits_alone, without_threads
 from tests.engine.test_scheduler import generate, text
 from tests.models.served import Served
@@ -99,7 +99,7 @@ def test_a_live_turn_has_the_steps_to_itself_and_long_work_is_unchanged(
 
 @pytest.mark.parametrize("lane", [Lane.USUAL, Lane.BULK])
 @pytest.mark.parametrize(("prompt", "steps"), [(150, 2), (4, 146)])
-def test_a_small_request_starts_in_the_next_step_and_keeps_its_seat(rig_of, lane, prompt, steps):
+def test_a_small_request_starts_in_the_next_step_and_keeps_its_slot(rig_of, lane, prompt, steps):
     rig = rig_of()
     load = [answer(rig, arriving(lane, index), prompt, steps) for index in range(16)]
     taken, _ = beside(rig, load, lambda: answer(rig, arriving(), 20, 10))
@@ -234,7 +234,7 @@ def test_prompts_that_wait_their_turn_do_not_keep_newcomers_out():
     assert ticket.is_starting(ticket.began) and not ticket.is_starting(ticket.began + 2)
 
 
-def test_a_conversation_with_no_seat_goes_on_when_those_seated_wait_for_its_memory(rig_of):
+def test_a_conversation_with_no_slot_goes_on_when_those_running_wait_for_its_memory(rig_of):
     rig = rig_of(pages=8, max_sequences=2)
     idle, *seniors, live = (Owner(str(index)) for index in range(4))
     live.lane, live.is_starting, live.arrival = Lane.LIVE, False, 1.0

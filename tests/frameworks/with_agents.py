@@ -15,7 +15,7 @@ async def speak(session, pieces):
 
 async def main():
     agents.set_tracing_disabled(True)
-    runner, sound = RealtimeRunner(RealtimeAgent("Guide", instructions=turn.INSTRUCTIONS)), b""
+    runner, sound = RealtimeRunner(RealtimeAgent("Constraint", instructions=turn.INSTRUCTIONS)), b""
     pieces, texts = turn.question(), {}
     async with await runner.run(model_config={"url": turn.SOCKET_URL, "api_key": "unused"}) as session:
         speaking = asyncio.create_task(speak(session, pieces))

@@ -15,7 +15,7 @@ from antiphon.kernels.ops import private_store
 from antiphon.kernels.paged import Run
 from antiphon.kernels.unmasked import Unmasked
 from tests.gpu.running import check, gpu, mixture, quick_interpreter, real_bfloat16  # noqa: F401
-from tests.test_kernels import randn
+from tests.kernels.test_kernels import randn
 
 
 @pytest.fixture

@@ -16,16 +16,16 @@ from antiphon.kernels.gpu.backend import GpuBackend
 from antiphon.kernels.ops import private_store
 from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import PAGE, KvStore, Layout, Run, pages_for
-from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.reference import TorchBackend
 from antiphon.kernels.weights import Experts, Norm
-from antiphon.models import hardware
-from antiphon.types.sampling import SamplingParams
-from tests import test_kernels
+from antiphon.loader import hardware
+from antiphon.protocol.sampling import SamplingParams
 from tests.engine.rig import Rig, logits_alone
 from tests.gpu.emulation import quickened, true_bfloat16
 from tests.gpu.tape import Tape
+from tests.kernels import test_kernels
+from tests.kernels.test_kernels import assert_matches_reference, randn
 from tests.models.served import FLOAT32, Served, chat
-from tests.test_kernels import assert_twins, randn
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Of the largest value. Each side rounds a few times, and bfloat16 keeps 8 bits.
@@ -51,7 +51,7 @@ def gpu(request, monkeypatch, real_bfloat16):
 
 
 def check(gpu, network, x, layout=None):
-    assert_twins(gpu, network, x, layout, TOLERANCES[gpu.dtype])
+    assert_matches_reference(gpu, network, x, layout, TOLERANCES[gpu.dtype])
 
 
 def weights(gpu, *shape):

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from antiphon.kernels.gpu.backend import GpuBackend
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models.hub import Source, weight_files
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader.hub import Source, weight_files
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.parallel.leader import Leader

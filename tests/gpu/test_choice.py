@@ -8,8 +8,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from antiphon.kernels.transfer import upload
-from antiphon.models import hardware
-from antiphon.types.config import EngineConfig
+from antiphon.loader import hardware
+from antiphon.protocol.config import EngineConfig
 from tests.gpu.test_running import run
 
 
@@ -36,7 +36,7 @@ def test_a_gpu_gets_the_kernels_at_any_precision(choose):
     assert not torch.backends.cudnn.allow_tf32
 
 
-def test_a_gpu_without_triton_gets_the_twins(choose, monkeypatch, caplog):
+def test_a_gpu_without_triton_gets_the_reference_kernels(choose, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert choose() == ("TorchBackend", torch.bfloat16)
     assert "Triton is not installed" in caplog.text
@@ -50,7 +50,7 @@ def test_what_is_on_the_gpu_already_is_not_pinned():
 
 def test_a_cpu_imports_no_triton():
     script = (
-        "import sys; from antiphon.models.hardware import *;"
+        "import sys; from antiphon.loader.hardware import *;"
         "choose_backend(EngineConfig(device='cpu', dtype='float32'), 1);"
         "sys.exit('triton' in sys.modules)"
     )

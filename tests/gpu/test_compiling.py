@@ -15,11 +15,11 @@ from antiphon.kernels.gpu.step import Step  # noqa: E402
 from antiphon.kernels.ops import private_store  # noqa: E402
 from antiphon.kernels.paged import Layout, Run, pages_for  # noqa: E402
 from antiphon.kernels.weights import Experts, Norm  # noqa: E402
-from antiphon.models.loading import DEFAULT_PARTS  # noqa: E402
 from antiphon.nn.layer import Attention, Heads, Layer  # noqa: E402
 from antiphon.nn.stack import Stack  # noqa: E402
-from benchmarks.full_size_memory import WRITERS  # noqa: E402
-from benchmarks.meta_card import META, meta_card  # noqa: E402
+from antiphon.worker.loading import DEFAULT_PARTS  # noqa: E402
+from benchmarks.gpu.full_size_memory import WRITERS  # noqa: E402
+from benchmarks.gpu.meta_card import META, meta_card  # noqa: E402
 from tests.gpu.ahead import SHARED_MEMORY, compile_for, noting_launches, one_of_each_kind, spilled_bytes  # noqa: E402
 from tests.gpu.touring import H100_BYTES, tour  # noqa: E402
 

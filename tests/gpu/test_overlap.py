@@ -7,12 +7,12 @@ import torch
 
 from antiphon.engine import draws
 from antiphon.engine.sampler import Sampler
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models import hardware
-from antiphon.runtime.protocol import Emitted
-from antiphon.types.events import Echo, TextDelta
-from antiphon.types.requests import CompletionRequest, Grammar
-from antiphon.types.sampling import SamplingParams
+from antiphon.executor.messages import Emitted
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader import hardware
+from antiphon.protocol.events import Echo, TextDelta
+from antiphon.protocol.requests import CompletionRequest, Grammar
+from antiphon.protocol.sampling import SamplingParams
 from tests.engine.rig import without_threads
 from tests.models.served import FLOAT32, Served, chat
 

@@ -1,4 +1,4 @@
-"""Qwen3-Omni's vocoder through graphs. A tape stands in for CUDA's recorder, and twins for the kernels."""
+"""Qwen3-Omni's vocoder through graphs. A tape stands in for CUDA's recorder, and torch for the kernels."""
 
 import asyncio
 from types import SimpleNamespace
@@ -10,13 +10,13 @@ import torch
 pytest.importorskip("triton", reason="needs Triton")
 
 from antiphon.engine.engine import Engine
+from antiphon.engine.scope import Scope
+from antiphon.executor.stages import given
 from antiphon.kernels.gpu import backend, graphs
-from antiphon.kernels.twins import TorchBackend, TorchOps
-from antiphon.models.hub import Source, weight_files
+from antiphon.kernels.reference import TorchBackend, TorchOps
+from antiphon.loader.hub import Source, weight_files
 from antiphon.models.qwen3_omni.voice import Voice
 from antiphon.nn.checkpoint import Checkpoint, Files
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import given
 from tests.gpu.tape import Tape
 
 CPU = torch.device("cpu")

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 
+from antiphon.engine.aside import Aside
+from antiphon.engine.scope import Scope
+from antiphon.loader import hardware
 from antiphon.media.voice_activity import FRAME, VoiceActivity
-from antiphon.models import hardware
 from antiphon.models.piper import voices
-from antiphon.runtime.aside import Aside
-from antiphon.runtime.scope import Scope
-from antiphon.types.parts import INPUT_RATE, Audio, Picture
-from antiphon.types.requests import SpeechRequest, TranscriptionRequest
+from antiphon.protocol.parts import INPUT_RATE, Audio, Picture
+from antiphon.protocol.requests import SpeechRequest, TranscriptionRequest
 from tests.models.served import Served, chat
 from tests.tiny import byte_tokenizer
 

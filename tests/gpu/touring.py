@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from antiphon.media.audio import decode_audio
-from antiphon.types.config import EngineConfig
-from antiphon.types.drawing import Drawing
-from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Unit, Window
-from antiphon.types.parts import INPUT_RATE, Audio, Message, Picture, Video
-from antiphon.types.requests import ChatRequest, Grammar
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.drawing import Drawing
+from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Unit, Window
+from antiphon.protocol.parts import INPUT_RATE, Audio, Message, Picture, Video
+from antiphon.protocol.requests import ChatRequest, Grammar
+from antiphon.protocol.sampling import SamplingParams
 from benchmarks.gpu.driver import ask, converse, running
 
 H100_BYTES = 78 * 2**30

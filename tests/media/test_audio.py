@@ -7,7 +7,7 @@ from PIL import Image
 from antiphon.media import audio
 from antiphon.media.audio import audio_from_array, decode_audio, decode_pcm16
 from antiphon.media.encode import encode_audio
-from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from tests.media.inputs import amplitude, audio_file, picture_file, pitch, tone, video_file, wav
 
 

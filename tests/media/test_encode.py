@@ -7,7 +7,7 @@ import pytest
 
 from antiphon.media.audio import decode_audio
 from antiphon.media.encode import AudioEncoder, Converter, encode_audio
-from antiphon.types.errors import InvalidRequest
+from antiphon.protocol.errors import InvalidRequest
 from tests.media.inputs import amplitude, pitch, tone
 
 CONTAINERS = ["wav", "flac", "mp3", "opus", "aac"]

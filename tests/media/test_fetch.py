@@ -12,8 +12,8 @@ import pytest
 
 from antiphon.media import download
 from antiphon.media.fetch import decode_base64, fetch
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.limits import MediaAccess
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.limits import MediaAccess
 
 DEFAULT = MediaAccess()
 LOOPBACK = MediaAccess(allowed_media_domains=("127.0.0.1",))

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from antiphon.media.image import decode_image, image_from_pil
-from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from tests.media.inputs import picture_file
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -6,8 +6,8 @@ from PIL import Image
 
 from antiphon.media import video
 from antiphon.media.video import decode_video, video_from_frames
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.limits import Limits
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.limits import Limits
 from tests.media.inputs import audio_file, picture_file, pitch, tone, video_file
 
 LIMITS = Limits()

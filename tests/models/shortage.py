@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from antiphon.kernels.twins import TorchOps
+from antiphon.kernels.reference import TorchOps
 
 
 def _gated_silu(ops, x, original=TorchOps.gated_silu):

@@ -7,14 +7,14 @@ from functools import partial
 
 import torch
 
-from antiphon.models.loading import load_model
-from antiphon.runtime.affinity import Marks
-from antiphon.runtime.host import Host
-from antiphon.runtime.placement import seated
-from antiphon.runtime.protocol import Cancel, Emitted, More, Submit
-from antiphon.runtime.router import Line, Router
-from antiphon.types.config import STAGES, EngineConfig
-from antiphon.types.errors import Unavailable
+from antiphon.executor.affinity import Marks
+from antiphon.executor.host import Host
+from antiphon.executor.messages import Cancel, Emitted, More, Submit
+from antiphon.executor.placement import placed
+from antiphon.executor.router import Line, Router
+from antiphon.protocol.config import STAGES, EngineConfig
+from antiphon.protocol.errors import Unavailable
+from antiphon.worker.loading import load_model
 from tests.models.served import Reply
 
 
@@ -25,15 +25,15 @@ def _carried(message):
 class Spread:
     def __init__(self, model, **flags):
         self._runner, self._ids, threads = asyncio.Runner(), itertools.count(), torch.get_num_threads()
-        configs, self._loop = seated(EngineConfig(model and str(model), **flags)), self._runner.get_loop()
-        copies = [sum(stage in each.seat.stages for each in configs) for stage in range(STAGES)]
+        configs, self._loop = placed(EngineConfig(model and str(model), **flags)), self._runner.get_loop()
+        copies = [sum(stage in each.placement.stages for each in configs) for stage in range(STAGES)]
         self.router = Router(copies, lambda stage: Unavailable(f"Stage {stage} is away."))
         self.hosts, self.engines, self.lines, self._computing = [], [], [], set()
         for index, config in enumerate(configs):
             loaded, engine = load_model(config)
             self.engines.append(engine)
             self.hosts.append(Host(loaded, engine, partial(self._from_worker, index)))
-            self.lines.append(Line(config.seat.stages, partial(self._to_worker, index)))
+            self.lines.append(Line(config.placement.stages, partial(self._to_worker, index)))
             self.router.add(self.lines[-1])
             self._computing.add(self._loop.create_task(engine.run()))
             self._runner.run(self.hosts[-1].warm_up())
@@ -53,7 +53,7 @@ class Spread:
             self.router.receive(self.lines[index], message)
 
     def replace(self, index):
-        """As if that worker had died, and another had taken its seat."""
+        """As if that worker had died, and another had taken its placement."""
         old = self.lines[index]
         for leg in old.legs:
             old.send(Cancel(leg.id))

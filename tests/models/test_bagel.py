@@ -11,20 +11,21 @@ from safetensors.torch import load_file
 
 from antiphon.engine.owner import Owner
 from antiphon.engine.sampler import Sampler
-from antiphon.models import hardware, loading
+from antiphon.loader import hardware
 from antiphon.models.bagel import flow, weights
 from antiphon.models.bagel.model import footprint
 from antiphon.models.bagel.prompts import PLAN_FIRST, REASON_FIRST
 from antiphon.models.bagel.sizes import Resize
-from antiphon.models.families import open_source
-from antiphon.types.config import EngineConfig, Seat
-from antiphon.types.drawing import Drawing
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.events import Drawn, Finished, Progress, TextDelta
-from antiphon.types.parts import Message, Picture, Video
-from antiphon.types.requests import ChatRequest, CompletionRequest
-from antiphon.types.sampling import SamplingParams
-from benchmarks.bagel_cases import Cases
+from antiphon.models.registry import open_source
+from antiphon.protocol.config import EngineConfig, Placement
+from antiphon.protocol.drawing import Drawing
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.events import Drawn, Finished, Progress, TextDelta
+from antiphon.protocol.parts import Message, Picture, Video
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.protocol.sampling import SamplingParams
+from antiphon.worker import loading
+from benchmarks.inputs.bagel_cases import Cases
 from tests.engine.rig import without_threads
 from tests.models.served import FLOAT32, Served, chat
 
@@ -339,7 +340,9 @@ def test_a_worker_reads_its_stages_of_the_published_layout_once(cases, tmp_path,
     monkeypatch.setattr(hardware, "_choose_device", lambda _: torch.device("meta"))
     for name in "total_memory", "free_memory":
         monkeypatch.setattr(hardware, name, lambda _: 40 * 10**9)
-    model, engine = loading.load_model(EngineConfig(str(folder), kernels="torch", seat=Seat(stages)))
+    model, engine = loading.load_model(
+        EngineConfig(str(folder), kernels="torch", placement=Placement(stages))
+    )
     assert 0 not in stages or (model.info.drawing_side, model.info.max_model_len) == (1024, 32768)
     assert sorted(reads) == sorted(name for name in published if not name.startswith(unread))
     table = engine.schedulers[0].decoder.vocabulary

@@ -11,10 +11,10 @@ import pytest
 
 from antiphon.media.audio import audio_from_array, decode_audio
 from antiphon.models.piper.voices import Catalogue, PiperVoice
-from antiphon.types.events import AudioDelta, Finished, Segment, TextDelta
-from antiphon.types.parts import INPUT_RATE, Audio, Call, Message, Picture
-from antiphon.types.requests import CompletionRequest, SpeechRequest, Tools, TranscriptionRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.events import AudioDelta, Finished, Segment, TextDelta
+from antiphon.protocol.parts import INPUT_RATE, Audio, Message, Picture, ToolCall
+from antiphon.protocol.requests import CompletionRequest, SpeechRequest, Tools, TranscriptionRequest
+from antiphon.protocol.sampling import SamplingParams
 from tests.models.served import Served, chat
 
 VOICE = "en_US-ljspeech-medium"
@@ -99,7 +99,7 @@ def test_no_markup_is_shown_or_spoken_after_a_result_or_in_a_cut_call(cascade, c
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = Tools(({"type": "function", "function": {"name": "get_weather", "parameters": city}},))
     asked = replace(chat("What's the weather in Paris?", voice=VOICE, max_tokens=30), tools=tools)
-    called = Message("assistant", (), calls=(Call("a", "get_weather", '{"city": "Paris"}'),))
+    called = Message("assistant", (), calls=(ToolCall("a", "get_weather", '{"city": "Paris"}'),))
     told = replace(asked, messages=(*asked.messages, called, Message("tool", ("Sunny",), call_id="a")))
     for request in told, replace(told, tools=None):
         clauses.clear()
@@ -266,10 +266,10 @@ def test_words_that_outnumber_the_decoders_positions_are_all_heard(cascade, monk
     text = """The old keeper climbed the stairs every evening, and he lit the great lamp above the sea.
     Ships from many countries passed the rocks in safety, and nobody ever knew his name.
     When the winter came, he wrote long letters to his sister, who lived in the city."""
-    monkeypatch.setattr(cascade.model.ears, "_positions", 44)
+    monkeypatch.setattr(cascade.model.audio_encoder, "_positions", 44)
     reply = hear(cascade, say(cascade, text))
     assert words(reply.text) == words(text) and not any(each.is_cut for each in reply.only(Segment))
-    monkeypatch.setattr(cascade.model.ears, "_positions", 8)
+    monkeypatch.setattr(cascade.model.audio_encoder, "_positions", 8)
     assert hear(cascade, say(cascade, "The old keeper climbed the stairs every evening."))[-1].is_cut
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from antiphon.engine.span import Span
 from antiphon.kernels.filters import Filters
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models.loading import DEFAULT_PARTS
+from antiphon.kernels.reference import TorchBackend
+from antiphon.worker.loading import DEFAULT_PARTS
 from tests.engine.rig import Rig, logits_alone
 from tests.gpu.one_device import AttentionOnOneDevice, OneDevice, TwoDevices, check_launch
 from tests.gpu.touring import H100_BYTES, tour
@@ -58,7 +58,7 @@ def test_the_mode_fails_an_operation_on_two_devices(operation):
 def on_one_device(monkeypatch):
     """A GPU's backend on the meta device, where neither torch nor Triton may be given two devices."""
     triton = pytest.importorskip("triton", reason="needs Triton")
-    from benchmarks.meta_card import meta_card
+    from benchmarks.gpu.meta_card import meta_card
 
     async def on_this_thread(function, *arguments):  # A mode belongs to its thread.
         return function(*arguments)
@@ -76,8 +76,8 @@ def on_one_device(monkeypatch):
         yield
 
 
-FLAGS = {"bfloat16": {}, "int8": {"quantization": "int8"}, "twins": {"kernels": "torch"}}
-OMNI = [*product(["qwen3-omni", "minicpm-o", "bagel"], ["bfloat16", "int8"]), ("bagel", "twins")]
+FLAGS = {"bfloat16": {}, "int8": {"quantization": "int8"}, "reference": {"kernels": "torch"}}
+OMNI = [*product(["qwen3-omni", "minicpm-o", "bagel"], ["bfloat16", "int8"]), ("bagel", "reference")]
 
 
 @pytest.mark.parametrize(("name", "kind"), OMNI)

@@ -11,15 +11,15 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from antiphon.engine.engine import Engine
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.reference import TorchBackend
 from antiphon.kernels.weights import Norm
 from antiphon.media.audio import decode_audio
 from antiphon.nn import work
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
-from antiphon.types.events import TextDelta
-from antiphon.types.parts import Audio, Picture, Video
-from antiphon.types.requests import TranscriptionRequest
+from antiphon.protocol.events import TextDelta
+from antiphon.protocol.parts import Audio, Picture, Video
+from antiphon.protocol.requests import TranscriptionRequest
 from tests.models.served import FLOAT32, Served, chat
 
 WIDTH, SIZE = 36, 18

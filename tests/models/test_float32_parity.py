@@ -15,9 +15,9 @@ from transformers import (
 )
 
 from antiphon.media.audio import decode_audio
-from antiphon.types.events import Segment, TextDelta
-from antiphon.types.parts import Picture
-from antiphon.types.requests import TranscriptionRequest
+from antiphon.protocol.events import Segment, TextDelta
+from antiphon.protocol.parts import Picture
+from antiphon.protocol.requests import TranscriptionRequest
 from tests.models.served import FLOAT32, Served, chat
 from tests.tiny import SIZES
 

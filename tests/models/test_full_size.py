@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.full_size_memory import counted
+from benchmarks.gpu.full_size_memory import counted
 
 pytest.importorskip("triton")
 slow = pytest.mark.slow

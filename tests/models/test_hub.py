@@ -9,16 +9,16 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import antiphon
-from antiphon.models import repository
-from antiphon.models.families import find
-from antiphon.models.hub import Source
+from antiphon.executor.client import WorkerClient
+from antiphon.loader import repository
+from antiphon.loader.hub import Source
 from antiphon.models.piper.voices import Catalogue
-from antiphon.runtime.client import WorkerClient
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import LoadError
-from tests.api.served import wait_until
+from antiphon.models.registry import find
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import LoadError
 from tests.hub import contents, hub  # noqa: F401
 from tests.models.served import FLOAT32, Served, chat
+from tests.server.served import wait_until
 
 # ruff: noqa: F811
 NAME, VOICES = "some/model", "rhasspy/piper-voices"

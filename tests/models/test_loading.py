@@ -6,13 +6,13 @@ import shutil
 import pytest
 import torch
 
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models import loading
-from antiphon.models.hub import Source
-from antiphon.models.roles import Footprint
-from antiphon.models.sizing import plan
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import LoadError
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader.hub import Source
+from antiphon.loader.materials import Footprint
+from antiphon.loader.sizing import plan
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import LoadError
+from antiphon.worker import loading
 from tests.models.served import Served
 
 OURS = {"model_impl": "antiphon"}

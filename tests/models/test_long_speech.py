@@ -7,14 +7,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from antiphon.models import transcribing
+from antiphon.generation import prompted_asr
 from antiphon.models.minicpm_o.talker import Speech
 from antiphon.models.qwen3_omni import talker
+from antiphon.protocol.events import Finished, Segment, Started, TextDelta
+from antiphon.protocol.parts import INPUT_RATE, Audio
+from antiphon.protocol.requests import TranscriptionRequest
+from antiphon.protocol.sampling import SamplingParams
 from antiphon.text.passages import passages
-from antiphon.types.events import Finished, Segment, Started, TextDelta
-from antiphon.types.parts import INPUT_RATE, Audio
-from antiphon.types.requests import TranscriptionRequest
-from antiphon.types.sampling import SamplingParams
 from tests.models.served import FLOAT32, Served, chat
 
 
@@ -139,7 +139,7 @@ def writing(monkeypatch, pace):
         await out.send(TextDelta(0, 0, "a" * min(needed, most), ()))
         await out.send(Finished(0, "stop" if needed < most else "length"))
 
-    monkeypatch.setattr(transcribing, "answer", answer)
+    monkeypatch.setattr(prompted_asr, "answer", answer)
     return tasks
 
 

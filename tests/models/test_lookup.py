@@ -1,7 +1,7 @@
 import pytest
 
-from antiphon.runtime import lookup
-from antiphon.types.events import TextDelta
+from antiphon.generation import speculation
+from antiphon.protocol.events import TextDelta
 from tests.models.served import Served, chat
 
 ECHOING = "ab cd ab cd ab ce ab cd " * 3
@@ -10,7 +10,7 @@ ECHOING = "ab cd ab cd ab ce ab cd " * 3
 @pytest.fixture(scope="module")
 def served(tiny_llama):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lookup, "_NARROWEST", 0)
+        patch.setattr(speculation, "_NARROWEST", 0)
         with Served(tiny_llama, max_model_len=192) as served:
             yield served
 

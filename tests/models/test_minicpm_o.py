@@ -14,14 +14,15 @@ import yaml
 from safetensors.torch import load_file
 
 from antiphon.engine.kv import Kv
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
-from antiphon.kernels.twins import TorchBackend, TorchOps
-from antiphon.models import hardware
-from antiphon.models.dummy import RandomTensors
-from antiphon.models.hub import Source, weight_files
+from antiphon.kernels.reference import TorchBackend, TorchOps
+from antiphon.loader import hardware
+from antiphon.loader.dummy import RandomTensors
+from antiphon.loader.hub import Source, weight_files
 from antiphon.models.minicpm_o import features
+from antiphon.models.minicpm_o.audio_encoder import Listening
 from antiphon.models.minicpm_o.duplex import Duplex
-from antiphon.models.minicpm_o.hearing import Listening
 from antiphon.models.minicpm_o.playing import Manner
 from antiphon.models.minicpm_o.shapes import shapes, token2wav_shapes
 from antiphon.models.minicpm_o.talker import Speech, settle
@@ -31,14 +32,13 @@ from antiphon.models.minicpm_o.weights import Pickled
 from antiphon.models.minicpm_o.window import Forgetting
 from antiphon.nn.checkpoint import Files
 from antiphon.nn.whisper_encoder import LogMel
-from antiphon.runtime.scope import Scope
-from antiphon.types.duplex import DuplexRequest, Unit, Window
-from antiphon.types.errors import InvalidRequest, LimitExceeded, LoadError
-from antiphon.types.events import AudioDelta, Finished
-from antiphon.types.parts import Audio, Message, Picture, Video
-from antiphon.types.requests import CompletionRequest
-from antiphon.types.sampling import SamplingParams
-from benchmarks.minicpm_cases import SOUND_TOLERANCE, Cases
+from antiphon.protocol.duplex import DuplexRequest, Unit, Window
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded, LoadError
+from antiphon.protocol.events import AudioDelta, Finished
+from antiphon.protocol.parts import Audio, Message, Picture, Video
+from antiphon.protocol.requests import CompletionRequest
+from antiphon.protocol.sampling import SamplingParams
+from benchmarks.inputs.minicpm_cases import SOUND_TOLERANCE, Cases
 from tests.models.served import FLOAT32, Served, chat
 
 SILENCE = Unit(np.zeros(16_000, np.float32), is_speech=False)
@@ -162,7 +162,7 @@ def test_streamed_audio_rows_match_past_the_slide_and_the_reset(served, cases):
     case = cases.duplex["long"]
 
     async def rows(scope):
-        listening = Listening(served.model.thinker.ears, scope)
+        listening = Listening(served.model.thinker.audio_encoder, scope)
         return [await listening.hear(unit.samples) for unit in cases.units(case)]
 
     tensors = load_file(cases.folder / case["tensors"])
@@ -445,7 +445,7 @@ def test_a_long_memory_is_shifted_and_not_computed_again(served, monkeypatch):
 def test_a_frame_is_let_go_once_it_is_seen(served):
     async def scenario(scope):
         frame = np.zeros((720, 1280, 3), np.uint8)
-        spans, kept = served.model.thinker.eyes.spans(scope, frame, 1), weakref.ref(frame)
+        spans, kept = served.model.thinker.vision_encoder.spans(scope, frame, 1), weakref.ref(frame)
         del frame
         await spans[1].embeds.compute()
         return kept()

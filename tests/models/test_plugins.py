@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from antiphon import Omni, SamplingParams
-from antiphon.models.families import ROLES, find
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import LoadError
-from tests.api.served import token
+from antiphon.models.registry import ROLES, find
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import LoadError
 from tests.models.served import Served, chat
+from tests.server.served import token
 
 EXAMPLE = Path(__file__).parents[2] / "examples/morse"
 CODE = {"s": "...", "o": "---", "k": "-.-", "q": "--.-"}

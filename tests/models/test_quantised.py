@@ -13,17 +13,17 @@ from safetensors.torch import load_file, save_file
 
 from antiphon.kernels import packing
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models import hardware, sizing
-from antiphon.models.hub import Source, weight_files
-from antiphon.models.roles import Footprint
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader import hardware, sizing
+from antiphon.loader.hub import Source, weight_files
+from antiphon.loader.materials import Footprint
 from antiphon.nn import weight_cache
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.prequantised import int4_group, read_stored
-from antiphon.types.config import EngineConfig, Pins, Precision, Seat
-from antiphon.types.errors import LoadError
-from antiphon.types.events import TextDelta
+from antiphon.protocol.config import EngineConfig, Pins, Placement, Precision
+from antiphon.protocol.errors import LoadError
+from antiphon.protocol.events import TextDelta
 from tests.models.served import Served, chat
 from tests.tiny import save_text_model
 
@@ -308,7 +308,11 @@ def test_auto_does_not_go_by_what_happens_to_be_free(monkeypatch):
 
     with pytest.raises(LoadError, match=r"in bfloat16 .* 15\.0 GB is free.* give --quantization int8"):
         chosen(30, 15)
-    assert chosen(30, 30, seat=Seat(twins=2)) == chosen(30, 15, seat=Seat(twins=2)) == "int8"
+    assert (
+        chosen(30, 30, placement=Placement(colocated=2))
+        == chosen(30, 15, placement=Placement(colocated=2))
+        == "int8"
+    )
     pins = Pins(precision=Precision("int8"))  # As for a worker that has moved to another node
     assert chosen(99, 99, pins=pins) == "int8"
     with pytest.raises(LoadError, match="began in that precision"):

@@ -14,19 +14,19 @@ from safetensors.numpy import load_file
 from transformers import AutoConfig, Qwen3OmniMoeForConditionalGeneration
 
 from antiphon.engine.engine import Engine
+from antiphon.generation import loop
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.kernels.twins import TorchBackend
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni import model as qwen3_omni
 from antiphon.models.qwen3_omni.vocoder import Vocoder
-from antiphon.models.roles import Materials
 from antiphon.nn import checkpoint
-from antiphon.runtime import writing
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.events import AudioDelta, TextDelta
+from antiphon.protocol.parts import Audio, Picture, Video
+from antiphon.protocol.sampling import SamplingParams
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.events import AudioDelta, TextDelta
-from antiphon.types.parts import Audio, Picture, Video
-from antiphon.types.sampling import SamplingParams
 from tests.models.served import FLOAT32, Served, chat
 
 ONE_WORD = "Answer in one word: which colour is the busy forest?"
@@ -56,13 +56,13 @@ def spoken(*parts, voice="ethan", talker=None, **sampling):
 
 
 def test_a_talker_that_must_wait_for_its_thinker_says_the_same(omni, tensors, monkeypatch):
-    step = writing.Writer._step
+    step = loop.Generation._step
 
     async def slowly(*arguments):
         await asyncio.sleep(0.05)
         return await step(*arguments)
 
-    monkeypatch.setattr(writing.Writer, "_step", slowly)
+    monkeypatch.setattr(loop.Generation, "_step", slowly)
     story, *words = omni.all([spoken(STORY), *[spoken(ONE_WORD, voice="chelsie")] * 30])
     for reply, name in [(story, "long"), *((word, "one_token") for word in words)]:
         np.testing.assert_allclose(reply.samples, tensors[f"{name}.waveform"].ravel(), rtol=0, atol=1e-4)

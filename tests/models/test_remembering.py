@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from antiphon.cache import remembered
-from antiphon.models import hub
-from antiphon.models.configs import plain_config
+from antiphon.loader import hub
+from antiphon.loader.configs import plain_config
+from antiphon.protocol.errors import LoadError
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.errors import LoadError
 
 
 @pytest.fixture

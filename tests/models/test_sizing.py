@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models.roles import Footprint
-from antiphon.models.sizing import plan
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import LoadError
-from benchmarks.meta_card import META, meta_card
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader.materials import Footprint
+from antiphon.loader.sizing import plan
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import LoadError
+from benchmarks.gpu.meta_card import META, meta_card
 
 GB = 10**9
 

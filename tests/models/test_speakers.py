@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from antiphon.engine.scope import Scope
 from antiphon.models.minicpm_o import speakers
 from antiphon.models.minicpm_o.token2wav import Playout
-from antiphon.runtime.scope import Scope
-from antiphon.types.events import AudioDelta
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.events import AudioDelta
+from antiphon.protocol.sampling import SamplingParams
 from tests.models.served import FLOAT32, Served, chat
 
 SECOND = [1] * 25

@@ -16,21 +16,22 @@ from PIL import Image
 from transformers import AutoConfig
 
 from antiphon.engine.engine import Engine
+from antiphon.generation import language_model
 from antiphon.kernels.paged import Run
-from antiphon.kernels.twins import TorchBackend
-from antiphon.models import hardware, language, ranks, sizing
-from antiphon.models.hub import Source, weight_files
+from antiphon.kernels.reference import TorchBackend
+from antiphon.loader import hardware, ranks, sizing
+from antiphon.loader.hub import Source, weight_files
+from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni import model as qwen3_omni
-from antiphon.models.roles import Materials
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.parallel.group import Group
 from antiphon.nn.parallel.shard import Shard
+from antiphon.protocol.config import EngineConfig, Placement
+from antiphon.protocol.errors import LoadError, OutOfMemory
+from antiphon.protocol.events import TextDelta
+from antiphon.protocol.parts import Picture
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.config import EngineConfig, Seat
-from antiphon.types.errors import LoadError, OutOfMemory
-from antiphon.types.events import TextDelta
-from antiphon.types.parts import Picture
 from tests.engine.test_rows import step
 from tests.models import test_bagel, test_minicpm_o, test_quantised
 from tests.models.served import FLOAT32, Served, chat
@@ -205,7 +206,7 @@ def test_sizing_counts_the_heads_that_each_rank_holds(tmp_path, queries, keys, e
     layers = [each.layers for each in shards(tmp_path, 8, size)]
     assert [(first.heads.queries, first.heads.keys) for first, _ in layers] == expected
     for device, held in ("cuda", layers[0]), ("cpu", [*chain(*layers)]):
-        whole, flags = language.decoder_footprint(config), EngineConfig(tensor_parallel_size=size)
+        whole, flags = language_model.decoder_footprint(config), EngineConfig(tensor_parallel_size=size)
         [share] = ranks.shares([whole], flags, torch.device(device))
         linears = [(x.attention.qkv, x.attention.output, x.mlp.gate_up, x.mlp.down) for x in held]
         assert share.int4_parameters == sum(each.inputs * each.outputs for each in chain(*linears))
@@ -232,7 +233,7 @@ def test_too_few_gpus_are_refused(monkeypatch, devices, complaint):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(LoadError, match=complaint):
         ranks.least_free_memory(
-            EngineConfig(tensor_parallel_size=2, seat=Seat(devices=devices)), torch.device("cuda:1")
+            EngineConfig(tensor_parallel_size=2, placement=Placement(devices=devices)), torch.device("cuda:1")
         )
 
 
@@ -278,7 +279,7 @@ def test_a_rank_of_full_size_qwen3_omni_holds_what_sizing_counts(shared, full_si
 
     backend, tiny = TorchBackend(torch.device("meta"), torch.bfloat16), shared / "models/qwen3-omni/tiny"
     checkpoint, flags = Checkpoint(Empty(), backend, is_split=True), EngineConfig(tensor_parallel_size=2)
-    monkeypatch.setattr(language, "decoder_of", first_shard)
+    monkeypatch.setattr(language_model, "decoder_of", first_shard)
     monkeypatch.setattr(torch.Tensor, "to", to)
     qwen3_omni.load(
         Materials("it", tiny, full_size, Tokenizer(tiny), checkpoint, Engine(8, 256), 512, 512, flags)

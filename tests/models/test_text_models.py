@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from antiphon.types.errors import LimitExceeded
-from antiphon.types.events import Echo, Finished, TextDelta
-from antiphon.types.parts import Message
-from antiphon.types.requests import ChatRequest, CompletionRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.errors import LimitExceeded
+from antiphon.protocol.events import Echo, Finished, TextDelta
+from antiphon.protocol.parts import Message
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.protocol.sampling import SamplingParams
 from tests.models.served import FLOAT32, Served, chat
 from tests.tiny import save_text_model
 

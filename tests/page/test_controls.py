@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.api.served import refusal
 from tests.page.browser import save_microphone
 from tests.page.script import MODEL, Script
 from tests.page.visit import RATE, created_items
+from tests.server.served import refusal
 
 
 def picture(part):

@@ -3,9 +3,9 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.api.served import read_wav, words
 from tests.page.browser import save_microphone
 from tests.page.visit import of_type
+from tests.server.served import read_wav, words
 
 GREEDY = """window.WebSocket = class extends WebSocket {
   constructor(url) {

@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from tests.api.test_drawing import opened
 from tests.page.script import MODEL, Script
+from tests.server.test_drawing import opened
 
 WATCH_PREVIEWS = """() => {
   window.previews = new Set();

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
 from websockets.sync.client import connect
 
-from tests.api.served import read_wav
+from tests.server.served import read_wav
 
 RATE = 24_000
 GA, BETA = TypeAdapter(RealtimeServerEvent), TypeAdapter(BetaEvent)

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.api.served import words
 from tests.realtime.caller import call
 from tests.realtime.line import TEXT, Line, message, of, said, silence, speech
 from tests.realtime.test_events import GREEDY, over_http
 from tests.realtime.test_speech import BRIEF, FRANCE, STORY, turn
+from tests.server.served import words
 
 
 def cancel_at_once(line):

@@ -5,13 +5,13 @@ from unittest.mock import Mock
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from antiphon.api.origins import read_origin
-from antiphon.api.realtime.peer import read_stun_server
 from antiphon.cli.serve import _greeting
-from antiphon.types.errors import LoadError
-from benchmarks.server import resident_bytes
-from tests.api.served import start, wait_until
+from antiphon.protocol.errors import LoadError
+from antiphon.server.middleware.origins import read_origin
+from antiphon.server.webrtc.peer import read_stun_server
+from benchmarks.harness.server import resident_bytes
 from tests.realtime.line import Line
+from tests.server.served import start, wait_until
 
 FRIEND = "https://friend.example"
 

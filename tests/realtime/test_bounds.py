@@ -8,11 +8,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from antiphon.api.realtime.conversation import Conversation
-from antiphon.api.service import Service
-from antiphon.types.config import ModelInfo
-from antiphon.types.events import Started
-from antiphon.types.limits import MAX_NAME_CHARS, Limits
+from antiphon.protocol.config import ModelInfo
+from antiphon.protocol.events import Started
+from antiphon.protocol.limits import MAX_NAME_CHARS, Limits
+from antiphon.server.realtime.conversation import Conversation
+from antiphon.server.service import Service
 from tests.realtime.line import Duplex, Line, message
 
 LONG = "e" + "\u0301" * MAX_NAME_CHARS

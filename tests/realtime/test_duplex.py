@@ -15,22 +15,22 @@ from fastapi import WebSocket
 from PIL import Image
 from websockets.sync.client import connect
 
-from antiphon.api.admission import Admission
-from antiphon.api.realtime.duplex import inputs
-from antiphon.api.realtime.duplex.seconds import Seconds
-from antiphon.api.realtime.responder import Responder
-from antiphon.api.realtime.session import Session
-from antiphon.api.realtime.settings import Settings
-from antiphon.api.realtime.socket import _Line
-from antiphon.api.voices import SavedVoices
-from antiphon.types.config import EngineConfig
-from antiphon.types.duplex import Reaction
-from antiphon.types.errors import AntiphonError, InvalidRequest, Unavailable
-from antiphon.types.limits import CHARS_PER_TOKEN, MAX_DECODED_PIXELS, Limits
-from antiphon.types.parts import Audio
-from benchmarks.minicpm_cases import Cases
-from tests.api.served import events, read_wav, refusal, start, url_part, wait_until
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.duplex import Reaction
+from antiphon.protocol.errors import AntiphonError, InvalidRequest, Unavailable
+from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_DECODED_PIXELS, Limits
+from antiphon.protocol.parts import Audio
+from antiphon.server.admission import Admission
+from antiphon.server.realtime.duplex import inputs
+from antiphon.server.realtime.duplex.seconds import Seconds
+from antiphon.server.realtime.responder import Responder
+from antiphon.server.realtime.session import Session
+from antiphon.server.realtime.settings import Settings
+from antiphon.server.routes.realtime import _Line
+from antiphon.server.stores.voices import SavedVoices
+from benchmarks.inputs.minicpm_cases import Cases
 from tests.realtime.line import TEXT, Duplex, Line, encoded, kinds, of, pcm, said, socket_url, sound
+from tests.server.served import events, read_wav, refusal, start, url_part, wait_until
 
 RATE = 16_000
 WINDOWS = {

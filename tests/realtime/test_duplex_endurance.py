@@ -7,7 +7,6 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.api.served import start
 from tests.realtime.line import TEXT, encoded, of, pcm, sound
 from tests.realtime.test_duplex import (  # noqa: F401
     RATE,
@@ -21,6 +20,7 @@ from tests.realtime.test_duplex import (  # noqa: F401
     speech_of,
     voices_dir,
 )
+from tests.server.served import start
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from antiphon.types.events import CallDelta, Finished, Started, TextDelta
+from antiphon.protocol.events import CallDelta, Finished, Started, TextDelta
 from tests.realtime.line import Line, of, said
 from tests.realtime.test_bounds import open_conversation
 

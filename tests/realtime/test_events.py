@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from antiphon.types.limits import MAX_EVENT_BYTES
+from antiphon.protocol.limits import MAX_EVENT_BYTES
 from tests.realtime.line import Line, kinds, message, of, said
 
 GREEDY = {"temperature": 0, "max_output_tokens": 12}

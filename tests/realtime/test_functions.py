@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.api.served import words
 from tests.realtime.line import TEXT, Line, kinds, of, said, sound
 from tests.realtime.test_speech import heard, turn
+from tests.server.served import words
 
 
 @pytest.fixture

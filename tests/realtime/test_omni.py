@@ -5,10 +5,10 @@ import base64
 import numpy as np
 import pytest
 
-from benchmarks.audio import decode, from_pcm16, to_wav
-from tests.api.served import read_wav, start, url_part
-from tests.api.test_qwen3_omni import FLOAT32, Golden
+from benchmarks.inputs.audio import decode, from_pcm16, to_wav
 from tests.realtime.line import MANUAL, TEXT, Duplex, Line, encoded, kinds, of, pcm, said, silence, sound
+from tests.server.served import read_wav, start, url_part
+from tests.server.test_qwen3_omni import FLOAT32, Golden
 
 SEEDED = {"temperature": 0, "seed": 1, "max_output_tokens": 4}
 

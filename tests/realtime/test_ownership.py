@@ -4,12 +4,12 @@ from contextvars import copy_context
 
 import pytest
 
-from antiphon.api.realtime import keys
-from antiphon.runtime.tenant import TENANT
-from tests.api.served import refusal, start
+from antiphon.executor.tenant import TENANT
+from antiphon.server.stores import client_secrets
 from tests.realtime.caller import CALLS, call
 from tests.realtime.line import Duplex, Line, signed
 from tests.realtime.test_webrtc import KEYS, unloaded
+from tests.server.served import refusal, start
 
 MINE, THEIRS = "first-key", "second-key"
 
@@ -88,11 +88,13 @@ def test_another_key_cannot_resume_a_session_even_with_its_token(served):
 def test_one_tenants_short_lived_keys_leave_room_for_anothers(monkeypatch, limit, most):
     def create(tenant):
         TENANT.set(tenant)
-        return keys.maker_of(keys.create_key(unloaded()[1], {"session": {"seed": 1}})["value"])
+        return client_secrets.maker_of(
+            client_secrets.create_key(unloaded()[1], {"session": {"seed": 1}})["value"]
+        )
 
-    monkeypatch.setattr(keys, limit, most)
-    monkeypatch.setattr(keys, "_keys", {})
+    monkeypatch.setattr(client_secrets, limit, most)
+    monkeypatch.setattr(client_secrets, "_keys", {})
     copy_context().run(create, "a")
-    with pytest.raises(keys.TooManyKeys):
+    with pytest.raises(client_secrets.TooManyKeys):
         copy_context().run(create, "a")
     assert copy_context().run(create, "b") == "b"

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from antiphon.media.raw import decode_raw, encode_raw
-from benchmarks.audio import from_pcm16, to_wav
-from tests.api.served import SENTENCE, checked, wait_until, words
+from benchmarks.inputs.audio import from_pcm16, to_wav
 from tests.realtime.line import (
     MANUAL,
     RATE,
@@ -22,6 +21,7 @@ from tests.realtime.line import (
     sound,
     speech,
 )
+from tests.server.served import SENTENCE, checked, wait_until, words
 
 FRANCE = "What is the capital of France?"
 STORY = "Write a long story about a dragon who lives by the sea."

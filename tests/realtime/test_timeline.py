@@ -2,7 +2,7 @@
 
 import pytest
 
-from antiphon.api.realtime.timeline import Timeline
+from antiphon.server.realtime.timeline import Timeline
 from antiphon.text.speakable import Clauses, written_length
 
 TEXT = "One two six. Ten men ran far."

@@ -17,16 +17,17 @@ import pytest
 from aioice import stun
 from aiortc.sdp import SessionDescription
 
-from antiphon.api.app import build_app
-from antiphon.api.realtime import keys, peer
-from antiphon.api.realtime.playback import Playback
-from antiphon.api.service import Service
-from antiphon.types.config import ModelInfo
-from antiphon.types.limits import Limits
-from tests.api.served import checked, refusal, start, wait_until, words
+from antiphon.protocol.config import ModelInfo
+from antiphon.protocol.limits import Limits
+from antiphon.server.app import build_app
+from antiphon.server.service import Service
+from antiphon.server.stores import client_secrets
+from antiphon.server.webrtc import peer
+from antiphon.server.webrtc.playback import Playback
 from tests.page.browser import chromium, save_microphone
 from tests.realtime.caller import CALLS, call
 from tests.realtime.line import GA, RATE, Line, kinds, of, pcm, said, sound, speech
+from tests.server.served import checked, refusal, start, wait_until, words
 
 KEYS = "/v1/realtime/client_secrets"
 QUESTION = "Why is the sky blue?"
@@ -251,7 +252,7 @@ def test_a_server_that_stops_hangs_up_first(tiny_llama, tmp_path):
 def unloaded(**options):
     """A client of the application alone, so that a test can shorten its times."""
     info = ModelInfo(name="none", max_model_len=4096, hears=False, sight=None, voices=())
-    service = Service(SimpleNamespace(info=info, seats=[]), **options)
+    service = Service(SimpleNamespace(info=info, placements=[]), **options)
     return httpx.AsyncClient(
         transport=httpx.ASGITransport(build_app(service)), base_url="http://127.0.0.1"
     ), service
@@ -260,17 +261,18 @@ def unloaded(**options):
 def test_keys_expire_and_are_bounded(monkeypatch):
     clock, service = SimpleNamespace(time=lambda: 1000), unloaded()[1]
     for name, value in {"time": clock, "MAX_KEYS": 2, "_keys": {}}.items():
-        monkeypatch.setattr(keys, name, value)
+        monkeypatch.setattr(client_secrets, name, value)
     short, long = (
-        keys.create_key(service, {"expires_after": {"seconds": n}, "session": {"seed": n}}) for n in (10, 20)
+        client_secrets.create_key(service, {"expires_after": {"seconds": n}, "session": {"seed": n}})
+        for n in (10, 20)
     )
-    with pytest.raises(keys.TooManyKeys):
-        keys.create_key(service, {})
+    with pytest.raises(client_secrets.TooManyKeys):
+        client_secrets.create_key(service, {})
     clock.time = lambda: 1010
-    with pytest.raises(keys.BadKey):
-        keys.settings_for(short["value"])
-    keys.create_key(service, {})
-    assert keys.settings_for(long["value"]) == {"seed": 20}
+    with pytest.raises(client_secrets.BadKey):
+        client_secrets.settings_for(short["value"])
+    client_secrets.create_key(service, {})
+    assert client_secrets.settings_for(long["value"]) == {"seed": 20}
 
 
 def test_a_call_that_never_connects_sends_nothing_and_gives_up_its_place(monkeypatch):

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import antiphon
 from antiphon import compat, plugin
-from antiphon.api import openapi
-from antiphon.api.app import build_app
-from antiphon.api.metric_names import METRICS
-from antiphon.api.service import Service
 from antiphon.cli.flags import build_parser
 from antiphon.cli.flags.vllm import _foreign_parser
-from antiphon.deploy import files, keys
-from antiphon.omni.outputs import CompletionOutput
+from antiphon.compat.deploy import files, keys
+from antiphon.compat.offline.outputs import CompletionOutput
+from antiphon.server.app import build_app
+from antiphon.server.metrics.names import METRICS
+from antiphon.server.routes import openapi
+from antiphon.server.service import Service
 
 RECORD = Path(__file__).with_name("public.txt")
 HEAD = "# What users may rely on. Take a name out only to break with them on purpose."

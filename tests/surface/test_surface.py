@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from antiphon.api.voices import SavedVoices
-from antiphon.deploy.settings import resolve
+from antiphon.compat.deploy.settings import resolve
+from antiphon.server.stores.voices import SavedVoices
 from tests.surface.listing import current, recorded
 
 STORED = Path(__file__).with_name("stored")

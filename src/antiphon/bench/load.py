@@ -34,17 +34,17 @@ async def apply(
     load: Load, count: int, seed: int, request: Callable[[], Awaitable[Result]]
 ) -> tuple[list[Result], float]:
     """Each request's result, and the seconds that they took in all."""
-    seats, start, tasks = asyncio.Semaphore(load.concurrency or count), time.monotonic(), []
+    placements, start, tasks = asyncio.Semaphore(load.concurrency or count), time.monotonic(), []
 
-    async def seated() -> Result:
+    async def placed() -> Result:
         try:
             return await request()
         finally:
-            seats.release()
+            placements.release()
 
     async with asyncio.TaskGroup() as group:
         for arrival in arrivals(count, load.rate, seed):
             await asyncio.sleep(start + arrival - time.monotonic())
-            await seats.acquire()
-            tasks.append(group.create_task(seated()))
+            await placements.acquire()
+            tasks.append(group.create_task(placed()))
     return [task.result() for task in tasks], time.monotonic() - start

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from antiphon.media.encode import encode_audio
-from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.protocol.parts import INPUT_RATE, Samples
 
 # Each is one token in most vocabularies.
 _WORDS = """

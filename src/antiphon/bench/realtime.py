@@ -15,8 +15,8 @@ from antiphon.bench.questions import Question
 from antiphon.bench.workloads import Target, TimedReply
 from antiphon.media.convert import Converter
 from antiphon.media.encode import to_pcm16
-from antiphon.types.errors import AntiphonError
-from antiphon.types.parts import INPUT_RATE, OUTPUT_RATE, Samples
+from antiphon.protocol.errors import AntiphonError
+from antiphon.protocol.parts import INPUT_RATE, OUTPUT_RATE, Samples
 
 _PACKET = OUTPUT_RATE // 10
 _TEXT_EVENTS = ("response.output_audio_transcript.delta", "response.output_text.delta")

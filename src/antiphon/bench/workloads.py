@@ -13,7 +13,7 @@ from PIL import Image
 
 from antiphon.bench.questions import Question
 from antiphon.check.replies import Reply, read_chat, refuse_failure, speech_fields
-from antiphon.types.errors import AntiphonError
+from antiphon.protocol.errors import AntiphonError
 
 
 @dataclass

@@ -5,12 +5,12 @@ import hashlib
 from pathlib import Path
 
 from antiphon.check.words import spoken_words
-from antiphon.models.hub import read_json
-from antiphon.runtime.client import WorkerClient
-from antiphon.types.config import EngineConfig
-from antiphon.types.events import Segment
-from antiphon.types.parts import Audio, Samples
-from antiphon.types.requests import TranscriptionRequest
+from antiphon.executor.client import WorkerClient
+from antiphon.loader.hub import read_json
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.events import Segment
+from antiphon.protocol.parts import Audio, Samples
+from antiphon.protocol.requests import TranscriptionRequest
 
 
 class Listener:

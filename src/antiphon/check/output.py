@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from antiphon.types.errors import AntiphonError
+from antiphon.protocol.errors import AntiphonError
 
 
 def printable(text: str) -> str:

@@ -14,8 +14,8 @@ from typing import Any
 import httpx
 
 from antiphon.check.cases import Case, Content
-from antiphon.types.errors import AntiphonError, InvalidRequest
-from antiphon.types.parts import OUTPUT_RATE
+from antiphon.protocol.errors import AntiphonError, InvalidRequest
+from antiphon.protocol.parts import OUTPUT_RATE
 
 MAX_SECONDS = 600  # Of waiting for one reply, and of its audio
 _MOST_BUNDLED = 4096

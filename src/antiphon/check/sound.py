@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.protocol.parts import INPUT_RATE, Samples
 
 _FRAME = INPUT_RATE // 50
 _AUDIBLE = 0.02  # Of the loudest frame: -34 dB

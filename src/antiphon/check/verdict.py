@@ -10,7 +10,7 @@ from antiphon.check.replies import MAX_SECONDS, Reply
 from antiphon.check.sound import end_of_sound, longest_silence, starvation
 from antiphon.check.words import compare
 from antiphon.media.audio import decode_pcm16
-from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.protocol.parts import INPUT_RATE, Samples
 
 MIN_SIMILARITY = 0.9
 MAX_STARVATION, MAX_SILENCE, MAX_TAIL = 0.1, 1.5, 1.0  # Seconds

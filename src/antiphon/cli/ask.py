@@ -12,10 +12,10 @@ import antiphon
 from antiphon.cli.draw import draw
 from antiphon.cli.flags import values_for
 from antiphon.media.encode import FORMATS, encode_audio
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.limits import Limits
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.limits import Limits
+from antiphon.protocol.sampling import SamplingParams
 
 _DRAWING_FLAGS = ("size", "num_inference_steps", "negative_prompt", "cfg_text_scale", "cfg_img_scale")
 

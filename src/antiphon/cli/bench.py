@@ -18,8 +18,8 @@ from antiphon.bench.realtime import realtime
 from antiphon.check.output import new_folder, run_printably, say
 from antiphon.check.replies import connect, first_model, noting_failure
 from antiphon.media.audio import decode_audio
-from antiphon.types.errors import AntiphonError, InvalidRequest
-from antiphon.types.limits import Limits
+from antiphon.protocol.errors import AntiphonError, InvalidRequest
+from antiphon.protocol.limits import Limits
 
 _CHATS = ("text", "audio", "vision")
 _ERRORS_SHOWN = 3
@@ -58,8 +58,8 @@ async def _run(flags: Namespace) -> None:
     send: workloads.Workload = (
         realtime if flags.workload == "realtime" else getattr(workloads, flags.workload)
     )
-    seats = flags.max_concurrency or [None if flags.request_rate else 1]
-    loads = [Load(*each) for each in itertools.product(seats, flags.request_rate or [None])]
+    placements = flags.max_concurrency or [None if flags.request_rate else 1]
+    loads = [Load(*each) for each in itertools.product(placements, flags.request_rate or [None])]
     kinds = ["mean", "median", *(f"p{share:g}" for share in flags.metric_percentiles)]
     extra = ({"ignore_eos": True} if flags.ignore_eos else {}) | flags.extra_body
 

@@ -9,8 +9,8 @@ from antiphon.check.output import run_printably, say
 from antiphon.check.replies import ask, connect, first_model
 from antiphon.check.report import Report
 from antiphon.check.verdict import judge
-from antiphon.models.hub import Source
-from antiphon.types.errors import AntiphonError, InvalidRequest, LoadError
+from antiphon.loader.hub import Source
+from antiphon.protocol.errors import AntiphonError, InvalidRequest, LoadError
 
 _REFUSALS = (400, 415, 422)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from antiphon.types.limits import MAX_SILENT_SECONDS
+from antiphon.protocol.limits import MAX_SILENT_SECONDS
 
 _DESCRIPTORS = 65_536
 _REPEAT_SECONDS = 600

@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing
 
 from tqdm import tqdm
 
-from antiphon.api.answers import Plan
-from antiphon.api.image_request import ImageBody
-from antiphon.api.service import Service
 from antiphon.cli.flags import values_for
-from antiphon.runtime.client import WorkerClient
-from antiphon.types.config import EngineConfig
-from antiphon.types.drawing import Drawing
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.events import Drawn, Progress, TextDelta
+from antiphon.executor.client import WorkerClient
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.drawing import Drawing
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.events import Drawn, Progress, TextDelta
+from antiphon.server.replies.choices import Plan
+from antiphon.server.schemas.images import ImageBody
+from antiphon.server.service import Service
 
 
 async def _follow(service: Service, body: ImageBody, flags: Namespace) -> None:

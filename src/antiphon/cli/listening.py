@@ -11,8 +11,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 
-from antiphon.api.origins import read_origin
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
+from antiphon.server.middleware.origins import read_origin
 
 REFRESH_SECONDS = 5.0
 logger = logging.getLogger(__name__)

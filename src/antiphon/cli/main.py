@@ -6,7 +6,7 @@ from importlib import import_module
 
 from antiphon.cli.flags import build_parser
 from antiphon.cli.flags.vllm import read_flags
-from antiphon.types.errors import AntiphonError
+from antiphon.protocol.errors import AntiphonError
 
 
 def main() -> None:

@@ -10,14 +10,14 @@ from types import FrameType
 
 import uvicorn
 
-from antiphon.api.app import build_app
-from antiphon.api.realtime.calls import hang_up_all
-from antiphon.api.service import Service
 from antiphon.cli.connections import Connection, ShortageLog, raise_descriptor_limit
 from antiphon.cli.listening import Tls
 from antiphon.media.voice_activity import load_network
-from antiphon.types.errors import AntiphonError
-from antiphon.types.limits import MAX_EVENT_BYTES
+from antiphon.protocol.errors import AntiphonError
+from antiphon.protocol.limits import MAX_EVENT_BYTES
+from antiphon.server.app import build_app
+from antiphon.server.routes.calls import hang_up_all
+from antiphon.server.service import Service
 
 _GRACE_SECONDS = 3  # After Ctrl-C, for requests under way to finish
 _QUIET_SECONDS = 0.3  # A conversation may be between two steps of one answer.

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 
 from antiphon.cli.flags import values_for
 from antiphon.cli.listening import Tls, listen, read_keys, read_origins
-from antiphon.runtime.client import WorkerClient
-from antiphon.runtime.logs import start_logging
-from antiphon.types.config import EngineConfig
-from antiphon.types.limits import Limits, MediaAccess
+from antiphon.executor.client import WorkerClient
+from antiphon.executor.logs import start_logging
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.limits import Limits, MediaAccess
 
 if TYPE_CHECKING:
-    from antiphon.api.service import Service
+    from antiphon.server.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +73,11 @@ def serve(flags: Namespace) -> None:
         # Imported only now, so that the worker loads during the seconds that they take.
         from PIL import Image
 
-        from antiphon.api.admission import Admission
-        from antiphon.api.realtime.peer import read_stun_server
-        from antiphon.api.service import Service
-        from antiphon.api.voices import SavedVoices
         from antiphon.cli.running import Server
+        from antiphon.server.admission import Admission
+        from antiphon.server.service import Service
+        from antiphon.server.stores.voices import SavedVoices
+        from antiphon.server.webrtc.peer import read_stun_server
 
         # Smaller blocks stay in the heap once freed: one 48-megapixel PNG would cost 600 MB for good.
         Image.core.set_block_size(64 * 2**20)

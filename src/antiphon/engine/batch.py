@@ -52,7 +52,7 @@ class Feed:
     probe: Span | None = None  # Computed after the rows, on spare pages, and never part of them
     submitted: float = field(default_factory=time.monotonic)
     cached: int = 0
-    was_passed_over: bool = False  # It was urgent, and yet had no seat in an urgent step.
+    was_passed_over: bool = False  # It was urgent, and yet had no slot in an urgent step.
     hidden: list[Tensor] = field(default_factory=list)
 
     @property

@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 60.0  # Or a conversation that is always short of sound woul
 
 
 @dataclass(eq=False)
-class _Call(Generic[In, Out]):
+class _Queued(Generic[In, Out]):
     owner: Owner
     item: In
     deadline: float
@@ -39,17 +39,17 @@ class Batcher(Generic[In, Out]):
         self._max_batch = max_batch
         self._size = size
         self._wake = wake
-        self._calls: list[_Call[In, Out]] = []
+        self._calls: list[_Queued[In, Out]] = []
         self._is_eldests_turn = False
 
     async def __call__(self, owner: Owner, item: In) -> Out:
         done = asyncio.get_running_loop().create_future()
-        call = _Call[In, Out](owner, item, owner.deadline() - _CALL_LEAD, done)
+        call = _Queued[In, Out](owner, item, owner.deadline() - _CALL_LEAD, done)
         self._calls.append(call)
         self._wake()
         return await call.done
 
-    def pending(self) -> list[_Call[In, Out]]:
+    def pending(self) -> list[_Queued[In, Out]]:
         self._calls = [call for call in self._calls if not call.done.done()]
         return self._calls
 
@@ -64,7 +64,7 @@ class Batcher(Generic[In, Out]):
         self._answer(self._calls[: max(1, sum(total <= self._max_batch for total in totals))])
         return True
 
-    def _answer(self, calls: list[_Call[In, Out]]) -> None:
+    def _answer(self, calls: list[_Queued[In, Out]]) -> None:
         try:
             answers = list(zip(calls, self._run([call.item for call in calls]), strict=True))
         except Exception as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic
 
-from antiphon.engine.batcher import Batcher, In, Out, _Call
+from antiphon.engine.batcher import Batcher, In, Out, _Queued
 from antiphon.engine.engine import Engine
 from antiphon.engine.owner import Owner
 from antiphon.kernels.paged import PAGE
@@ -22,7 +22,7 @@ _ELDESTS_TURN = 8  # One step in so many, or small pictures could keep a large o
 
 @dataclass(eq=False)
 class _Batch(Generic[In, Out]):
-    calls: list[_Call[In, Out]]
+    calls: list[_Queued[In, Out]]
     rows: int
     work: Work[Sequence[Out]]
     next_share: float = 0.0
@@ -59,11 +59,11 @@ class Encodings(Batcher[In, Out]):
         engine.add_queue(self, name)
         self._encode = encode
         self._batches: list[_Batch[In, Out]] = []
-        self._suspects: set[_Call[In, Out]] = set()  # Their batch failed, so each is tried alone.
+        self._suspects: set[_Queued[In, Out]] = set()  # Their batch failed, so each is tried alone.
         self._steps = 0
-        self._missed_turn: _Call[In, Out] | None = None  # It has the next room that comes free.
+        self._missed_turn: _Queued[In, Out] | None = None  # It has the next room that comes free.
 
-    def pending(self) -> list[_Call[In, Out]]:
+    def pending(self) -> list[_Queued[In, Out]]:
         for batch in [each for each in self._batches if all(call.done.done() for call in each.calls)]:
             self._batches.remove(batch)
             batch.work.close()
@@ -104,7 +104,7 @@ class Encodings(Batcher[In, Out]):
         self._batches.append(_Batch(calls[:count], totals[count - 1], work))
         return self._batches[-1]
 
-    def _ranked(self) -> list[_Call[In, Out]]:
+    def _ranked(self) -> list[_Queued[In, Out]]:
         calls, self._steps = self.pending(), self._steps + 1
         eldest = calls[0]
         if not self._steps % _ELDESTS_TURN or (eldest is self._missed_turn and self._has_room(eldest)):
@@ -117,6 +117,6 @@ class Encodings(Batcher[In, Out]):
         ranks = {owner: (owner.urgency(), owner.deadline() >= now, rows) for owner, rows in asked.items()}
         return sorted(calls, key=lambda call: ranks[call.owner])
 
-    def _has_room(self, call: _Call[In, Out]) -> bool:
+    def _has_room(self, call: _Queued[In, Out]) -> bool:
         rows = [self._size(call.item), *(batch.rows for batch in self._batches)]
         return len(rows) == 1 or (len(rows) == 2 and min(rows) <= SMALL_ROWS)

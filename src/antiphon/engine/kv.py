@@ -16,7 +16,7 @@ from antiphon.engine.scheduler import Scheduler, missing_embeds
 from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds, Mask, Row, Span, rows_of
 from antiphon.kernels.paged import pages_for
-from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 
 
 class Context(Protocol):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.sampling import SamplingParams
 
 Logits = NDArray[np.float32]
 _GREEDY_BELOW = 1e-5

@@ -1,4 +1,4 @@
-"""Continuous batching for a decoder: who gets a seat in the next step, and memory."""
+"""Continuous batching for a decoder: who gets a slot in the next step, and memory."""
 
 import time
 import traceback
@@ -13,8 +13,8 @@ from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds
 from antiphon.kernels.paged import pages_for
 from antiphon.nn.decoder import Decoder
-from antiphon.types.errors import Unavailable
-from antiphon.types.lanes import Lane
+from antiphon.protocol.errors import Unavailable
+from antiphon.protocol.lanes import Lane
 
 STALLED_SECONDS = 1.0  # A sequence that asks for nothing this long loses its seniority.
 _LONG_PROMPT_CHUNKS = 4
@@ -113,9 +113,9 @@ class Scheduler:
         return None
 
     def _schedule(self, seniors_first: list[Feed]) -> list[Chunk]:
-        """Half the seats may go to answers that are urgent or still short, and the rest go by seniority."""
+        """Half the slots may go to answers that are urgent or still short, and the rest go by seniority."""
         if len(seniors_first) <= self._max_sequences:
-            return self._seat(seniors_first, Urgency.NONE)
+            return self._fill(seniors_first, Urgency.NONE)
         ahead = [
             feed
             for feed in reversed(seniors_first)
@@ -126,11 +126,11 @@ class Scheduler:
         for feed in feeds[self._max_sequences :]:
             if feed.remaining == 1 and feed.owner.urgency() is Urgency.NONE:
                 feed.owner.is_small = False  # Or a flood would all take turns, and all hold memory.
-        if chunks := self._seat(feeds[: self._max_sequences], Urgency.NONE):
+        if chunks := self._fill(feeds[: self._max_sequences], Urgency.NONE):
             return chunks
-        # They all wait for memory, which may be held by stronger claims that have no seat.
+        # They all wait for memory, which may be held by stronger claims that have no slot.
         holders = [feed for feed in feeds[self._max_sequences :] if feed.sequence.pages]
-        return self._seat(holders, Urgency.NONE)
+        return self._fill(holders, Urgency.NONE)
 
     def _schedule_urgent(self, seniors_first: list[Feed], urgency: Urgency) -> list[Chunk]:
         """The shortest prompts go first, and only a few others' decoding rides along.
@@ -141,17 +141,17 @@ class Scheduler:
         in_turn = sorted(urgent, key=attrgetter("remaining"))
         if any(feed.remaining > 1 and not feed.was_passed_over for feed in in_turn):
             in_turn = [feed for feed in in_turn if feed.remaining == 1 or not feed.was_passed_over]
-        if not (chunks := self._seat(in_turn, urgency)):
+        if not (chunks := self._fill(in_turn, urgency)):
             return []
         for feed in urgent.keys() - {chunk.feed for chunk in chunks}:
             feed.was_passed_over = True
-        seats = min(self._max_sequences - len(chunks), self._chunk_rows // _RIDERS_A_CHUNK)
-        for feed in [feed for feed in seniors_first if feed not in urgent and feed.remaining == 1][:seats]:
+        slots = min(self._max_sequences - len(chunks), self._chunk_rows // _RIDERS_A_CHUNK)
+        for feed in [feed for feed in seniors_first if feed not in urgent and feed.remaining == 1][:slots]:
             if feed.remaining == 1 and self._admit(feed, chunks):  # Unless it has just lost its pages
                 chunks.append(Chunk.of(feed, 1))
         return chunks
 
-    def _seat(self, feeds: list[Feed], urgency: Urgency) -> list[Chunk]:
+    def _fill(self, feeds: list[Feed], urgency: Urgency) -> list[Chunk]:
         """A step cannot be interrupted, so it is kept short for whoever comes next."""
         prompts = sum(feed.remaining > 1 for feed in feeds)
         budget = max(self._chunk_rows / 2 - (len(feeds) - prompts), self._chunk_rows / 4)
@@ -161,12 +161,12 @@ class Scheduler:
         refused = None  # The strongest claim for which there was no memory
         for feed in feeds:
             sequence = feed.sequence
-            has_seat = len(chunks) < self._max_sequences
-            if has_seat and feed.write_from > sequence.computed and sequence.lacks_only_a_token():
+            has_slot = len(chunks) < self._max_sequences
+            if has_slot and feed.write_from > sequence.computed and sequence.lacks_only_a_token():
                 chunks.append(Chunk.of(feed, 1))
                 continue
             prompts -= (is_prompt := feed.remaining > 1)
-            if not has_seat or (is_prompt and budget < 1 and chunks):
+            if not has_slot or (is_prompt and budget < 1 and chunks):
                 continue
             if refused and not sequence.pages and _claim(sequence) > refused:
                 continue
@@ -186,7 +186,7 @@ class Scheduler:
             chunks.append(Chunk.of(feed, rows))
         return chunks
 
-    def _admit(self, feed: Feed, seated: list[Chunk], urgency: Urgency = Urgency.NONE) -> bool:
+    def _admit(self, feed: Feed, scheduled: list[Chunk], urgency: Urgency = Urgency.NONE) -> bool:
         sequence, owner = feed.sequence, feed.owner
         is_new = not sequence.pages
         if is_new:
@@ -195,7 +195,7 @@ class Scheduler:
         if owner.is_small and feed.remaining > self._chunk_rows + sequence.memory_rows:
             owner.is_small = False
         write_from = min(feed.write_from, sequence.computed)
-        if owner.urgency() > urgency or not self._make_room(feed, write_from, seated):
+        if owner.urgency() > urgency or not self._make_room(feed, write_from, scheduled):
             if is_new:
                 sequence.rewind(0)
             return False
@@ -211,7 +211,7 @@ class Scheduler:
             return False
         return True
 
-    def _make_room(self, feed: Feed, write_from: int, seated: list[Chunk]) -> bool:
+    def _make_room(self, feed: Feed, write_from: int, scheduled: list[Chunk]) -> bool:
         sequence = feed.sequence
         while sequence.pages_lacking(write_from, feed.probe_rows) > self.pool.available:
             holders = [
@@ -221,7 +221,7 @@ class Scheduler:
                 if other.pages and other is not sequence
             ]
             movable = [other for other in holders if not other.edited]
-            busy = {chunk.feed.sequence for chunk in seated}
+            busy = {chunk.feed.sequence for chunk in scheduled}
             if spare := [each for each in {*movable} - busy if len(each.pages) > pages_for(len(each.rows))]:
                 max(spare, key=_claim).drop_spare_pages()
                 continue

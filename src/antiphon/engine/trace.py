@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 
 MAX_BYTES = 512 * 2**20  # About half a day of decoding
 _END = b"\n]\n"

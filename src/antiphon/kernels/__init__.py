@@ -1,1 +1,1 @@
-"""The operations that networks are made of: quantised CPU kernels, Triton kernels, and their torch twins."""
+"""The operations that networks are made of: CPU kernels, Triton kernels, and their references in torch."""

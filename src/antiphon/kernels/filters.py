@@ -1,4 +1,4 @@
-"""What vocoders and autoencoders are made of, in plain torch: on any device, and as the kernels' twins."""
+"""What vocoders and autoencoders are made of, in plain torch: for any device, and as a reference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

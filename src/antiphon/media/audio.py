@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from antiphon.media.container import decode_packet, open_container, read_packets
 from antiphon.media.convert import Converter
 from antiphon.media.sniff import is_picture
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.parts import INPUT_RATE, Audio, Samples
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.parts import INPUT_RATE, Audio, Samples
 
 # Samples of any numeric type, shaped (channels, n), and their rate.
 Block = tuple[np.ndarray, int]

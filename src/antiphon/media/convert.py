@@ -5,8 +5,8 @@ from contextlib import suppress
 import av
 import numpy as np
 
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import OUTPUT_RATE, Samples
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.parts import OUTPUT_RATE, Samples
 
 # atempo's output depends a little on the size of the frames it is given, so they are all one size.
 _FRAME_SAMPLES = 512

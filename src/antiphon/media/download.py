@@ -9,7 +9,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
 
-from antiphon.types.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 
 TIMEOUT_SECONDS = 30
 MAX_REDIRECTS = 5

@@ -10,8 +10,8 @@ import av
 import numpy as np
 
 from antiphon.media.convert import Converter, check_output_rate, mono_frame
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import OUTPUT_RATE, Samples
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.parts import OUTPUT_RATE, Samples
 
 __all__ = ["FORMATS", "AudioEncoder", "AudioFile", "AudioFormat", "Converter", "encode_audio"]
 

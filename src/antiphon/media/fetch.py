@@ -14,8 +14,8 @@ from urllib.request import url2pathname
 
 from antiphon.media.download import check_size, download
 from antiphon.media.yielding import SMALL_BYTES, give_way
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.limits import MediaAccess
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.limits import MediaAccess
 
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SCHEME, _BASE64 = re.compile(r"\s{0,4096}(\w{1,5}):"), re.compile(";base64,", re.IGNORECASE)

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from PIL import ExifTags, Image
 
 from antiphon.media.sniff import unreadable
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.parts import Pixels
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.parts import Pixels
 
 ImageFormat = Literal["png", "jpeg", "webp"]
 

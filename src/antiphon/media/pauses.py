@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.protocol.parts import INPUT_RATE, Samples
 
 _FRAME = INPUT_RATE // 50
 _PAUSE_FRAMES = 11

@@ -7,7 +7,7 @@ import numpy as np
 
 from antiphon.media.convert import mono_frame
 from antiphon.media.encode import to_pcm16
-from antiphon.types.parts import Samples
+from antiphon.protocol.parts import Samples
 
 Encoding = Literal["audio/pcm", "audio/pcmu", "audio/pcma"]
 G711_RATE = 8000

@@ -2,7 +2,7 @@
 
 import re
 
-from antiphon.types.errors import InvalidRequest
+from antiphon.protocol.errors import InvalidRequest
 
 _PICTURE = rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF.{4}WEBP|II\*\0|MM\0\*|BM.{4}\0{4}|.{4}ftypavi[fs]"
 _SIGNATURES = {

@@ -12,9 +12,9 @@ from PIL import Image
 from antiphon.media.audio import decode_sound_track
 from antiphon.media.container import decode_packet, open_container, read_packets
 from antiphon.media.image import as_pil, fit_within, image_from_pil
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.limits import Limits
-from antiphon.types.parts import Pixels, Video
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.limits import Limits
+from antiphon.protocol.parts import Pixels, Video
 
 # Bare frames carry no timing; this is the rate at which models usually sample.
 BARE_FRAMES_PER_SECOND = 2

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 
-from antiphon.types.parts import Samples
+from antiphon.protocol.parts import Samples
 
 FRAME = 512
 _CONTEXT = 64  # Samples of the previous frame that the network sees again

@@ -17,7 +17,7 @@ from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, Linear, Norm, PackedLi
 from antiphon.nn.cuts import WHOLE, Cut, Unread, cut_fused
 from antiphon.nn.prequantised import MARKS, STACK_MARK, Stored, expand_stack, read_stored
 from antiphon.nn.weight_cache import WeightCache
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 
 _REOPEN_BYTES = 64 * 2**20  # What has been read stays resident for as long as its file is mapped.
 

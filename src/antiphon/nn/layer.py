@@ -9,7 +9,7 @@ from antiphon.kernels.ops import Ops, Rows
 from antiphon.kernels.paged import KvStore
 from antiphon.kernels.weights import Experts, Linear, Norm
 from antiphon.nn.cuts import Unread
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from antiphon.kernels.packing import Codes
 from antiphon.kernels.weights import BLOCK, GROUP
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 
 MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # Only a quantised layer has one.
 STACK_MARK = "_scale_inv"  # Follows the name of one fp8 tensor that holds all of a layer's experts.
@@ -81,7 +81,7 @@ class Stored:
     zeros: Tensor  # (outputs, groups)
     scales: Tensor
     groups: Tensor  # Of each input
-    is_nibbles: bool
+    is_int4: bool
 
     def weight(self) -> Tensor:
         zeros, scales = (each.float()[:, self.groups] for each in (self.zeros, self.scales))
@@ -91,7 +91,7 @@ class Stored:
         """The same weights for the int4 kernels, if those can hold them."""
         length = int((self.groups == 0).sum())
         group = _kept_group(length, length == len(self.groups))
-        if not (group and self.is_nibbles and torch.equal(self.groups, self.groups.sort().values)):
+        if not (group and self.is_int4 and torch.equal(self.groups, self.groups.sort().values)):
             return None
         values, zeros, is_negative = self.values, self.zeros, self.scales < 0
         if is_negative.any():  # Our scales have no sign. Counting codes from the other end does as well.

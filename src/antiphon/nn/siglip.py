@@ -8,7 +8,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.nn.work import Work, finish, mapped
-from antiphon.types.parts import Pixels
+from antiphon.protocol.parts import Pixels
 
 
 def _load_layer(layer: Checkpoint, config: Any) -> Layer:

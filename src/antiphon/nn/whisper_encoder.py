@@ -12,7 +12,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, CrossAttention, GeluMlp, Heads, Layer
 from antiphon.nn.work import Work, finish, mapped, products
-from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.protocol.parts import INPUT_RATE, Samples
 
 HOP = 160
 NORM_EPS = 1e-5

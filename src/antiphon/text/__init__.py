@@ -1,1 +1,1 @@
-"""Tokenising, detokenising, stop strings and speakable text."""
+"""Tokenizers, languages, and text made fit to speak."""

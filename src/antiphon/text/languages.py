@@ -5,8 +5,8 @@ from collections.abc import Container
 from importlib.metadata import version
 
 from antiphon.cache import remembered
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.requests import TranscriptionRequest
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.requests import TranscriptionRequest
 
 
 def _from_transformers() -> bytes:

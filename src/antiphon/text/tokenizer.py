@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from antiphon.protocol.errors import InvalidRequest
 from antiphon.text.tokenizer_files import read_tokenizer
-from antiphon.types.errors import InvalidRequest
 
 # Byte-level BPE shows printable bytes as themselves, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -11,7 +11,7 @@ import tokenizers
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 from antiphon.cache import remembered
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 
 _FILES = ("*.json", "*.txt", "*.jinja", "*.model", "tokenizer.model.*", "additional_chat_templates/*.jinja")
 _MARKER_FILES = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")

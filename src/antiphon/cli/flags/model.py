@@ -3,8 +3,8 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import get_args
 
-from antiphon.deploy.keys import STORED_QUANTIZATIONS, VALUE_ALIASES, amount
-from antiphon.types.config import (
+from antiphon.compat.deploy.keys import STORED_QUANTIZATIONS, VALUE_ALIASES, amount
+from antiphon.protocol.config import (
     ContentFormat,
     Dtype,
     EngineConfig,

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from antiphon.cli.flags.repeats import STATED, Parser, note_repeat
-from antiphon.deploy.keys import HONOURED, NEEDLESS, REFUSED, nearest
-from antiphon.types.errors import LoadError
+from antiphon.compat.deploy.keys import HONOURED, NEEDLESS, REFUSED, nearest
+from antiphon.protocol.errors import LoadError
 
 _SWITCH = re.compile(
     r"(enable|disable|use|skip|vae_use)_.+|trust_remote_code|log_stats|headless|async_scheduling"
@@ -99,7 +99,7 @@ def read_flags(parser: ArgumentParser, arguments: Sequence[str] | None = None) -
         note_repeat("MODEL", flags.model or foreign.model, foreign.model)
     if "deploy_config" not in flags:
         return flags
-    from antiphon.deploy.settings import resolve  # Not above, since --help needs no pydantic.
+    from antiphon.compat.deploy.settings import resolve  # Not above, since --help needs no pydantic.
 
     # A flag's default must not outrank the file.
     typed = {name: value for name, value in vars(flags).items() if name in stated or value is True}

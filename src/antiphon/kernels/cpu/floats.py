@@ -18,7 +18,7 @@ from antiphon.kernels.cpu.strips import multiply, room, striped
 from antiphon.kernels.filters import Filter, Filters
 from antiphon.kernels.ops import Compiled, Network
 from antiphon.kernels.paged import Layout
-from antiphon.kernels.twins import TorchBackend, TorchOps
+from antiphon.kernels.reference import TorchBackend, TorchOps
 from antiphon.kernels.weights import Linear, StripedLinear
 
 _ONE_TAP = torch.zeros(1, dtype=torch.int64)

@@ -23,8 +23,8 @@ from antiphon.kernels.cpu import (
     convolution,
     editing,
     experts,
+    int4,
     matmul,
-    nibbles,
     rounding,
     rowwise,
     softmax,
@@ -36,7 +36,7 @@ from antiphon.kernels.paged import Indices
 
 KERNELS: tuple[Kernel, ...] = (
     rowwise.norm, rowwise.rotate, rowwise.gated_silu, rowwise.gelu_tanh, rowwise.gelu_erf,
-    bytewise.quantize_blocks, nibbles.matmul4,
+    bytewise.quantize_blocks, int4.matmul4,
     attention.store, attention.attend, softmax.join, rounding.round_weights,
     experts.route, experts.gate, experts.sort_by_expert, experts.combine, editing.move, editing.turn,
     convolution.convolve, convolution.mix, convolution.snake, convolution.moments, convolution.rescale,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.cpu import attention, bytewise, matmul, nibbles, rowwise, softmax
+from antiphon.kernels.cpu import attention, bytewise, int4, matmul, rowwise, softmax
 from antiphon.kernels.cpu import experts as routing
 from antiphon.kernels.cpu.buffers import Buffer, Buffers, Scratch
 from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
@@ -83,7 +83,7 @@ class Recorder:
         own: dict[str, Argument] = {"depth": 2 * words, "group_blocks": linear.group // BLOCK}
         if linear.bits == 4 or self._machine.target.has_byte_dot:
             rounding, blocks = bytewise.quantize_blocks, round_up(x.width, BLOCK) // BLOCK
-            product = nibbles.matmul4 if linear.bits == 4 else bytewise.matmul8
+            product = int4.matmul4 if linear.bits == 4 else bytewise.matmul8
             own |= {"rounded": self.buffer(blocks * bytewise.RECORD_BYTES, fan, torch.int8), "blocks": blocks}
         else:
             rounding, product = rowwise.quantize_rows, matmul.matmul

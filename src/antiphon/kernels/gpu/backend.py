@@ -1,4 +1,4 @@
-"""The GPU backend: the torch twins, with kernels wherever torch would wait or launch many times."""
+"""The GPU backend: the reference, with Triton kernels wherever torch would wait or launch many times."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ from antiphon.kernels.gpu.experts import torch_experts
 from antiphon.kernels.gpu.step import Step
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Compiled, Network, Replayable
 from antiphon.kernels.paged import KvStore, Layout
-from antiphon.kernels.twins import TorchBackend, TorchOps
+from antiphon.kernels.reference import TorchBackend, TorchOps
 from antiphon.kernels.weights import Experts, Linear, Norm, PackedLinear
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from antiphon.engine.span import Embeds, Mask, Span
+from antiphon.loader.materials import Materials
 from antiphon.models.bagel.prompts import LATENT_MARK, PICTURE_MARK, token_of
 from antiphon.models.bagel.vae import STRIDE, Vae
 from antiphon.models.bagel.weights import DENOISING
-from antiphon.models.roles import Materials
 from antiphon.text.tokenizer import Tokenizer
 
 
@@ -29,7 +29,11 @@ def marker_ids(tokenizer: Tokenizer) -> list[int]:
 class Blocks:
     def __init__(self, materials: Materials, markers: Tensor) -> None:
         """`markers` holds the embeddings of `marker_ids`."""
-        checkpoint, tokenizer, stages = materials.checkpoint, materials.tokenizer, materials.flags.seat.stages
+        checkpoint, tokenizer, stages = (
+            materials.checkpoint,
+            materials.tokenizer,
+            materials.flags.placement.stages,
+        )
         self.device, self._dtype = checkpoint.backend.device, checkpoint.backend.dtype
         self._marker_ids, self._markers = marker_ids(tokenizer), markers
         self._patch_id, self._latent_id = (token_of(tokenizer, name) for name in (PICTURE_MARK, LATENT_MARK))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from antiphon.types.drawing import Drawing, Renorm
+from antiphon.protocol.drawing import Drawing, Renorm
 
 
 @dataclass(frozen=True)

@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.models.answering import answer
+from antiphon.engine.scope import Scope
+from antiphon.engine.stream import Sink
+from antiphon.generation.answer import answer
+from antiphon.generation.language_model import decoder_footprint
+from antiphon.generation.whole import Discard, answerable, rehearse
+from antiphon.loader.materials import Footprint, Materials
 from antiphon.models.bagel.denoiser import Denoiser
 from antiphon.models.bagel.painter import Painter, limited
 from antiphon.models.bagel.prompts import thinks, without_wrappers
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import DENOISING, VAE_WIDTHS, shapes
-from antiphon.models.language import decoder_footprint
-from antiphon.models.roles import Footprint, Materials
-from antiphon.models.whole import Discard, answerable, rehearse
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stream import Sink
-from antiphon.types.config import EngineConfig, ModelInfo
-from antiphon.types.drawing import Drawing
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.events import Event
-from antiphon.types.parts import Message, Picture
-from antiphon.types.requests import ChatRequest, GenerationRequest, Request
+from antiphon.protocol.config import EngineConfig, ModelInfo
+from antiphon.protocol.drawing import Drawing
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.events import Event
+from antiphon.protocol.parts import Message, Picture
+from antiphon.protocol.requests import ChatRequest, GenerationRequest, Request
 
 WEIGHTS = ("ema.safetensors", "ae.safetensors")
 

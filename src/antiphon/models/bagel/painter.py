@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from antiphon.engine.kv import Kv
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
+from antiphon.engine.stream import Sink
+from antiphon.executor.stages import Stage, given
+from antiphon.generation.loop import Generation, Prompt, fit, next_scores
+from antiphon.generation.parsers.markup import Turn
 from antiphon.models.bagel.denoiser import Canvas
 from antiphon.models.bagel.flow import EDIT, NEW_PICTURE, UNDER_OMNI, Flow
 from antiphon.models.bagel.prompts import CLOSER, OPENER, Commission, token_of, unwrapped
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import Stage, given
-from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt, Writer, fit, next_scores
-from antiphon.text.markup import Turn
-from antiphon.types.config import EngineConfig
-from antiphon.types.drawing import MAX_PICTURES, Drawing
-from antiphon.types.errors import InvalidRequest, LimitExceeded
-from antiphon.types.events import Event, Finished, Started
-from antiphon.types.requests import ChatRequest, CompletionRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.drawing import MAX_PICTURES, Drawing
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.events import Event, Finished, Started
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.protocol.sampling import SamplingParams
 
 _PLAN_TOKENS = 1000
 
@@ -148,12 +148,14 @@ class Painter:
         """Write the plan, and leave it in `kv` as a closed turn, even if it was cut short."""
         thinker, tokens = self._thinker, []
         with kv.fork() as draft:
-            writer = Writer(draft, thinker.tokenizer, prompt, params, thinker.eos, finished.choice)
-            async for delta, _ in writer.deltas(await next_scores(draft, prompt.spans[-1])):
+            generation = Generation(draft, thinker.tokenizer, prompt, params, thinker.eos, finished.choice)
+            async for delta, _ in generation.deltas(await next_scores(draft, prompt.spans[-1])):
                 tokens += [] if delta.token_id in thinker.eos else [delta.token_id]
                 await out.send(delta)
         await kv.feed(Span([self._opener, *tokens, self._closer]), outputs=0)
-        return replace(finished, reason=writer.reason, reasoning_tokens=writer.reading.reasoning_tokens)
+        return replace(
+            finished, reason=generation.reason, reasoning_tokens=generation.parser.reasoning_tokens
+        )
 
     async def _guidance_branches(self, kv: Kv, job: _Job) -> list[Kv]:
         """The context without its text; then, if that differs from the whole, without pictures and plan."""

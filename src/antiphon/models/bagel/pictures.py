@@ -12,14 +12,14 @@ from antiphon.engine.encodings import Encodings
 from antiphon.engine.owner import Owner
 from antiphon.engine.span import Embeds, Span, content_hash
 from antiphon.kernels.transfer import upload
+from antiphon.loader.materials import Materials
 from antiphon.models.bagel.blocks import Blocks, square
 from antiphon.models.bagel.sizes import Resize
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import vision_config
-from antiphon.models.roles import Materials
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, mapped, products
-from antiphon.types.parts import Pixels
+from antiphon.protocol.parts import Pixels
 
 
 class Pictures:

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, replace
 
+from antiphon.generation.chat_format import template_arguments
 from antiphon.models.bagel.plans import GEN_THINK_SYSTEM_PROMPT as PLAN_FIRST
 from antiphon.models.bagel.plans import VLM_THINK_SYSTEM_PROMPT as REASON_FIRST
-from antiphon.text.chat import template_arguments
+from antiphon.protocol.errors import InvalidRequest, LoadError
+from antiphon.protocol.parts import Message, Part, Picture
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
 from antiphon.text.tokenizer import Tokenizer
-from antiphon.types.errors import InvalidRequest, LoadError
-from antiphon.types.parts import Message, Part, Picture
-from antiphon.types.requests import ChatRequest, CompletionRequest
 
 OPENER, CLOSER, PICTURE_MARK, LATENT_MARK = "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|fim_middle|>"
 # The checkpoint's own template would add Qwen's system message, which this model was not trained with.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from antiphon.models.hub import Source
+from antiphon.loader.hub import Source
 
 
 class SplitSource(Source):

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
+from antiphon.generation.language_model import LanguageModel
+from antiphon.generation.loop import Prompt
+from antiphon.loader.materials import Materials
 from antiphon.models.bagel.blocks import Blocks, marker_ids
 from antiphon.models.bagel.pictures import Pictures
 from antiphon.models.bagel.prompts import (
@@ -16,14 +20,10 @@ from antiphon.models.bagel.prompts import (
     with_think_prompt,
 )
 from antiphon.models.bagel.weights import load_decoder
-from antiphon.models.language import LanguageModel
-from antiphon.models.roles import Materials
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.writing import Prompt
-from antiphon.types.config import Sight
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import Media, Part
-from antiphon.types.requests import ChatRequest, CompletionRequest
+from antiphon.protocol.config import Sight
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.parts import Media, Part
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
 
 _DECODED_SIDE = 4096  # Up to this, a picture is resampled only once, as the authors do it.
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 from antiphon.engine.engine import Engine
 from antiphon.engine.owner import Owner
 from antiphon.kernels.transfer import upload
-from antiphon.models.hardware import on_all_cores
+from antiphon.loader.hardware import on_all_cores
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.types.parts import Pixels
+from antiphon.protocol.parts import Pixels
 
 Stage = Callable[[Tensor], Tensor]
 STRIDE = 16  # Pixels along a patch: two latents of eight

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Logits, Sampler
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
-from antiphon.models.minicpm_o.hearing import Listening
+from antiphon.generation.loop import next_logits
+from antiphon.models.minicpm_o.audio_encoder import Listening
 from antiphon.models.minicpm_o.talking import Group
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.token2wav import NO_SOUND
 from antiphon.models.minicpm_o.window import Forgetting
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.writing import next_logits
-from antiphon.types.duplex import DuplexRequest, Reaction, Unit
-from antiphon.types.errors import LimitExceeded
-from antiphon.types.parts import INPUT_RATE, Audio
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit
+from antiphon.protocol.errors import LimitExceeded
+from antiphon.protocol.parts import INPUT_RATE, Audio
+from antiphon.protocol.sampling import SamplingParams
 
 _INSTRUCTIONS = "Streaming Omni Conversation."
 _UNIT_TOKENS = 20
@@ -33,7 +33,7 @@ _PENALTY, _PENALISED_PICKS = 1.05, 512
 class Duplex:
     def __init__(self, thinker: Thinker, scope: Scope, request: DuplexRequest) -> None:
         self._thinker, self._scope, self._request = thinker, scope, request
-        self.kv, self._listening = Kv(thinker.scheduler, scope), Listening(thinker.ears, scope)
+        self.kv, self._listening = Kv(thinker.scheduler, scope), Listening(thinker.audio_encoder, scope)
         self._listen, self._go_on, self._end_unit, self._end_turn = (
             thinker.token(f"<|{name}|>") for name in ("listen", "tts_bos", "chunk_eos", "turn_eos")
         )
@@ -60,7 +60,7 @@ class Duplex:
             whole_rows = Audio(
                 sample.samples[: len(sample.samples) // (INPUT_RATE // 10) * (INPUT_RATE // 10)]
             )
-            spans += [Span(spell("<|audio_start|>")), *thinker.ears.spans(self._scope, [whole_rows])]
+            spans += [Span(spell("<|audio_start|>")), *thinker.audio_encoder.spans(self._scope, [whole_rows])]
             suffix = spell("<|audio_end|>") + suffix
         if request.opening.strip():
             suffix += spell("\n<|im_start|>") + plain(f"user\n{request.opening}")
@@ -87,7 +87,7 @@ class Duplex:
         thinker, start = self._thinker, len(self.kv)
         spans = [Span([thinker.token("<unit>")])]
         for index, frame in enumerate(unit.frames):  # The first of a pair is seen in more detail.
-            spans += thinker.eyes.spans(self._scope, frame, 1 if index else len(unit.frames))
+            spans += thinker.vision_encoder.spans(self._scope, frame, 1 if index else len(unit.frames))
         spans.append(Span.of(await self._listening.hear(unit.samples)))
         self._check_room(spans)
         is_forced = self._is_forced(unit)

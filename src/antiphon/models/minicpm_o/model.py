@@ -15,9 +15,14 @@ from transformers import (
     WhisperConfig,
 )
 
-from antiphon.models.answering import answer
-from antiphon.models.hub import Source
-from antiphon.models.language import decoder_footprint
+from antiphon.engine.scope import Scope
+from antiphon.engine.stream import Sink
+from antiphon.generation.answer import answer
+from antiphon.generation.language_model import decoder_footprint
+from antiphon.generation.prompted_asr import transcribe
+from antiphon.generation.whole import answerable, rehearse
+from antiphon.loader.hub import Source
+from antiphon.loader.materials import Footprint, Materials
 from antiphon.models.minicpm_o.duplex import Duplex
 from antiphon.models.minicpm_o.narration import Narration
 from antiphon.models.minicpm_o.playing import PLAYING, Manner, Playing, rehearsed_codes, send_reaction
@@ -26,23 +31,18 @@ from antiphon.models.minicpm_o.talker import backbone, settle
 from antiphon.models.minicpm_o.talking import TALKING, Talking, Task, passage_tokens
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.voices import default_sample, imitable
-from antiphon.models.roles import Footprint, Materials
-from antiphon.models.transcribing import transcribe
-from antiphon.models.whole import answerable, rehearse
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stream import Sink
-from antiphon.types.config import EngineConfig, ModelInfo
-from antiphon.types.duplex import UNIT_SAMPLES, DuplexRequest, Unit
-from antiphon.types.errors import LoadError
-from antiphon.types.events import Event, Started
-from antiphon.types.parts import Audio, Part, Picture
-from antiphon.types.requests import (
+from antiphon.protocol.config import EngineConfig, ModelInfo
+from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Unit
+from antiphon.protocol.errors import LoadError
+from antiphon.protocol.events import Event, Started
+from antiphon.protocol.parts import Audio, Part, Picture
+from antiphon.protocol.requests import (
     ChatRequest,
     CompletionRequest,
     Request,
     TranscriptionRequest,
 )
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.sampling import SamplingParams
 
 ASSETS = ("assets/HT_ref_audio.wav", "assets/token2wav/*")
 # Token2wav's sizes are in a file that sizing comes before, so these go by the published talker's width.

@@ -5,16 +5,16 @@ from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
 from antiphon.engine.kv import Context
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
-from antiphon.models.answering import Narrator
+from antiphon.engine.stream import Sink
+from antiphon.executor.stages import Stage
+from antiphon.generation.answer import Narrator
+from antiphon.generation.loop import Prompt
 from antiphon.models.minicpm_o.talking import Group, Task
 from antiphon.models.minicpm_o.thinker import Thinker
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import Stage
-from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt
+from antiphon.protocol.events import Event, TextDelta
 from antiphon.text.passages import passages
-from antiphon.types.events import Event, TextDelta
 
 _GROUP_TOKENS = 10
 _READ_ROWS = 64  # Each row comes with logits, which are large.

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from antiphon.engine.scope import Scope
+from antiphon.engine.stream import Sink
+from antiphon.executor.stages import given
+from antiphon.generation.whole import Discard
+from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.features import CODES_A_SECOND
 from antiphon.models.minicpm_o.token2wav import Playout, Token2Wav
-from antiphon.models.roles import Materials
-from antiphon.models.whole import Discard
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import given
-from antiphon.runtime.stream import Sink
-from antiphon.types.duplex import Reaction
-from antiphon.types.events import AudioDelta, Event
-from antiphon.types.parts import OUTPUT_RATE, Audio
+from antiphon.protocol.duplex import Reaction
+from antiphon.protocol.events import AudioDelta, Event
+from antiphon.protocol.parts import OUTPUT_RATE, Audio
 
 PLAYING = 2
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import LlamaModel, Qwen3ForCausalLM, SiglipVisionConfig, SiglipVisionModel, WhisperConfig
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from antiphon.models.dummy import Shapes, shapes_of
+from antiphon.loader.dummy import Shapes, shapes_of
 from antiphon.models.minicpm_o.features import BANDS
 from antiphon.models.minicpm_o.hift import DILATIONS, FFT, HARMONICS, STRIDES
 from antiphon.models.minicpm_o.talker import backbone

@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
+from antiphon.engine.scope import Scope
+from antiphon.engine.stream import Sink
+from antiphon.executor.stages import given
+from antiphon.generation.whole import Discard
+from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.features import CODES_A_SECOND
 from antiphon.models.minicpm_o.playing import PLAYING, Codes, Manner, Playing, rehearsed_codes
 from antiphon.models.minicpm_o.talker import Speech, Talker, backbone, settle
-from antiphon.models.roles import Materials
-from antiphon.models.whole import Discard
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import given
-from antiphon.runtime.stream import Sink
-from antiphon.types.duplex import Reaction
-from antiphon.types.events import Event
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.duplex import Reaction
+from antiphon.protocol.events import Event
+from antiphon.protocol.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 

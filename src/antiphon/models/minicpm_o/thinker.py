@@ -7,19 +7,19 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
-from antiphon.models.hub import read_json
-from antiphon.models.language import LanguageModel
-from antiphon.models.minicpm_o.hearing import Ears
-from antiphon.models.minicpm_o.sight import Eyes
-from antiphon.models.roles import Materials
+from antiphon.generation.language_model import LanguageModel
+from antiphon.generation.loop import Prompt
+from antiphon.loader.hub import read_json
+from antiphon.loader.materials import Materials
+from antiphon.models.minicpm_o.audio_encoder import AudioEncoder
+from antiphon.models.minicpm_o.vision_encoder import VisionEncoder
 from antiphon.nn.llama import load_decoder
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.writing import Prompt
-from antiphon.types.config import Sight
-from antiphon.types.errors import InvalidRequest, LoadError
-from antiphon.types.parts import Audio, Media, Part, Picture, Video
-from antiphon.types.requests import ChatRequest, CompletionRequest
+from antiphon.protocol.config import Sight
+from antiphon.protocol.errors import InvalidRequest, LoadError
+from antiphon.protocol.parts import Audio, Media, Part, Picture, Video
+from antiphon.protocol.requests import ChatRequest, CompletionRequest
 
 SIGHT = Sight(image_side=4096, video_side=1280, video_fps=1.0, video_frames=128)
 _MARKS: dict[type, str] = {Picture: "<|image_pad|>", Video: "<|video_pad|>", Audio: "<|audio|>"}
@@ -50,7 +50,7 @@ class Thinker(LanguageModel):
         super().__init__(replace(materials, flags=flags), weights)
         self.eos |= {self.token("<|im_end|>"), self.token("<|endoftext|>")}
         self.sampling_defaults["temperature"] = 0.0
-        self.eyes, self.ears = Eyes(materials), Ears(materials)
+        self.vision_encoder, self.audio_encoder = VisionEncoder(materials), AudioEncoder(materials)
         self.bad_tokens = read_json(materials.folder / "tokenizer_config.json").get("bad_token_ids", [])
         self._kinds = {self.token(mark): kind for kind, mark in _MARKS.items()}
 
@@ -113,19 +113,28 @@ class Thinker(LanguageModel):
     def _expand(
         self, scope: Scope, messages: list[list[list[int] | Media]], request: ChatRequest | CompletionRequest
     ) -> list[Span]:
-        eyes, spell, numbers, spans = self.eyes, self.tokenizer.encode, count(), list[Span]()
-        is_numbered = eyes.numbers_pictures if request.numbers_pictures is None else request.numbers_pictures
+        vision_encoder, spell, numbers, spans = (
+            self.vision_encoder,
+            self.tokenizer.encode,
+            count(),
+            list[Span](),
+        )
+        is_numbered = (
+            vision_encoder.numbers_pictures if request.numbers_pictures is None else request.numbers_pictures
+        )
         for parts in messages:
             clips = [part for part in parts if isinstance(part, Audio)]
-            sounds = iter(self.ears.spans(scope, clips) if clips else ())
+            sounds = iter(self.audio_encoder.spans(scope, clips) if clips else ())
             for part in parts:
                 if isinstance(part, Audio):
                     spans += [Span(spell("<|audio_start|>")), next(sounds), Span(spell("<|audio_end|>"))]
                 elif isinstance(part, Video):
-                    spans += [span for frame in part.frames for span in eyes.spans(scope, frame, 1)]
+                    spans += [span for frame in part.frames for span in vision_encoder.spans(scope, frame, 1)]
                 elif isinstance(part, Picture):
                     spans.append(Span(spell(f"<image_id>{next(numbers)}</image_id>" * is_numbered)))
-                    spans += eyes.spans(scope, part.pixels, request.max_slices or eyes.most_slices, "\n")
+                    spans += vision_encoder.spans(
+                        scope, part.pixels, request.max_slices or vision_encoder.most_slices, "\n"
+                    )
                 else:
                     spans.append(Span(part))
         return [span for span in spans if span.tokens]

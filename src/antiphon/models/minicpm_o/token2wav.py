@@ -10,11 +10,13 @@ import yaml
 from torch import Tensor
 from torch.nn.functional import pad
 
+from antiphon.engine.scope import Scope
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.transfer import upload
-from antiphon.models import hardware
-from antiphon.models.dummy import RandomTensors
-from antiphon.models.hub import explaining
+from antiphon.loader import hardware
+from antiphon.loader.dummy import RandomTensors
+from antiphon.loader.hub import explaining
+from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.conformer import LOOK_AHEAD
 from antiphon.models.minicpm_o.features import CODES_A_SECOND, FRAME
 from antiphon.models.minicpm_o.flow import MAX_STREAMS, Flow, cached_frames
@@ -24,11 +26,9 @@ from antiphon.models.minicpm_o.speakers import Speakers
 from antiphon.models.minicpm_o.streams import Memory, Past
 from antiphon.models.minicpm_o.voices import Voice, Voices
 from antiphon.models.minicpm_o.weights import Pickled
-from antiphon.models.roles import Materials
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.runtime.scope import Scope
-from antiphon.types.parts import Samples
-from antiphon.types.voices import VOICE_SECONDS
+from antiphon.protocol.parts import Samples
+from antiphon.protocol.voices import VOICE_SECONDS
 
 NO_SOUND: Samples = np.zeros(0, np.float32)
 _SILENCE = [4218] * LOOK_AHEAD
@@ -40,7 +40,7 @@ _SEAM = "mel", "source", "sound"  # What joins one call's sound to the next
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _Chunk:
     voice: Voice
     codes: Sequence[int]
     is_last: bool
@@ -102,8 +102,8 @@ class Token2Wav:
             [voice.primed] = past.new
         return voice.primed
 
-    def _run_calls(self, calls: list[_Call]) -> list[tuple[Memory, Samples]]:
-        alike: defaultdict[tuple[int, ...], list[_Call]] = defaultdict(list)
+    def _run_calls(self, calls: list[_Chunk]) -> list[tuple[Memory, Samples]]:
+        alike: defaultdict[tuple[int, ...], list[_Chunk]] = defaultdict(list)
         for call in calls:
             past = cached_frames(call.memory), bool(call.memory)
             alike[len(call.voice.mel), len(call.codes), call.is_last, *past].append(call)
@@ -114,7 +114,7 @@ class Token2Wav:
         }
         return [(results[call][0], results[call][1].cpu().numpy()) for call in calls]
 
-    def _run_alike(self, calls: list[_Call]) -> list[tuple[Memory, Tensor]]:
+    def _run_alike(self, calls: list[_Chunk]) -> list[tuple[Memory, Tensor]]:
         first, has_cache = calls[0], cached_frames(calls[0].memory)
         memories = [call.memory if has_cache else self._primed(call.voice) | call.memory for call in calls]
         past = Past(memories, len(first.voice.mel), goes_on=not first.is_last)
@@ -168,7 +168,7 @@ class Playout:
 
     async def _call(self, codes: list[int], is_last: bool) -> Samples:
         async with self._speakers.calling(self):
-            call = _Call(self.voice, codes, is_last, self._memory, self._calls)
+            call = _Chunk(self.voice, codes, is_last, self._memory, self._calls)
             self._memory, sound = await self._advance(self._scope, call)
         self._calls += 1
         return sound

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from antiphon.models.hub import explaining
+from antiphon.loader.hub import explaining
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.types.errors import LoadError
+from antiphon.protocol.errors import LoadError
 
 _NORMED_NAMES = {
     "parametrizations.weight.original1": "parametrizations.weight.original0",

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from antiphon.engine.kv import Kv
 from antiphon.engine.span import Span
-from antiphon.types.duplex import Window
+from antiphon.protocol.duplex import Window
 
 _RECOMPUTED_TOKENS = 64  # A longer memory would cost many units' work, each time that its start changed.
 

@@ -13,14 +13,14 @@ import onnxruntime
 import torch
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
+from antiphon.engine.aside import Aside
 from antiphon.engine.engine import Engine
-from antiphon.models.hub import download_file, explaining, read_json
-from antiphon.models.roles import Speaker
-from antiphon.runtime.aside import Aside
-from antiphon.runtime.scope import Scope
+from antiphon.engine.scope import Scope
+from antiphon.loader.hub import download_file, explaining, read_json
+from antiphon.loader.materials import Speaker
+from antiphon.protocol.errors import InvalidRequest, LoadError
+from antiphon.protocol.parts import Samples
 from antiphon.text.languages import LANGUAGES
-from antiphon.types.errors import InvalidRequest, LoadError
-from antiphon.types.parts import Samples
 
 _REPOSITORY = "rhasspy/piper-voices"
 _OTHER_VOICES_KEPT = 4

@@ -11,7 +11,7 @@ from torch.nn.functional import conv2d, gelu, pad
 from antiphon.kernels.paged import PAGE
 from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import round_up
-from antiphon.models.hardware import on_all_cores
+from antiphon.loader.hardware import on_all_cores
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.whisper_encoder import NORM_EPS, load_layer

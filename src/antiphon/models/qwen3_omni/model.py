@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.models.answering import answer
-from antiphon.models.language import decoder_footprint
+from antiphon.engine.scope import Scope
+from antiphon.engine.stream import Sink
+from antiphon.generation.answer import answer
+from antiphon.generation.language_model import decoder_footprint
+from antiphon.generation.prompted_asr import transcribe
+from antiphon.generation.whole import answerable, rehearse, talker_params
+from antiphon.loader.materials import Footprint, Materials
+from antiphon.models.qwen3_omni.encoders import LARGEST_PICTURE
 from antiphon.models.qwen3_omni.narration import Narration
-from antiphon.models.qwen3_omni.senses import LARGEST_PICTURE
 from antiphon.models.qwen3_omni.talker import REHEARSED_TOKENS, TALKING, Talker
 from antiphon.models.qwen3_omni.thinker import Thinker, speaks
 from antiphon.models.qwen3_omni.voice import REHEARSED_FRAMES, VOCODING, Voice
-from antiphon.models.roles import Footprint, Materials
-from antiphon.models.transcribing import transcribe
-from antiphon.models.whole import answerable, rehearse, talker_params
 from antiphon.nn.llama import multiplied_parameters
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stream import Sink
-from antiphon.types.config import EngineConfig, ModelInfo
-from antiphon.types.events import Event
-from antiphon.types.parts import INPUT_RATE, Audio, Picture
-from antiphon.types.requests import Request, TranscriptionRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.config import EngineConfig, ModelInfo
+from antiphon.protocol.events import Event
+from antiphon.protocol.parts import INPUT_RATE, Audio, Picture
+from antiphon.protocol.requests import Request, TranscriptionRequest
+from antiphon.protocol.sampling import SamplingParams
 
 _DEFAULT_SPEAKER = "ethan"
 _VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count

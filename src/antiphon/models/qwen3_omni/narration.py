@@ -7,17 +7,17 @@ from itertools import pairwise
 import numpy as np
 
 from antiphon.engine.kv import Context
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Position, shifted
-from antiphon.models.answering import Narrator
-from antiphon.models.hub import read_json
+from antiphon.engine.stream import Sink
+from antiphon.generation.answer import Narrator
+from antiphon.generation.loop import Prompt
+from antiphon.loader.hub import read_json
+from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.talker import TALKING, Heard, Speech, Talker
-from antiphon.models.roles import Materials
 from antiphon.nn.decoder import Decoder
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stream import Sink
-from antiphon.runtime.writing import Prompt
-from antiphon.types.events import Event, TextDelta
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.events import Event, TextDelta
+from antiphon.protocol.sampling import SamplingParams
 
 _SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Embeds, Span
-from antiphon.models.language import LanguageModel
-from antiphon.models.qwen3_omni.senses import SIGHT, Senses
-from antiphon.models.roles import Materials
+from antiphon.generation.language_model import LanguageModel
+from antiphon.loader.materials import Materials
+from antiphon.models.qwen3_omni.encoders import SIGHT, Encoders
 from antiphon.nn.llama import load_decoder
-from antiphon.runtime.scope import Scope
-from antiphon.types.config import EngineConfig
-from antiphon.types.errors import InvalidRequest
-from antiphon.types.parts import Audio, Media, Part, Picture, Video
+from antiphon.protocol.config import EngineConfig
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.parts import Audio, Media, Part, Picture, Video
 
 _TEMPLATE_TYPES = {Audio: "audio", Picture: "image", Video: "video"}
 
@@ -36,7 +36,7 @@ class Thinker(LanguageModel):
         super().__init__(materials, weights)
         self.eos.add(whole.im_end_token_id)
         self.sampling_defaults.setdefault("temperature", 0.0)
-        self._senses = Senses(materials)
+        self._encoders = Encoders(materials)
         self._pads = {
             config.audio_token_id: Audio,
             config.image_token_id: Picture,
@@ -78,7 +78,7 @@ class Thinker(LanguageModel):
 
         for mark in marks:
             part = waiting[self._pads[tokens[mark]]].popleft()
-            block, has_sound = self._senses.block(scope, part), isinstance(part, Video) and part.sound
+            block, has_sound = self._encoders.block(scope, part), isinstance(part, Video) and part.sound
             add_text([*tokens[start:mark], *(self._sound_marks[:1] if has_sound else ())])
             places = [
                 (position + time, position + row, position + column) for time, row, column in block.places

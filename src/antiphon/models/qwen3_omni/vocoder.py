@@ -14,13 +14,13 @@ from torch.nn import functional
 
 from antiphon.kernels.filters import Filter
 from antiphon.kernels.ops import Ops
+from antiphon.kernels.reference import rotate_halves
 from antiphon.kernels.transfer import upload
-from antiphon.kernels.twins import rotate_halves
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.llama import heads_of
 from antiphon.nn.rotary import Rotary
-from antiphon.types.parts import Samples
+from antiphon.protocol.parts import Samples
 
 MAX_CHUNK = 25  # Frames in one call
 MAX_BATCH = 4  # Its graphs keep a batch's memory, which a small card needs for the cache.

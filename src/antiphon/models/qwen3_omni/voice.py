@@ -2,17 +2,17 @@
 
 from collections.abc import AsyncIterator
 
-from antiphon.models.hardware import on_all_cores
+from antiphon.engine.scope import Scope
+from antiphon.engine.stream import Sink
+from antiphon.executor.heap import trim
+from antiphon.executor.stages import given
+from antiphon.generation.whole import Discard
+from antiphon.loader.hardware import on_all_cores
+from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.predictor import Frame
 from antiphon.models.qwen3_omni.vocoder import MAX_BATCH, MAX_CHUNK, Vocoder
-from antiphon.models.roles import Materials
-from antiphon.models.whole import Discard
-from antiphon.runtime.heap import trim
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stages import given
-from antiphon.runtime.stream import Sink
-from antiphon.types.events import AudioDelta, Event
-from antiphon.types.parts import OUTPUT_RATE
+from antiphon.protocol.events import AudioDelta, Event
+from antiphon.protocol.parts import OUTPUT_RATE
 
 VOCODING = 2
 REHEARSED_FRAMES = 3 * MAX_CHUNK  # On a GPU, each length of chunk has graphs of its own to record.

@@ -13,23 +13,23 @@ from torch import Tensor
 from antiphon.engine.encodings import Encodings
 from antiphon.engine.kv import Kv
 from antiphon.engine.sampler import Sampler, log_softmax
+from antiphon.engine.scope import Scope
 from antiphon.engine.span import Embeds, Mask, Span, content_hash
+from antiphon.engine.stream import Sink, Stream
+from antiphon.generation.loop import next_logits
+from antiphon.generation.warm_up import rehearse_steps
+from antiphon.loader.materials import Footprint, Materials
 from antiphon.media.pauses import middle_pause
-from antiphon.models.rehearsal import rehearse_steps
-from antiphon.models.roles import Footprint, Materials
+from antiphon.models.whisper.hypothesis import Hypothesis
 from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
-from antiphon.models.whisper.reading import Reading
 from antiphon.models.whisper.tokens import Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
 from antiphon.nn.work import Work
-from antiphon.runtime.scope import Scope
-from antiphon.runtime.stream import Sink, Stream
-from antiphon.runtime.writing import next_logits
-from antiphon.types.events import Segment
-from antiphon.types.parts import INPUT_RATE, Samples
-from antiphon.types.requests import TranscriptionRequest
-from antiphon.types.sampling import SamplingParams
+from antiphon.protocol.events import Segment
+from antiphon.protocol.parts import INPUT_RATE, Samples
+from antiphon.protocol.requests import TranscriptionRequest
+from antiphon.protocol.sampling import SamplingParams
 
 _WINDOWS_CACHED = 4  # As many pieces of one recording are read at once, and share the decoder's steps.
 _LONGEST_UNTIMED, _LONGEST_UNDIVIDED = 10 * INPUT_RATE, 8 * INPUT_RATE
@@ -116,17 +116,17 @@ class Whisper:
             # The model may stop at a pause or a new speaker. Timestamps show it, and we go on from there.
             is_long = len(recording) > WINDOW or (trim and len(rest.samples) > _LONGEST_UNTIMED)
             timed = replace(request, timestamps=request.timestamps or is_long)
-            if (reading := await self._read_well(scope, timed, rest.samples)).is_silence:
+            if (hypothesis := await self._read_well(scope, timed, rest.samples)).is_silence:
                 return
-            request = replace(request, language=reading.language)
-            if not reading.ended and len(rest.samples) > _LONGEST_UNDIVIDED:
+            request = replace(request, language=hypothesis.language)
+            if not hypothesis.ended and len(rest.samples) > _LONGEST_UNDIVIDED:
                 # Its words outnumber the decoder's positions, as they do in many scripts, or it is in a loop.
                 middle = rest.start + middle_pause(rest.samples)
                 for start, stop in (rest.start, middle), (middle, rest.end):
                     async for half in pieces(recording[:stop], start, trim):
                         await self._hear(scope, request, half, out)
                 return
-            segments = reading.segments(rest, self._controls, self._tokenizer)
+            segments = hypothesis.segments(rest, self._controls, self._tokenizer)
             for segment in segments:
                 await out.send(segment)
             reached = int(segments[-1].end * INPUT_RATE) if segments else rest.end
@@ -134,21 +134,23 @@ class Whisper:
                 return
             rest = await anext(pieces(recording[: piece.end], reached, trim), None)
 
-    async def _read_well(self, scope: Scope, request: TranscriptionRequest, samples: Samples) -> Reading:
+    async def _read_well(self, scope: Scope, request: TranscriptionRequest, samples: Samples) -> Hypothesis:
         window = max(_SHORTEST_WINDOW, len(samples) + _SILENCE_AFTER)
         if self._takes_shortcuts and window < WINDOW:
             is_short = window < _NEARLY_WHOLE
             most_tokens = 24 + 8 * len(samples) // INPUT_RATE if is_short else self._positions
-            reading = await self._read(scope, request, self._memory(scope, samples, window), most_tokens)
-            if not (reading.is_looping or (is_short and reading.mean_logprob < _CONFIDENT_LOGPROB)):
-                return reading
+            hypothesis = await self._read(scope, request, self._memory(scope, samples, window), most_tokens)
+            if not (hypothesis.is_looping or (is_short and hypothesis.mean_logprob < _CONFIDENT_LOGPROB)):
+                return hypothesis
         memory = self._memory(scope, samples, WINDOW)
-        reading = await self._read(scope, request, memory, self._positions)
+        hypothesis = await self._read(scope, request, memory, self._positions)
         for temperature in _LOOP_TEMPERATURES:
-            if not reading.ended and len(samples) <= _LONGEST_UNDIVIDED:  # Only a loop takes every position.
+            if (
+                not hypothesis.ended and len(samples) <= _LONGEST_UNDIVIDED
+            ):  # Only a loop takes every position.
                 shaken = replace(request, temperature=temperature, seed=request.seed or 0)
-                reading = await self._read(scope, shaken, memory, self._positions)
-        return reading
+                hypothesis = await self._read(scope, shaken, memory, self._positions)
+        return hypothesis
 
     def _memory(self, scope: Scope, samples: Samples, window: int) -> Span:
         rows = window // (2 * HOP)
@@ -165,7 +167,7 @@ class Whisper:
 
     async def _read(
         self, scope: Scope, request: TranscriptionRequest, memory: Span, most_tokens: int
-    ) -> Reading:
+    ) -> Hypothesis:
         controls = self._controls
         sampler = Sampler(SamplingParams(temperature=request.temperature, seed=request.seed), stage=1)
         with Kv(self._scheduler, scope) as kv:
@@ -188,7 +190,7 @@ class Whisper:
                 if ended := unfed == [controls.end]:
                     break
                 tokens += unfed
-        return Reading(tokens, language, total / (len(tokens) + 1), no_speech, ended)
+        return Hypothesis(tokens, language, total / (len(tokens) + 1), no_speech, ended)
 
 
 load = Whisper

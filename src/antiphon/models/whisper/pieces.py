@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from antiphon.media.voice_activity import FRAME, VoiceActivity
-from antiphon.types.parts import INPUT_RATE, Samples
+from antiphon.protocol.parts import INPUT_RATE, Samples
 
 WINDOW = 30 * INPUT_RATE
 _SPEECH_CHANCE = 0.3

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from antiphon.engine.sampler import Logits
-from antiphon.models.hub import read_json
+from antiphon.loader.hub import read_json
+from antiphon.protocol.errors import LoadError
+from antiphon.protocol.requests import TranscriptionRequest
 from antiphon.text.languages import LANGUAGES, language_codes
-from antiphon.types.errors import LoadError
-from antiphon.types.requests import TranscriptionRequest
 
 SECONDS_A_TIMESTAMP = 0.02
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from antiphon.types.errors import AntiphonError
+from antiphon.protocol.errors import AntiphonError
 
 _PR_SET_PDEATHSIG = 1
 

@@ -1,0 +1,1 @@
+"""Runs a server, plays its clients, and reports."""

@@ -1,0 +1,1 @@
+"""Texts, recordings and reference cases."""

@@ -1,0 +1,1 @@
+"""What crowds, large inputs and long runs do to the server."""

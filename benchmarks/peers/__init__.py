@@ -1,0 +1,1 @@
+"""The other engines that Antiphon is measured against."""

@@ -1,0 +1,1 @@
+"""Is the output right: word errors, perplexity and valid schemas."""

@@ -1,0 +1,97 @@
+"""The helpers of vLLM-Omni's scripts for any model: `text_to_image.py`, `image_edit.py` and `x_to_text.py`.
+
+There they look up each model's prompt format. Here prompts are `messages`, which the model itself
+templates, so the arguments that name a model are unused.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import fields
+from types import SimpleNamespace
+from typing import Any
+
+from PIL import Image
+
+from antiphon.compat.offline.engines import AsyncOmni, Omni
+from antiphon.compat.offline.outputs import OmniOutput
+from antiphon.compat.offline.stages import OmniDiffusionSamplingParams
+from antiphon.protocol.drawing import Drawing
+
+_PLANNING = ("think", "max_think_tokens", "do_sample", "text_temperature")
+
+clone_sampling_params = deepcopy
+current_omni_platform = SimpleNamespace(
+    device_type="cpu",  # For a generator, of which only the seed is used
+    pre_register_and_update=lambda parser=None: None,  # No platform has flags of its own here.
+)
+
+
+def _prompt(text: str, modality: str, **others: Any) -> dict[str, Any]:
+    given = {name: value for name, value in others.items() if value is not None}
+    return {"messages": [{"role": "user", "content": text}], "modalities": [modality], **given}
+
+
+def build_text_to_image_prompt(
+    model_class_name: str | None,
+    prompt: Mapping[str, Any],
+    height: int | None = None,
+    width: int | None = None,
+) -> dict[str, Any]:
+    unwanted = prompt.get("negative_prompt")
+    return _prompt(prompt["prompt"], "image", negative_prompt=unwanted, height=height, width=width)
+
+
+def build_image_to_image_prompt(
+    model_class_name: str | None,
+    prompt: str,
+    negative_prompt: str | None,
+    input_image: Image.Image | list[Image.Image],
+    height: int | None = None,
+    width: int | None = None,
+) -> dict[str, Any]:
+    drawing = _prompt(prompt, "image", negative_prompt=negative_prompt, height=height, width=width)
+    return drawing | {"multi_modal_data": {"img2img": input_image}}
+
+
+def build_x_to_text_prompt(
+    model_family: str, model: str, prompt: str, has_image: bool
+) -> tuple[dict[str, Any], None]:
+    """With no stop tokens beyond the model's own."""
+    return _prompt(prompt, "text"), None
+
+
+def get_x_to_text_model_family(model: str) -> str:
+    """Scripts use any other answer to choose a deploy file of vLLM-Omni's."""
+    return "generic"
+
+
+def get_model_class_name(omni: Omni | AsyncOmni) -> str | None:
+    """None for a model that does not draw."""
+    info = omni._service.info
+    return info.name if info.drawing_side else None
+
+
+def get_extra_body_params(model_class_name: str | None) -> frozenset[str]:
+    return frozenset([*(each.name for each in fields(Drawing)), *_PLANNING] if model_class_name else ())
+
+
+def should_init_extra_args_for_non_diffusion_stages(model_class_name: str | None) -> bool:
+    """The settings of the stage that draws reach its plan too."""
+    return False
+
+
+def apply_declared_extra_args(
+    sampling_params: OmniDiffusionSamplingParams,
+    declared_params: Collection[str],
+    user_kwargs: Mapping[str, Any],
+) -> None:
+    """Scripts offer every model's settings, and this keeps those that this one has."""
+    for name, value in user_kwargs.items():
+        if name in declared_params and value is not None:
+            sampling_params.extra_args = dict(sampling_params.extra_args or (), **{name: value})
+
+
+def extract_images_from_outputs(outputs: OmniOutput | Iterable[OmniOutput]) -> list[Image.Image]:
+    """Those of the first output that has any."""
+    outputs = [outputs] if isinstance(outputs, OmniOutput) else outputs
+    return next((list(output.images) for output in outputs if output.images), [])

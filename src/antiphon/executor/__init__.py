@@ -1,0 +1,1 @@
+"""Workers: placing stages on them, routing among them, and supervising them."""

@@ -1,0 +1,1 @@
+"""Takes a model's output apart into reasoning, text and tool calls."""

@@ -1,0 +1,1 @@
+"""Holds an answer to a schema or a grammar, by masking logits."""

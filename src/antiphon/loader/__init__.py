@@ -1,0 +1,1 @@
+"""Finds a checkpoint's files, and decides how its weights fit this machine."""

@@ -1,0 +1,1 @@
+"""Tasks, requests, events, errors and configuration: what every layer may share."""

@@ -1,1 +1,0 @@
-"""Workers, streams and the lifetime of a request."""

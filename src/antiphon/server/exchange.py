@@ -1,0 +1,113 @@
+"""What a route has of its request: a way to start work, to stream, and to fail in OpenAI's shape."""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from antiphon.executor.logs import explained
+from antiphon.protocol import requests
+from antiphon.protocol.errors import AntiphonError, Overloaded
+from antiphon.protocol.events import Event, Started
+from antiphon.server.admission import Ticket
+from antiphon.server.metrics.recorder import Metrics
+from antiphon.server.schemas.fields import Json
+from antiphon.server.service import Service
+
+
+def error_body(error: AntiphonError, omni: bool) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
+    code = error.status if omni else error.code
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+
+
+class _Refusal(JSONResponse):
+    error: AntiphonError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["refusal"] = self.error.code, self.error.param  # For the log
+        await super().__call__(scope, receive, send)
+
+
+def error_response(error: AntiphonError, omni: bool) -> Response:
+    headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if error.status == 408:
+        headers["Connection"] = "close"
+    response = _Refusal(error_body(error, omni), error.status, headers)
+    response.error = error
+    return response
+
+
+def _event(payload: Json, named: bool = False) -> str:
+    name = f"event: {payload['type']}\n" if named else ""
+    # ASCII, because some clients take U+2028 and its like for the end of a line.
+    return f"{name}data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+class ByteStream(StreamingResponse):
+    """Raw bytes have no way to tell of an error, except to stop short of the response's end."""
+
+    async def stream_response(self, send: Send) -> None:
+        with suppress(AntiphonError):
+            await super().stream_response(send)
+
+
+@dataclass(frozen=True)
+class Work:
+    """An admitted request, whichever way it came. What it starts ends with `cleanup`."""
+
+    service: Service
+    metrics: Callable[[], Metrics]
+    cleanup: AsyncExitStack
+    ticket: Ticket | None
+
+    async def start(self, request: requests.Request) -> tuple[Started, AsyncIterator[Event]]:
+        """Returns once the request is accepted, so that a refusal can still be an HTTP status."""
+        events = self.metrics().watch(self.service.worker.run(request))
+        events = self.service.admission.watch(events, self.ticket)
+        await self.cleanup.enter_async_context(aclosing(events))
+        started = await anext(events)
+        assert isinstance(started, Started)
+        return started, events
+
+
+@dataclass(frozen=True)
+class Exchange(Work):
+    http: Request
+
+    async def start(self, request: requests.Request) -> tuple[Started, AsyncIterator[Event]]:
+        begun = await super().start(request)
+        self.http.scope["on_accepted"]()
+        return begun
+
+    def event_stream(
+        self, payloads: AsyncIterator[Json], ends_with_done: bool = True, named: bool = False
+    ) -> Response:
+        async def lines() -> AsyncIterator[str]:
+            try:
+                async for payload in payloads:
+                    yield _event(payload, named)
+            except Exception as error:
+                yield _event(error_body(explained(error), self.service.omni))
+            if ends_with_done:
+                yield "data: [DONE]\n\n"
+
+        return StreamingResponse(
+            lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+        )
+
+
+async def _current(http: Request) -> Exchange:
+    state = http.app.state
+    return Exchange(state.service, state.metrics, http.scope["cleanup"], http.scope.get("ticket"), http)
+
+
+Current = Annotated[Exchange, Depends(_current)]

@@ -1,0 +1,216 @@
+"""What a client's events mean in a duplex conversation."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from antiphon.media.fetch import decode_base64
+from antiphon.media.image import decode_image
+from antiphon.protocol.duplex import DuplexRequest, Unit
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.limits import MAX_DECODED_PIXELS
+from antiphon.protocol.parts import Picture, Pixels, Samples
+from antiphon.server.realtime.duplex.floor import Floor
+from antiphon.server.realtime.duplex.overlap import Hints, Overlap
+from antiphon.server.realtime.duplex.seconds import Seconds, is_loud
+from antiphon.server.realtime.items import Item
+from antiphon.server.realtime.responder import Responder
+from antiphon.server.realtime.session import Session
+from antiphon.server.realtime.settings import Settings
+from antiphon.server.realtime.turns import Turns
+from antiphon.server.schemas.fields import Json
+
+_MAX_FRAMES, _MAX_FRAME_CHARS = 2, 4_000_000
+
+
+class Duplex:
+    """The model's conversation begins with the first sound, so until then its settings may change."""
+
+    def __init__(self, session: Session, responder: Responder, turns: Turns) -> None:
+        self._session, self._responder, self._turns = session, responder, turns
+        self._seconds, self._overlap = Seconds(), Overlap(session, responder)
+        self._floor: Floor | None = None
+        self._held: list[Unit] = []  # Without `auto_response`, until a response is asked for
+        self._committed = 0  # Of the held units
+        self._heard_ms, self._is_speaking, self._has_camera = 0.0, False, False
+        self._typed: Item | None = None  # The last item that the client made itself
+
+    def _request(self, settings: Settings) -> DuplexRequest:
+        return DuplexRequest(
+            instructions=settings.instructions,
+            opening=settings.initial_user_text,
+            speaks="audio" in settings.output_modalities,
+            temperature=settings.temperature,
+            seed=settings.seed,
+            max_unit_tokens=None if settings.max_output_tokens == "inf" else settings.max_output_tokens,
+            listening_units=settings.force_listen_count,
+            window=settings.window(
+                self._session.service.info.max_model_len, settings.truncation != "disabled"
+            ),
+        )
+
+    def _change(self, new: Settings) -> str | None:
+        """What these settings would change of the model's conversation."""
+        old, service = self._session.settings, self._session.service
+        before, after = self._request(old), self._request(new)
+        if before.window != after.window:
+            return "sliding_window"
+        if before.instructions != after.instructions:
+            return "instructions"
+        voices = [(each.ref_audio, each.shown_output(service)["voice"]) for each in (old, new)]
+        is_same = before == after and voices[0] == voices[1]
+        return None if is_same and new.is_duplex(service) else "session"
+
+    def admit(self, settings: Settings) -> None:
+        """Refuse settings that can no longer take effect."""
+        if self._floor and (change := self._change(settings)):
+            message = "Only formats, policies and turn detection can change once the model has begun to hear."
+            raise InvalidRequest(message, "session", f"{change}_update_unsupported")
+
+    async def _pass_on(self, units: list[Unit], piece_seconds: float | None = None) -> None:
+        session, settings = self._session, self._session.settings
+        is_news = bool(units) or piece_seconds is None
+        if not self._floor or (self._floor.task.done() and is_news):  # Afresh, after a failure
+            request = replace(self._request(settings), voice_sample=await session.voice_sample(settings))
+            self._floor = Floor(session, self._responder, request, self._floor.turns if self._floor else 0)
+        self._held += units
+        if settings.auto_response:
+            units, self._held = self._held, []
+            await self._floor.add(units, piece_seconds)
+
+    async def hear(self, samples: Samples, rate: int, event: Json) -> bool:
+        """False if the client asked for it to be dropped."""
+        session, hints, seconds = self._session, Hints.read(event), len(samples) / rate
+        most = session.service.limits.max_turn_seconds
+        if not session.settings.auto_response and len(self._held) + seconds > most:
+            raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
+        is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
+        if not self._overlap.admits(hints, is_speech, 1000 * seconds):
+            return False
+        if hints.video_frames:
+            frames = await self._frames(hints.video_frames)
+            held = [frame for unit in self._held for frame in unit.frames]
+            if sum(frame.size // 3 for frame in (*held, *frames)) > MAX_DECODED_PIXELS:
+                message = f"At most {MAX_DECODED_PIXELS:,} pixels of frames can wait for `response.create`."
+                raise LimitExceeded(message, "video_frames")
+            self._seconds.views.append(frames)
+            self._has_camera = True
+        is_undetected = session.settings.duplex and not session.settings.audio.input.turn_detection
+        if is_speech and is_undetected and not self._is_speaking:
+            self._is_speaking, start = True, round(self._heard_ms)
+            session.emit(
+                "input_audio_buffer.speech_started", audio_start_ms=start, item_id=self._turns.item_id
+            )
+        self._heard_ms += 1000 * seconds
+        marks = hints.is_speech, hints.force_listen, hints.action == "listen"
+        for start in range(0, len(samples), rate):
+            await self._pass_on(self._seconds.add(samples[start : start + rate], rate, *marks), seconds)
+            await asyncio.sleep(0)
+        return True
+
+    def admits(self, event: Json, seconds: float) -> bool:
+        """In place of `hear`, for a model that takes turns. Only the client's own word is acted on."""
+        hints = Hints.read(event)
+        return not (hints.action or hints.force_barge_in) or self._overlap.admits(hints, True, 1000 * seconds)
+
+    async def _frames(self, given: Any) -> tuple[Pixels, ...]:
+        service, sight = self._session.service, self._session.service.info.sight
+        assert sight
+        try:
+            if (
+                not isinstance(given, list)
+                or len(given) > _MAX_FRAMES
+                or not all(isinstance(each, str) and len(each) <= _MAX_FRAME_CHARS for each in given)
+            ):
+                raise InvalidRequest(
+                    f"Send at most {_MAX_FRAMES} base64 frames, of at most {_MAX_FRAME_CHARS:,} characters."
+                )
+            sizes = service.limits.max_image_pixels, sight.video_side
+            return tuple([await service.decode(decode_image, decode_base64(each), *sizes) for each in given])
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message, "video_frames", "invalid_video_frames") from error
+
+    def show(self, item: Item) -> None:
+        """A picture that comes by itself is a camera's frame, unless those come with the sound."""
+        frame = item.parts[0] if len(item.parts) == 1 and isinstance(item.parts[0], Picture) else None
+        self._typed = None if frame and self._session.settings.duplex else item
+        if frame and not self._has_camera:
+            self._seconds.views.append((frame.pixels,))
+
+    async def obey(self, event: Json) -> bool:
+        """False leaves the event to the ordinary conversation."""
+        match event.get("type"), event.get("event"):
+            case "input_audio_buffer.append", _ if event.get("video_frames") and not event.get("audio"):
+                raise InvalidRequest(
+                    "`video_frames` must come with audio.", "audio", "invalid_input_modality"
+                )
+            case "input_audio_buffer.clear", _:
+                self._seconds, self._is_speaking = Seconds(), False
+                del self._held[self._committed :]
+                return False
+            case "response.create", _:
+                return await self._respond(event.get("response") or {})
+            case "response.cancel", _:
+                return bool(self._floor and self._floor.withdraw()) and not self._responder.current
+            case _:
+                return self.steer(event)
+
+    def steer(self, event: Json) -> bool:
+        """The part of `obey` that also holds in vLLM-Omni's protocol with a model that takes turns."""
+        session = self._session
+        match event.get("type"), event.get("event"):
+            case ("barge_in", _) | ("turn.signal", "barge_in"):
+                self._turns.leave_unanswered()
+                self._responder.interrupt("barge_in")
+            case "output_audio_buffer.clear", _ if not session.player:
+                answered = [item.response_id for item in session.history.items if item.response_id]
+                self._responder.interrupt("client_cancelled")
+                session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
+            case "turn.signal", _ if session.settings.duplex:
+                self._overlap.signal(event, self._is_speaking)
+            case _:
+                return False
+        return True
+
+    async def commit(self, event: Json) -> None:
+        hints = Hints.read(event)
+        if self._is_speaking:
+            self._is_speaking, end = False, round(self._heard_ms)
+            self._session.emit(
+                "input_audio_buffer.speech_stopped", audio_end_ms=end, item_id=self._turns.item_id
+            )
+        units = self._seconds.flush()
+        if self._floor:
+            await self._pass_on([] if hints.is_speech is False else units)
+            settings = self._session.settings
+            if settings.auto_response and settings.initial_user_text.strip() and not self._floor.turns:
+                self._floor.ask()  # The opening text needs a unit to be answered in, and no more may come.
+        self._committed = len(self._held)
+        self._turns.commit(shortest=1e-6)
+        if hints.response_create and not self._session.settings.auto_response:
+            await self._respond({})
+
+    async def _respond(self, given: Any) -> bool:
+        """What the model's conversation cannot answer is answered as a chat, from the items."""
+        session = self._session
+        settings = session.settings.updated(session.service, given, "response")
+        said = (item for item in reversed(session.history.items) if not item.response_id)
+        is_typed = self._typed is not None and next(said, None) is self._typed
+        if is_typed and settings.duplex:
+            self._typed = None
+            message = "A duplex conversation answers sound: text goes in `initial_user_text`."
+            raise InvalidRequest(message, code="text_only_turn_unsupported")
+        is_special = (
+            self._change(settings)
+            or settings.audio != session.settings.audio
+            or any(map(given.get, ("input", "metadata")))
+            or given.get("conversation") == "none"
+        )
+        if is_special or is_typed or not (self._floor or settings.initial_user_text):
+            return False
+        await self._pass_on([])
+        assert self._floor
+        units, self._held, self._committed = self._held, [], 0
+        await self._floor.add(units, None)
+        self._floor.ask()
+        return True

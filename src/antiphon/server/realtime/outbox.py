@@ -1,0 +1,54 @@
+"""Server events on their way to the client."""
+
+import asyncio
+import secrets
+from collections import deque
+from typing import Any, Self
+
+from antiphon.protocol.errors import AntiphonError
+from antiphon.server.exchange import error_body
+from antiphon.server.schemas.fields import Json
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(11)}"
+
+
+def error_event(error: AntiphonError, cause: str | None = None) -> Json:
+    details = error_body(error, omni=False)["error"] | {"event_id": cause}
+    return {"type": "error", "event_id": new_id("event"), "error": details}
+
+
+class Outbox:
+    """Adding never waits, so that events which belong together stay together. Producers wait for `room`."""
+
+    def __init__(self) -> None:
+        self._events: deque[tuple[Json, int]] = deque()
+        self._size = 0
+        self._added, self._taken = asyncio.Event(), asyncio.Event()
+
+    def emit(self, kind: str, /, **fields: Any) -> None:
+        self.add({"type": kind, "event_id": new_id("event"), **fields})
+
+    def add(self, event: Json) -> None:
+        size = len(str(event))
+        self._events.append((event, size))
+        self._size += size
+        self._added.set()
+
+    async def room(self, most_bytes: int) -> None:
+        while self._size > most_bytes:
+            self._taken.clear()
+            await self._taken.wait()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Json:
+        while not self._events:
+            self._added.clear()
+            await self._added.wait()
+        event, size = self._events.popleft()
+        self._size -= size
+        self._taken.set()
+        return event

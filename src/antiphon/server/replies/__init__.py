@@ -1,0 +1,1 @@
+"""A model's events, gathered into the shapes that clients read."""

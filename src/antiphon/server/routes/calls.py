@@ -1,0 +1,93 @@
+"""The Realtime API's HTTP routes: WebRTC calls, and short-lived keys."""
+
+import asyncio
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from antiphon.executor.tenant import TENANT
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound
+from antiphon.server.exchange import Current
+from antiphon.server.middleware.auth import offered_key
+from antiphon.server.realtime.outbox import new_id
+from antiphon.server.realtime.settings import Settings
+from antiphon.server.schemas.fields import Json, blaming, read_json_body
+from antiphon.server.stores.client_secrets import MAX_SETTINGS_BYTES, create_key, settings_for
+from antiphon.server.webrtc.peer import PeerCall
+from antiphon.server.webrtc.sideband import Sideband
+
+router = APIRouter(prefix="/v1/realtime")
+_MAX_OFFER_BYTES = 64 * 1024
+_calls: dict[tuple[str, str], tuple[PeerCall, asyncio.Task[None]]] = {}  # By tenant and id
+
+
+def _find(call_id: str) -> tuple[PeerCall, asyncio.Task[None]]:
+    if not (found := _calls.get((TENANT.get(), call_id))) or found[0].over.is_set():
+        raise NotFound(f"There is no call {call_id[:100]!r} under way.", "call_id", "call_id_not_found")
+    return found
+
+
+async def _end(call: PeerCall, running: asyncio.Task[None]) -> None:
+    call.over.set()
+    await asyncio.wait([running])
+
+
+def join(call_id: str) -> Sideband:
+    return Sideband(_find(call_id)[0])
+
+
+async def hang_up_all() -> None:
+    """Otherwise, callers would take half a minute to notice that the server had stopped."""
+    await asyncio.gather(*(_end(*each) for each in _calls.values()))
+
+
+async def _read_form(http: Request) -> dict[str, bytes]:
+    """A body that is no form is the offer itself."""
+    body = await http.body()
+    if len(body) > (most := _MAX_OFFER_BYTES + MAX_SETTINGS_BYTES):
+        raise LimitExceeded(f"The offer and its session are over the limit of {most:,} bytes.")
+    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return {"sdp": body}
+    async with http.form(max_files=8, max_fields=8) as form:
+        return {
+            name: part.encode() if isinstance(part, str) else await part.read() for name, part in form.items()
+        }
+
+
+@router.post("/calls")
+async def create_call(exchange: Current) -> Response:
+    http, service = exchange.http, exchange.service
+    service.check_model(http.query_params.get("model"))
+    settings = Settings.initial(service, settings_for(offered_key(http)))
+    form = await _read_form(http)
+    if not (offer := form.get("sdp")):
+        raise InvalidRequest("Send an SDP offer as the body, or as the field `sdp` of a form.", "sdp")
+    if len(offer) > _MAX_OFFER_BYTES:
+        raise LimitExceeded(f"The offer is over the limit of {_MAX_OFFER_BYTES:,} bytes.", "sdp")
+    if http.query_params.get("intent") == "transcription":
+        settings = settings.updated(service, {"type": "transcription"})
+    with blaming("session"):
+        settings = settings.updated(service, read_json_body(form.get("session") or b"{}"))
+
+    call, call_id = PeerCall(http, offer.decode("utf-8-sig", "replace"), settings.model_dump()), new_id("rtc")
+    try:
+        answer = await call.answer()
+    except BaseException:
+        await call.close()
+        raise
+    # This task has the caller's tenant in its context, and aiortc's callbacks only queue work for it.
+    running, name = asyncio.create_task(call.run()), (TENANT.get(), call_id)
+    _calls[name] = call, running
+    running.add_done_callback(lambda _: _calls.pop(name))
+    return Response(answer, 201, {"Location": f"/v1/realtime/calls/{call_id}"}, "application/sdp")
+
+
+@router.post("/calls/{call_id}/hangup")
+async def hang_up(call_id: str) -> Response:
+    await _end(*_find(call_id))
+    return Response()
+
+
+@router.post("/client_secrets")
+async def client_secrets(exchange: Current) -> Json:
+    return create_key(exchange.service, read_json_body(await exchange.http.body() or b"{}"))

@@ -1,0 +1,168 @@
+"""The WebSocket at /v1/audio/speech/stream: text comes in pieces, and speech goes out for each unit of it."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing, nullcontext, suppress
+from typing import Literal
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from antiphon.executor.logs import explained
+from antiphon.protocol.errors import AntiphonError, InvalidRequest, Unavailable
+from antiphon.protocol.events import Event
+from antiphon.server.middleware.auth import accept
+from antiphon.server.realtime.conversation import read_event
+from antiphon.server.routes.speech import SpeechOptions, check_speech_size
+from antiphon.server.schemas.fields import Json
+from antiphon.server.service import Service
+from antiphon.text.speakable import ABBREVIATION
+
+router = APIRouter()
+_TRY_LATER = 1013
+_MESSAGE_BYTES = 64 * 2**20  # Over 20 minutes of WAV. Sending makes copies of each message.
+_CLOSERS = r"""["'”’»)\]}』」）】]*"""
+# An ASCII mark ends a unit only before a space, so that 3.14 and 1,000 stay whole.
+_ENDS = {
+    "none": re.compile("(?!)"),
+    "sentence": re.compile(rf"[.!?]{_CLOSERS}\s|[。！？…।॥؟۔]+{_CLOSERS}"),
+    "clause": re.compile(rf"[.!?,;]{_CLOSERS}\s|[。！？…।॥؟۔，；、،؛]+{_CLOSERS}"),
+}
+_LOOKBACK = 16  # Characters of earlier text in which an end may have begun
+
+
+class _Config(SpeechOptions):
+    stream_audio: bool = False
+    split_granularity: Literal["none", "sentence", "clause"] = "none"
+
+
+class _Reading:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._service: Service = socket.app.state.service
+        self._inbox: asyncio.Queue[str | bytes] = asyncio.Queue(1)
+        self._config: _Config | None = None
+        self._text = ""
+        self._utterance = self._sentence = 0
+        self._is_admitted = False
+
+    async def run(self) -> None:
+        tasks = [asyncio.create_task(work) for work in (self._listen(), self._answer())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _listen(self) -> None:
+        """Runs beside `_answer`, so that a hang-up stops the speech."""
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            await self._inbox.put(message.get("text") or message.get("bytes") or "")
+
+    async def _answer(self) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(self._service.limits.max_idle_seconds):
+                    message = await self._inbox.get()
+                if (event := read_event(message)).get("type") == "session.close":
+                    break
+                await self._handle(event)
+            except TimeoutError:
+                await self._send("error", message="No message came in time (--max-idle-seconds).")
+                break
+            except WebSocketDisconnect:
+                return
+            except Exception as error:
+                await self._send("error", message=explained(error).message)
+                if not self._config:
+                    break
+        await self._socket.close()
+
+    async def _handle(self, event: Json) -> None:
+        kind, text = event.get("type"), event.get("text", "")
+        if kind == "session.config":
+            if self._text or self._sentence:
+                raise InvalidRequest("`session.config` cannot change an utterance: send `input.done` first.")
+            config = _Config.read(event)
+            config.known_voice(self._service)
+            if not self._service.info.reads_aloud:
+                raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.")
+            self._config = config
+        elif not self._config:
+            raise InvalidRequest("The first message must be `session.config`.")
+        elif kind == "input.text" and isinstance(text, str):
+            check_speech_size(self._service, self._text + text)
+            for unit in self._complete_units(self._config, text):
+                await self._say(self._config, unit)
+        elif kind == "input.done":
+            await self._say(self._config, self._text)
+            await self._send("session.done", utterance_index=self._utterance, total_sentences=self._sentence)
+            self._text, self._sentence, self._utterance = "", 0, self._utterance + 1
+            self._is_admitted = False
+        else:
+            raise InvalidRequest(
+                "Send `session.config`, `input.text` with a `text`, `input.done` or `session.close`."
+            )
+
+    def _complete_units(self, config: _Config, more: str) -> list[str]:
+        text, start, units = self._text + more, 0, []
+        for end in _ENDS[config.split_granularity].finditer(text, max(0, len(self._text) - _LOOKBACK)):
+            last_word = text[max(start, end.end() - _LOOKBACK) : end.end()].split()[-1]
+            if not ABBREVIATION.fullmatch(last_word):
+                units.append(text[start : end.end()])
+                start = end.end()
+        self._text = text[start:]
+        return units
+
+    async def _say(self, config: _Config, text: str) -> None:
+        if not any(map(str.isalnum, text)):
+            return
+        service, sent, failed = self._service, 0, False
+        place = {"utterance_index": self._utterance, "sentence_index": self._sentence}
+        facts = {
+            "sentence_text": text.strip(),
+            "format": config.response_format,
+            "sample_rate": config.sample_rate,
+        }
+        await self._send("audio.start", **place, **facts)
+        try:
+            if not self._is_admitted:  # An utterance that has begun is not turned away.
+                service.admission.check_open()
+            async with nullcontext() if self._is_admitted else service.admission.admit() as ticket:
+                if ticket:
+                    ticket.is_live, self._is_admitted = config.stream_audio, True
+                events = self._socket.app.state.metrics().watch(
+                    service.worker.run(config.typed(service, text))
+                )
+                async with aclosing(service.admission.watch(events, ticket)) as events:
+                    async for piece in config.pieces(events) if config.stream_audio else _one(config, events):
+                        await self._socket.send_bytes(piece)
+                        sent += len(piece)
+        except AntiphonError as error:
+            failed, advice = True, {"partial_audio": True, "action": "discard"} if sent else {}
+            await self._send("error", message=error.message, **advice)
+        self._sentence += 1
+        await self._send("audio.done", **place, total_bytes=sent, error=failed)
+
+    async def _send(self, kind: str, **fields: object) -> None:
+        await self._socket.send_json({"type": kind, **fields})
+
+
+async def _one(config: _Config, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+    with await config.recorded(events) as file:
+        while piece := file.read(_MESSAGE_BYTES):
+            yield piece
+
+
+@router.websocket("/v1/audio/speech/stream")
+async def speech_stream(socket: WebSocket) -> None:
+    with suppress(WebSocketDisconnect):
+        await accept(socket)
+        try:
+            with socket.app.state.service.connection():
+                await _Reading(socket).run()
+        except Unavailable as error:
+            await socket.send_json({"type": "error", "message": error.message})
+            await socket.close(_TRY_LATER)

@@ -1,0 +1,188 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+
+import html
+import logging
+import math
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from pydantic import Field
+from starlette.datastructures import UploadFile
+
+from antiphon.media.audio import decode_audio
+from antiphon.protocol.errors import NO_EARS, AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.protocol.events import Segment
+from antiphon.protocol.limits import MAX_NAME_CHARS
+from antiphon.protocol.requests import TranscriptionRequest
+from antiphon.server.exchange import Current, Exchange
+from antiphon.server.schemas.fields import Fields, Json, Language, Languages, blaming
+
+router = APIRouter()
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # A bad form is told to its sender.
+
+_LISTS = ("timestamp_granularities", "languages", "keywords")
+_PROMPTS, _MAX_PROMPT_CHARS = ("prompt", "keywords", "hotwords"), 65_536
+
+
+class _Form(Fields):
+    unsupported = dict.fromkeys(
+        """include known_speaker_names known_speaker_references top_p top_k min_p frequency_penalty
+        presence_penalty repetition_penalty max_completion_tokens vllm_xargs""".split(),  # noqa: SIM905
+        (),
+    )
+
+    model: str | None = None
+    language: Language = None
+    to_language: Literal["en"] | None = None
+    languages: Languages = []  # noqa: RUF012
+    prompt: str = ""
+    keywords: list[str] = []  # noqa: RUF012
+    hotwords: str = ""
+    temperature: float = Field(0.0, ge=0, le=2)
+    seed: int | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    timestamp_granularities: list[Literal["segment"]] | None = None
+    stream: bool = False
+
+    @property
+    def whole_prompt(self) -> str:
+        return ", ".join(filter(None, [self.prompt, *self.keywords, self.hotwords]))
+
+
+def _clock(seconds: float, decimal_mark: str) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
+
+
+def _cue(segment: Segment, decimal_mark: str) -> tuple[str, str]:
+    times = f"{_clock(segment.start, decimal_mark)} --> {_clock(segment.end, decimal_mark)}"
+    return times, " ".join(segment.text.split()).replace("-->", "->")
+
+
+def _srt(segments: Sequence[Segment]) -> str:
+    cues = (_cue(segment, ",") for segment in segments)
+    return "".join(f"{number}\n{times}\n{text}\n\n" for number, (times, text) in enumerate(cues, 1))
+
+
+def _vtt(segments: Sequence[Segment]) -> str:
+    cues = (_cue(segment, ".") for segment in segments)
+    return "WEBVTT\n\n" + "".join(f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in cues)
+
+
+def _describe(index: int, segment: Segment, temperature: float) -> Json:
+    spelled = segment.text.encode()
+    return {
+        "id": index,
+        "seek": int(segment.start * 100),
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": segment.token_ids,
+        "temperature": temperature,
+        "avg_logprob": segment.mean_logprob,
+        "compression_ratio": len(spelled) / len(zlib.compress(spelled)),
+        "no_speech_prob": segment.no_speech_probability,
+    }
+
+
+def _check_lengths(given: dict[str, Any]) -> None:
+    for name in sorted(given.keys() & _Form.model_fields.keys()):
+        values = given[name] if isinstance(given[name], list) else [given[name]]
+        most = _MAX_PROMPT_CHARS if name in _PROMPTS else MAX_NAME_CHARS
+        if sum(len(value) for value in values if isinstance(value, str)) > most:
+            raise LimitExceeded(f"`{name}` is over the limit of {most:,} characters.", name)
+
+
+async def _read_form(exchange: Exchange) -> tuple[_Form, bytes]:
+    async with exchange.http.form() as form:
+        given: dict[str, Any] = {}
+        for key, value in form.multi_items():
+            # A list's name ends in "[]", and an object's fields are "name[field]".
+            if (name := key.partition("[")[0]) == key and name not in _LISTS:
+                given[name] = value or None
+            elif value:
+                given[name] = [*earlier, value] if isinstance(earlier := given.get(name), list) else [value]
+        _check_lengths(given)
+        if not isinstance(file := given.get("file"), UploadFile):
+            raise InvalidRequest("`file` is required, as a file in a multipart form.", "file")
+        return _Form.read(given), await file.read()
+
+
+def _transcript(segments: Sequence[Segment]) -> Json:
+    ending = {"finish_reason": "length"} if any(segment.is_cut for segment in segments) else {}
+    return {"text": "".join(segment.text for segment in segments).lstrip(), **ending}
+
+
+async def _stream(arriving: AsyncIterator[Segment]) -> AsyncIterator[Json]:
+    segments: list[Segment] = []
+    async for segment in arriving:
+        yield {"type": "transcript.text.delta", "delta": segment.text if segments else segment.text.lstrip()}
+        segments.append(segment)
+    yield {"type": "transcript.text.done", **_transcript(segments)}
+
+
+async def _listen(exchange: Exchange, translate: bool) -> Response:
+    service, (form, file) = exchange.service, await _read_form(exchange)
+    service.check_model(form.model)
+    if not service.info.hears:
+        raise InvalidRequest(NO_EARS, "model")
+    translate = translate or bool(form.to_language)
+    timestamps = form.response_format not in ("json", "text")
+    if form.stream and timestamps:
+        raise InvalidRequest("`stream` needs `response_format` to be json or text.", "stream")
+    if form.timestamp_granularities and not timestamps:
+        message = "`timestamp_granularities` needs `response_format` to be verbose_json."
+        raise InvalidRequest(message, "timestamp_granularities")
+    with blaming("file"):
+        audio = await service.decode(decode_audio, file, service.limits.max_audio_seconds)
+    settings: Json = form.model_dump(include={"language", "temperature", "seed"}) | {
+        "languages": tuple(form.languages),
+        "prompt": form.whole_prompt,
+        "subtitles": form.response_format in ("srt", "vtt"),
+    }
+    _, events = await exchange.start(
+        TranscriptionRequest(audio=audio, translate=translate, timestamps=timestamps, **settings)
+    )
+    seconds = audio.seconds
+    del audio, file  # A long recording need not stay in two processes.
+    arriving = (event async for event in events if isinstance(event, Segment))
+    if form.stream:
+        return exchange.event_stream(_stream(arriving))
+
+    segments = [segment async for segment in arriving]
+    cut = next((segment for segment in segments if segment.is_cut), None)
+    if cut and not form.response_format.endswith("json"):  # The others have no place to say so.
+        raise AntiphonError(
+            f"The transcript is incomplete between {cut.start:.0f} and {cut.end:.0f} s, where the model "
+            "never came to an end. With `response_format` json, it is returned as it is."
+        )
+    reply: Json = _transcript(segments) | {"usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    match form.response_format:
+        case "text":
+            return PlainTextResponse(reply["text"] + "\n")
+        case "srt":
+            return PlainTextResponse(_srt(segments))
+        case "vtt":
+            return PlainTextResponse(_vtt(segments), media_type="text/vtt")
+        case "verbose_json":
+            heard = segments[0].language if segments else form.language or ""
+            reply |= {
+                "task": "translate" if translate else "transcribe",
+                "language": "english" if translate else heard,
+                "duration": seconds,
+                "segments": [_describe(*pair, form.temperature) for pair in enumerate(segments)],
+            }
+    return JSONResponse(reply)
+
+
+@router.post("/v1/audio/transcriptions")
+async def transcriptions(exchange: Current) -> Response:
+    return await _listen(exchange, translate=False)
+
+
+@router.post("/v1/audio/translations")
+async def translations(exchange: Current) -> Response:
+    return await _listen(exchange, translate=True)

@@ -1,0 +1,1 @@
+"""Request bodies, validated and turned into typed requests."""

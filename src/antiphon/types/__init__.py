@@ -1,1 +1,0 @@
-"""Requests, parts, events, errors and configuration: what every layer may share."""
