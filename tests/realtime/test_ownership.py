@@ -8,7 +8,7 @@ from antiphon.executor.tenant import TENANT
 from antiphon.server.stores import client_secrets
 from tests.realtime.caller import CALLS, call
 from tests.realtime.line import Duplex, Line, signed
-from tests.realtime.test_webrtc import KEYS, unloaded
+from tests.realtime.test_webrtc import KEYS
 from tests.server.served import refusal, start
 
 MINE, THEIRS = "first-key", "second-key"
@@ -88,9 +88,7 @@ def test_another_key_cannot_resume_a_session_even_with_its_token(served):
 def test_one_tenants_short_lived_keys_leave_room_for_anothers(monkeypatch, limit, most):
     def create(tenant):
         TENANT.set(tenant)
-        return client_secrets.maker_of(
-            client_secrets.create_key(unloaded()[1], {"session": {"seed": 1}})["value"]
-        )
+        return client_secrets.maker_of(client_secrets.create_key(b'{"seed": 1}', 600)[0])
 
     monkeypatch.setattr(client_secrets, limit, most)
     monkeypatch.setattr(client_secrets, "_keys", {})

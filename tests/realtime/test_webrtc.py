@@ -259,20 +259,17 @@ def unloaded(**options):
 
 
 def test_keys_expire_and_are_bounded(monkeypatch):
-    clock, service = SimpleNamespace(time=lambda: 1000), unloaded()[1]
+    clock = SimpleNamespace(time=lambda: 1000)
     for name, value in {"time": clock, "MAX_KEYS": 2, "_keys": {}}.items():
         monkeypatch.setattr(client_secrets, name, value)
-    short, long = (
-        client_secrets.create_key(service, {"expires_after": {"seconds": n}, "session": {"seed": n}})
-        for n in (10, 20)
-    )
+    short, long = (client_secrets.create_key(b'{"seed": %d}' % n, n)[0] for n in (10, 20))
     with pytest.raises(client_secrets.TooManyKeys):
-        client_secrets.create_key(service, {})
+        client_secrets.create_key(b"{}", 600)
     clock.time = lambda: 1010
     with pytest.raises(client_secrets.BadKey):
-        client_secrets.settings_for(short["value"])
-    client_secrets.create_key(service, {})
-    assert client_secrets.settings_for(long["value"]) == {"seed": 20}
+        client_secrets.settings_for(short)
+    client_secrets.create_key(b"{}", 600)
+    assert client_secrets.settings_for(long) == {"seed": 20}
 
 
 def test_a_call_that_never_connects_sends_nothing_and_gives_up_its_place(monkeypatch):

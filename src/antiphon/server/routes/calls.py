@@ -1,9 +1,12 @@
 """The Realtime API's HTTP routes: WebRTC calls, and short-lived keys."""
 
 import asyncio
+import json
+from typing import Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
+from pydantic import Field
 
 from antiphon.executor.tenant import TENANT
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound
@@ -11,14 +14,25 @@ from antiphon.server.exchange import Current
 from antiphon.server.middleware.auth import offered_key
 from antiphon.server.realtime.outbox import new_id
 from antiphon.server.realtime.settings import Settings
-from antiphon.server.schemas.fields import Json, blaming, read_json_body
-from antiphon.server.stores.client_secrets import MAX_SETTINGS_BYTES, create_key, settings_for
+from antiphon.server.schemas.fields import Fields, Json, blaming, read_json_body
+from antiphon.server.stores.client_secrets import create_key, settings_for
 from antiphon.server.webrtc.peer import PeerCall
 from antiphon.server.webrtc.sideband import Sideband
 
 router = APIRouter(prefix="/v1/realtime")
 _MAX_OFFER_BYTES = 64 * 1024
+_MAX_SETTINGS_BYTES = 512 * 1024
 _calls: dict[tuple[str, str], tuple[PeerCall, asyncio.Task[None]]] = {}  # By tenant and id
+
+
+class _Expiry(Fields):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: int = Field(default=600, ge=10, le=7200)
+
+
+class ClientSecretBody(Fields):
+    expires_after: _Expiry = _Expiry()
+    session: Json = Field(default_factory=dict)
 
 
 def _find(call_id: str) -> tuple[PeerCall, asyncio.Task[None]]:
@@ -44,7 +58,7 @@ async def hang_up_all() -> None:
 async def _read_form(http: Request) -> dict[str, bytes]:
     """A body that is no form is the offer itself."""
     body = await http.body()
-    if len(body) > (most := _MAX_OFFER_BYTES + MAX_SETTINGS_BYTES):
+    if len(body) > (most := _MAX_OFFER_BYTES + _MAX_SETTINGS_BYTES):
         raise LimitExceeded(f"The offer and its session are over the limit of {most:,} bytes.")
     if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return {"sdp": body}
@@ -90,4 +104,13 @@ async def hang_up(call_id: str) -> Response:
 
 @router.post("/client_secrets")
 async def client_secrets(exchange: Current) -> Json:
-    return create_key(exchange.service, read_json_body(await exchange.http.body() or b"{}"))
+    service, body = (
+        exchange.service,
+        ClientSecretBody.read(read_json_body(await exchange.http.body() or b"{}")),
+    )
+    encoded = json.dumps(body.session, ensure_ascii=False).encode()
+    if len(encoded) > _MAX_SETTINGS_BYTES:
+        raise LimitExceeded(f"`session` is over the limit of {_MAX_SETTINGS_BYTES:,} bytes.", "session")
+    shown = Settings.initial(service, body.session).shown(service)
+    value, expires_at = create_key(encoded, body.expires_after.seconds)
+    return {"value": value, "expires_at": expires_at, "session": {"id": new_id("sess")} | shown}

@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from antiphon.server.middleware.auth import OPEN_PATHS
 from antiphon.server.realtime.settings import Settings
-from antiphon.server.routes import batches, completions, speech
+from antiphon.server.routes import batches, calls, completions, speech
 from antiphon.server.routes import transcriptions as transcription
 from antiphon.server.routes import voices as voice_routes
 from antiphon.server.routes.responses import items
@@ -22,7 +22,6 @@ from antiphon.server.schemas import tools as functions
 from antiphon.server.schemas.chat import ChatBody
 from antiphon.server.schemas.fields import Fields, Json
 from antiphon.server.schemas.images import ImageBody
-from antiphon.server.stores import client_secrets as keys
 
 router = APIRouter()
 _JSON, _FORM, _EVENTS = "application/json", "multipart/form-data", "text/event-stream"
@@ -91,7 +90,7 @@ _INNER: dict[tuple[type, str], Any] = {
     (items._Message, "content"): _CONTENT,
     (_Result, "output"): _CONTENT,
     (batches._SpeechBatch, "items"): list[speech.SpeechItem],
-    (keys._Body, "session"): Settings,
+    (calls.ClientSecretBody, "session"): Settings,
 }
 
 
@@ -133,7 +132,9 @@ ROUTES = {
     "post /v1/audio/translations": _Route(
         "Put a recording into English", "text", _Recording, (_FORM,), _TEXTS
     ),
-    "post /v1/realtime/client_secrets": _Route("Make a short-lived key", "value expires_at", keys._Body),
+    "post /v1/realtime/client_secrets": _Route(
+        "Make a short-lived key", "value expires_at", calls.ClientSecretBody
+    ),
     "post /v1/realtime/calls": _Route(
         "Begin a WebRTC call", "", _Offer, (_FORM,), ("application/sdp",), "201"
     ),

@@ -4,19 +4,12 @@ import json
 import secrets
 import time
 from dataclasses import dataclass
-from typing import Literal
-
-from pydantic import Field
+from typing import Any
 
 from antiphon.executor.tenant import TENANT
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
-from antiphon.server.realtime.outbox import new_id
-from antiphon.server.realtime.settings import Settings
-from antiphon.server.schemas.fields import Fields, Json
-from antiphon.server.service import Service
 
 MAX_KEYS = 4096  # For each tenant
-MAX_SETTINGS_BYTES = 512 * 1024
 _MAX_BYTES = 64 * 2**20  # For a tenant's keys together
 _PREFIX = "ek_"
 
@@ -30,16 +23,6 @@ class TooManyKeys(LimitExceeded):
     status = 429
 
 
-class _Expiry(Fields):
-    anchor: Literal["created_at"] = "created_at"
-    seconds: int = Field(default=600, ge=10, le=7200)
-
-
-class _Body(Fields):
-    expires_after: _Expiry = _Expiry()
-    session: Json = Field(default_factory=dict)
-
-
 @dataclass(frozen=True)
 class _Key:
     expires_at: int
@@ -50,21 +33,18 @@ class _Key:
 _keys: dict[str, _Key] = {}
 
 
-def create_key(service: Service, given: object) -> Json:
-    body, now = _Body.read(given), time.time()
-    encoded = json.dumps(body.session, ensure_ascii=False).encode()
-    if len(encoded) > MAX_SETTINGS_BYTES:
-        raise LimitExceeded(f"`session` is over the limit of {MAX_SETTINGS_BYTES:,} bytes.", "session")
-    shown = Settings.initial(service, body.session).shown(service)
+def create_key(settings: bytes, seconds: int) -> tuple[str, int]:
+    """A key that carries these settings, in JSON, and the time at which it expires."""
+    now = time.time()
     for expired in [value for value, key in _keys.items() if key.expires_at <= now]:
         del _keys[expired]
     tenant = TENANT.get()
     sizes = [len(key.settings) for key in _keys.values() if key.tenant == tenant]
-    if len(sizes) >= MAX_KEYS or sum(sizes) + len(encoded) > _MAX_BYTES:
+    if len(sizes) >= MAX_KEYS or sum(sizes) + len(settings) > _MAX_BYTES:
         raise TooManyKeys("The server holds as many of your keys as it can: wait for some to expire.")
-    value, expires_at = _PREFIX + secrets.token_hex(16), int(now) + body.expires_after.seconds
-    _keys[value] = _Key(expires_at, encoded, tenant)
-    return {"value": value, "expires_at": expires_at, "session": {"id": new_id("sess")} | shown}
+    value, expires_at = _PREFIX + secrets.token_hex(16), int(now) + seconds
+    _keys[value] = _Key(expires_at, settings, tenant)
+    return value, expires_at
 
 
 def _find(value: str) -> _Key:
@@ -78,7 +58,7 @@ def maker_of(value: str) -> str:
     return _find(value).tenant
 
 
-def settings_for(value: str | None) -> Json:
+def settings_for(value: str | None) -> dict[str, Any]:
     """The session settings that a key carries. Any other kind of token carries none, and is let in."""
     if not value or not value.startswith(_PREFIX):
         return {}
