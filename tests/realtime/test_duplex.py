@@ -23,7 +23,7 @@ from antiphon.protocol.parts import Audio
 from antiphon.server.admission import Admission
 from antiphon.server.realtime.duplex import inputs
 from antiphon.server.realtime.duplex.seconds import Seconds
-from antiphon.server.realtime.responder import Responder
+from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 from antiphon.server.routes.realtime import _Line

@@ -17,20 +17,20 @@ from antiphon.media.raw import decode_raw
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.limits import MAX_EVENT_BYTES, MAX_MESSAGES, MAX_NAME_CHARS
 from antiphon.protocol.parts import Samples
-from antiphon.server.realtime.acknowledgements import acknowledge
-from antiphon.server.realtime.draft import Draft
 from antiphon.server.realtime.duplex.inputs import Duplex
 from antiphon.server.realtime.duplex.overlap import Hints
-from antiphon.server.realtime.fitting import check_item, check_settings
+from antiphon.server.realtime.input.transcriber import Transcriber
+from antiphon.server.realtime.input.turns import Turns
 from antiphon.server.realtime.items import Item, ItemReader, Sound
 from antiphon.server.realtime.outbox import error_event
-from antiphon.server.realtime.recital import Recital, text_to_recite
-from antiphon.server.realtime.responder import Responder
-from antiphon.server.realtime.response import Order
+from antiphon.server.realtime.output.acknowledgements import acknowledge
+from antiphon.server.realtime.output.draft import Draft
+from antiphon.server.realtime.output.fitting import check_item, check_settings
+from antiphon.server.realtime.output.recital import Recital, text_to_recite
+from antiphon.server.realtime.output.responder import Responder
+from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Player, Session
 from antiphon.server.realtime.settings import Rate, Settings
-from antiphon.server.realtime.transcriber import Transcriber
-from antiphon.server.realtime.turns import Turns
 from antiphon.server.schemas.fields import Fields, Json, Name, blaming, read_json_body
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.

@@ -9,7 +9,7 @@ from antiphon.media.raw import G711_RATE, Encoding
 from antiphon.protocol.errors import NO_ANSWERS, NO_EARS, InvalidRequest
 from antiphon.protocol.parts import INPUT_RATE, OUTPUT_RATE
 from antiphon.protocol.requests import Tools
-from antiphon.server.realtime.duplex.options import DuplexOptions
+from antiphon.server.realtime.duplex_options import DuplexOptions
 from antiphon.server.schemas.fields import Fields, Items, Json, Language, Languages, Name, VoiceId, voice_name
 from antiphon.server.schemas.tools import read_tools
 from antiphon.server.service import Service

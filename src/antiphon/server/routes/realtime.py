@@ -10,8 +10,8 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from antiphon.protocol.errors import AntiphonError
 from antiphon.server.middleware.auth import accept, offered_key
 from antiphon.server.realtime.conversation import Conversation, read_event
-from antiphon.server.realtime.dialects import Beta, Dialect, TurnMode
-from antiphon.server.realtime.duplex.socket import serve_duplex
+from antiphon.server.realtime.dialects.openai import Beta, Dialect, TurnMode
+from antiphon.server.realtime.dialects.resumable import serve_duplex
 from antiphon.server.realtime.outbox import error_event
 from antiphon.server.routes.calls import join
 from antiphon.server.schemas.fields import Json

@@ -13,11 +13,11 @@ from antiphon.executor.logs import explained
 from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
 from antiphon.protocol.errors import LimitExceeded
 from antiphon.server.realtime.duplex.overlap import Overlap
-from antiphon.server.realtime.duplex.turn import Turn
+from antiphon.server.realtime.duplex.response import Turn
 from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.outbox import error_event
-from antiphon.server.realtime.responder import Responder
-from antiphon.server.realtime.response import Order
+from antiphon.server.realtime.output.responder import Responder
+from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Session
 
 _SILENCE = Unit(np.zeros(UNIT_SAMPLES, np.float32), is_speech=False)

@@ -13,11 +13,11 @@ from antiphon.protocol.parts import Picture, Pixels, Samples
 from antiphon.server.realtime.duplex.floor import Floor
 from antiphon.server.realtime.duplex.overlap import Hints, Overlap
 from antiphon.server.realtime.duplex.seconds import Seconds, is_loud
+from antiphon.server.realtime.input.turns import Turns
 from antiphon.server.realtime.items import Item
-from antiphon.server.realtime.responder import Responder
+from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
-from antiphon.server.realtime.turns import Turns
 from antiphon.server.schemas.fields import Json
 
 _MAX_FRAMES, _MAX_FRAME_CHARS = 2, 4_000_000

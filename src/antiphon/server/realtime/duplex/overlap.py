@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from antiphon.protocol.duplex import Unit
-from antiphon.server.realtime.responder import Responder
+from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.schemas.fields import Fields, Json, Name
 

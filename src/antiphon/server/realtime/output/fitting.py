@@ -9,7 +9,7 @@ from antiphon.protocol.errors import AntiphonError, LimitExceeded
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.realtime.history import bulk, oldest_turns
 from antiphon.server.realtime.items import Item
-from antiphon.server.realtime.prompt import chat_request
+from antiphon.server.realtime.output.prompt import chat_request
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 

@@ -5,7 +5,7 @@ import math
 from pydantic import Field
 
 from antiphon.protocol.errors import InvalidRequest
-from antiphon.server.realtime.responder import Responder
+from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.schemas.fields import Fields, Json, Name
 

@@ -8,9 +8,9 @@ from typing import Any
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.events import Started, TextDelta
 from antiphon.protocol.requests import Grammar, SpeechRequest
-from antiphon.server.realtime.draft import Draft
 from antiphon.server.realtime.items import Item
-from antiphon.server.realtime.prompt import chat_request
+from antiphon.server.realtime.output.draft import Draft
+from antiphon.server.realtime.output.prompt import chat_request
 from antiphon.server.realtime.settings import Settings
 from antiphon.server.service import Service
 

@@ -13,11 +13,11 @@ from antiphon.media.raw import encode_raw
 from antiphon.protocol.events import AudioDelta, CallDelta, Finished, Started, TextDelta
 from antiphon.protocol.parts import Samples
 from antiphon.server.exchange import error_body
-from antiphon.server.realtime.draft import Draft
-from antiphon.server.realtime.fitting import Misfit
 from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.outbox import new_id
-from antiphon.server.realtime.prompt import chat_request, until_heard
+from antiphon.server.realtime.output.draft import Draft
+from antiphon.server.realtime.output.fitting import Misfit
+from antiphon.server.realtime.output.prompt import chat_request, until_heard
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 from antiphon.server.realtime.timeline import Timeline

@@ -4,7 +4,7 @@ import math
 
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.server.realtime.items import Item
-from antiphon.server.realtime.response import Order, Response
+from antiphon.server.realtime.output.response import Order, Response
 from antiphon.server.realtime.session import Session
 
 _MAX_OUT_OF_BAND = 8

@@ -10,10 +10,10 @@ from antiphon.protocol.errors import AntiphonError
 from antiphon.protocol.events import Event, Started, TextDelta
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
-from antiphon.server.realtime.fitting import TOO_LONG, check_new_items
 from antiphon.server.realtime.history import KEPT, oldest_turns
 from antiphon.server.realtime.items import Item
-from antiphon.server.realtime.prompt import chat_request, until_heard
+from antiphon.server.realtime.output.fitting import TOO_LONG, check_new_items
+from antiphon.server.realtime.output.prompt import chat_request, until_heard
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 

@@ -5,16 +5,16 @@ import time
 
 from antiphon.protocol.errors import NO_EARS, InvalidRequest, LimitExceeded
 from antiphon.protocol.parts import Samples
-from antiphon.server.realtime.draft import Draft, Primer
+from antiphon.server.realtime.input.microphone import SAMPLES_A_MS, Change, Microphone
+from antiphon.server.realtime.input.transcriber import Transcriber
 from antiphon.server.realtime.items import Item, Sound
-from antiphon.server.realtime.microphone import SAMPLES_A_MS, Change, Microphone
 from antiphon.server.realtime.outbox import new_id
-from antiphon.server.realtime.prompt import until_heard
-from antiphon.server.realtime.responder import Responder
-from antiphon.server.realtime.response import Order
+from antiphon.server.realtime.output.draft import Draft, Primer
+from antiphon.server.realtime.output.prompt import until_heard
+from antiphon.server.realtime.output.responder import Responder
+from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Transcription, TurnDetection
-from antiphon.server.realtime.transcriber import Transcriber
 
 _SLICES_A_SECOND = 4  # Other conversations get the event loop between slices.
 _SHORTEST_COMMIT = 0.1

@@ -6,7 +6,7 @@ from antiphon.protocol.duplex import Reaction
 from antiphon.protocol.errors import AntiphonError
 from antiphon.protocol.events import Finished
 from antiphon.protocol.parts import OUTPUT_RATE
-from antiphon.server.realtime.response import Order, Response
+from antiphon.server.realtime.output.response import Order, Response
 from antiphon.server.realtime.session import Session
 
 

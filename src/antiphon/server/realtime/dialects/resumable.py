@@ -12,7 +12,7 @@ from antiphon.executor.tenant import TENANT
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.server.realtime.conversation import Conversation, read_event
-from antiphon.server.realtime.duplex.dialect import DuplexDialect
+from antiphon.server.realtime.dialects.omni_duplex import DuplexDialect
 from antiphon.server.realtime.outbox import error_event
 from antiphon.server.schemas.fields import Fields, Json, Name
 

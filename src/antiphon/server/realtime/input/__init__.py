@@ -1,0 +1,1 @@
+"""What the person says: the input audio buffer, its turns and their transcripts."""
