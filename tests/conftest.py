@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import signal
 from pathlib import Path
@@ -20,7 +21,7 @@ gc.set_threshold(50_000)  # Imports make little garbage, and looking for it take
 # A shell's background job ignores Ctrl-C, and the servers that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.servers"]
+pytest_plugins = ["tests.references.fixtures", "tests.servers"]
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 _GROUPS = {"cascade": "default", "strict": "default"}
@@ -64,6 +65,24 @@ def shared():
     if not (SHARED / "media").is_dir():
         _missing("needs the recordings and checkpoints in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def golden_or_built(built):
+    """A family's tiny checkpoint for a server that also answers its goldens, where there are any.
+
+    One server so does for both kinds of test. Those that take no golden must pass on either checkpoint.
+    """
+    return lambda family: (
+        SHARED / "models" / family / "tiny" if (SHARED / "media").is_dir() else built(family)
+    )
+
+
+@pytest.fixture(scope="session")
+def think_cases(golden_or_built):
+    """What the tiny Qwen3 has learnt to answer, by name."""
+    listed = json.loads((golden_or_built("qwen3-think").parent / "golden/cases.json").read_bytes())
+    return {case["name"]: case for case in listed}
 
 
 @pytest.fixture(scope="session")

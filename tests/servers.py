@@ -29,28 +29,26 @@ def cascade(default_parts, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def thinker(shared, default_parts, tmp_path_factory):
+def thinker(golden_or_built, default_parts, tmp_path_factory):
     """A tiny model that reasons and makes calls, with real ears and a real voice."""
     parts = "--asr-model openai/whisper-base --tts-voice en_US-ljspeech-medium"
-    model = shared / "models/qwen3-think/tiny"
+    model = golden_or_built("qwen3-think")
     with start(tmp_path_factory.mktemp("thinker"), model, *parts.split()) as served:
         yield served
 
 
 @pytest.fixture(scope="session")
-def painter(shared, tmp_path_factory):
-    with start(
-        tmp_path_factory.mktemp("painter"), shared / "models/bagel/tiny", "--dtype", "float32"
-    ) as served:
+def painter(golden_or_built, tmp_path_factory):
+    with start(tmp_path_factory.mktemp("painter"), golden_or_built("bagel"), "--dtype", "float32") as served:
         yield served
 
 
 @pytest.fixture(scope="session")
-def talker(shared, tmp_path_factory):
+def talker(golden_or_built, tmp_path_factory):
     """The tiny Qwen3-Omni in float32, with a cache that a crowd overflows."""
     flags = """--dtype float32 --quantization none --device cpu --min-concurrent-requests 64
     --max-model-len 640 --kv-cache-memory-bytes 3400000"""
-    model = shared / "models/qwen3-omni/tiny"
+    model = golden_or_built("qwen3-omni")
     with start(tmp_path_factory.mktemp("talker"), model, *flags.split()) as served:
         yield served
 
