@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from tests.references import media
+
 
 @pytest.fixture(scope="session")
 def built(request, tmp_path_factory):
@@ -42,3 +44,13 @@ def tiny_minicpm_o(built):
 @pytest.fixture(scope="session")
 def tiny_bagel(built):
     return built("bagel")
+
+
+@pytest.fixture(scope="session")
+def tones_wav():
+    return media.wav(media.tones(2.7))
+
+
+@pytest.fixture(scope="session")
+def picture_png():
+    return media.png(media.patches(96, 128))
