@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from antiphon.media.audio import decode_audio
-from antiphon.media.encode import AudioEncoder, Converter, encode_audio
+from antiphon.media.convert import Converter
+from antiphon.media.encode import AudioEncoder, encode_audio
 from antiphon.protocol.errors import InvalidRequest
 from tests.media.inputs import amplitude, pitch, tone
 

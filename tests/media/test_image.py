@@ -71,6 +71,12 @@ def test_exif_orientation_is_applied(format, orientation):
     assert decode(file, 15).shape == ((15, 10, 3) if orientation > 4 else (10, 15, 3))
 
 
+def test_a_picture_is_turned_though_another_tag_is_damaged_or_it_is_transparent():
+    tags = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert decode(picture_file(Image.new("RGBA", (30, 20)), exif=exif)).shape == (30, 20, 3)
+
+
 def test_damaged_exif_is_ignored():
     np.testing.assert_array_equal(decode(picture_file(Image.fromarray(NOISE), exif=b"not exif")), NOISE)
 
@@ -104,9 +110,10 @@ def test_the_pixel_limit_is_read_from_the_header(format, side):
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_pillows_own_warning_stays_quiet(format, monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 400)
-    np.testing.assert_array_equal(decode(picture_file(Image.fromarray(NOISE), format)), NOISE)
+@pytest.mark.parametrize("pillows_limit", [400, 100], ids=["warning", "refusal"])
+def test_pillows_own_limit_gives_way_to_ours(format, pillows_limit, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
+    np.testing.assert_array_equal(decode_image(picture_file(Image.fromarray(NOISE), format), 600, 30), NOISE)
 
 
 @pytest.mark.parametrize(

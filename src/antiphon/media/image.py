@@ -4,41 +4,35 @@ import io
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import ExifTags, Image
+from PIL import Image, ImageOps
 
-from antiphon.media.sniff import unreadable
+from antiphon.media.sniff import PICTURE_FORMATS, unreadable
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.parts import Pixels
 
 ImageFormat = Literal["png", "jpeg", "webp"]
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "TIFF", "BMP", "PPM")
-_DECODER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, LookupError, EOFError, RuntimeError)
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# What Pillow raises for a damaged file
+_DECODER_ERRORS = (
+    OSError, SyntaxError, ValueError, TypeError, LookupError, EOFError, RuntimeError, ArithmeticError,
+    struct.error,
+)  # fmt: skip
 
 
 def decode_image(data: bytes, max_pixels: int, max_side: int) -> Pixels:
     """Decodes a picture file, or the first frame of an animation."""
     try:
-        with _own_pixel_limit(max_pixels), _open(data) as image:
+        with _own_pixel_limit(max_pixels), Image.open(io.BytesIO(data), formats=PICTURE_FORMATS) as image:
             _check_size(image, max_pixels)
             size = fit_within(*image.size, max_side)
             image.draft(None, size)  # Lets a JPEG decode at a fraction of its size.
             return _to_pixels(image, size)
-    except (*_DECODER_ERRORS, ArithmeticError, struct.error) as error:
+    except _DECODER_ERRORS as error:
         raise unreadable(data, "picture", "JPEG, PNG, WebP, GIF, AVIF, TIFF or BMP") from error
 
 
@@ -81,25 +75,16 @@ def fit_within(width: float, height: float, max_side: int) -> tuple[int, int]:
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
-def _open(data: bytes) -> Image.Image:
-    """Reads only the header. `Image.open` would apply Pillow's pixel limit before ours."""
-    Image.init()
-    for name in _FORMATS:
-        read_header, accepts = Image.OPEN[name]
-        if accepts and accepts(data[:16]):
-            return read_header(io.BytesIO(data), "")
-    raise Image.UnidentifiedImageError
-
-
 @contextmanager
 def _own_pixel_limit(max_pixels: int) -> Iterator[None]:
-    """The GIF, TIFF and WebP readers apply Pillow's limit themselves."""
+    """Pillow warns from its own limit on, and refuses from twice that, which must not come before ours."""
+    if Image.MAX_IMAGE_PIXELS and max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             yield
     except Image.DecompressionBombError as error:
-        limit = min(max_pixels, 2 * (Image.MAX_IMAGE_PIXELS or max_pixels))
-        raise LimitExceeded(f"The picture is over the limit of {limit:,} pixels.") from error
+        raise LimitExceeded(f"The picture is over the limit of {max_pixels:,} pixels.") from error
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
@@ -112,7 +97,7 @@ def _check_size(image: Image.Image, max_pixels: int) -> None:
 
 def _to_pixels(image: Image.Image, size: tuple[int, int]) -> Pixels:
     image.load()  # Loading turns a TIFF upright and removes its tag, so it comes first.
-    turn = _upright_turn(image)
+    metadata = image.info.copy()
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.has_transparency_data:
@@ -122,14 +107,10 @@ def _to_pixels(image: Image.Image, size: tuple[int, int]) -> Pixels:
     elif image.mode != "RGB":
         image = image.convert("RGB")
     image = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
-    return np.array(image if turn is None else image.transpose(turn))
-
-
-def _upright_turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (*_DECODER_ERRORS, struct.error):
-        return None  # Damaged metadata is no reason to refuse good pixels.
+    image.info = metadata  # It is turned last, when it is small.
+    with suppress(*_DECODER_ERRORS):  # Damaged metadata is no reason to refuse good pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    return np.array(image)
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
