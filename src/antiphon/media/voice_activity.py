@@ -1,7 +1,7 @@
 """Silero VAD: how likely it is that each 32 ms of sound holds speech."""
 
 from functools import cache
-from importlib.metadata import distribution
+from importlib.metadata import files
 
 import numpy as np
 import onnxruntime
@@ -16,11 +16,12 @@ _FRAMES_A_CALL = 512
 
 @cache
 def load_network() -> onnxruntime.InferenceSession:
-    # Found without importing the package, which would import torch and change its thread count.
-    path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
+    # The package's loader would bring torch into the API process: 200 MB, and a change of its thread count.
+    # So the network is taken from the list of files that the package publishes.
+    [network] = (file for file in files("silero-vad") or () if file.match("*_sequence.onnx"))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(str(network.locate()), options, providers=["CPUExecutionProvider"])
 
 
 class VoiceActivity:

@@ -31,7 +31,7 @@ class Tokenizer:
             (self._added[token_id].content for token_id in self.special_ids), key=len, reverse=True
         )
         self._special = re.compile("(" + ("|".join(map(re.escape, specials)) or "(?!)") + ")")
-        self._is_byte_level = bool(self._core.decoder) and b"ByteLevel" in self._core.decoder.__getstate__()
+        self._is_byte_level = "ByteLevel" in repr(self._core.decoder)  # It may be one of a sequence.
         self._mark = secrets.token_hex(8)  # Stands around special tokens that were only typed
         self._trust = secrets.token_hex(8)
 

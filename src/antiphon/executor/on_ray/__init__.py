@@ -1,1 +1,1 @@
-"""Workers on Ray. All but `connection` import it, so only `runtime.cluster` uses them, once asked to."""
+"""Workers on Ray. `cluster` and `connection` import it, and the other modules, only once asked to."""

@@ -36,19 +36,12 @@ class Group:
     def join(self, file: int, device: torch.device) -> None:
         """They meet through an open file that has no name, and listen on loopback only."""
         kind: Any = distributed.ProcessGroupNCCL if device.type == "cuda" else distributed.ProcessGroupGloo
+        os.environ["NCCL_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        # Or NCCL would allocate at each algorithm's first use, when torch may hold all the memory.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         with fatal():
-            if device.type == "cuda":
-                os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-                # Or it would allocate at each algorithm's first use, when torch may hold all the memory.
-                os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
-                options = kind.Options()
-            else:
-                options = kind._Options()
-                options._devices = [kind.create_device(hostname="127.0.0.1")]
-            options._timeout = _PATIENCE
-            self._ranks = kind(
-                distributed.FileStore(f"/dev/fd/{file}", self.size), self.rank, self.size, options
-            )
+            store = distributed.FileStore(f"/dev/fd/{file}", self.size)
+            self._ranks = kind(store, self.rank, self.size, timeout=_PATIENCE)
         self._sum(torch.zeros(1, device=device))  # NCCL takes its memory now, before the cache does.
 
     @contextmanager
