@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from antiphon.executor.host import Host
 from antiphon.executor.messages import Ended, Submit, write_message
-from antiphon.kernels.cpu.machine import Machine
+from antiphon.kernels.llvm.machine import Machine
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.requests import CompletionRequest
 from antiphon.protocol.sampling import SamplingParams

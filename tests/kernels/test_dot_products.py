@@ -9,13 +9,13 @@ from itertools import product
 import pytest
 import torch
 
-from antiphon.kernels.cpu import bytewise, machine
-from antiphon.kernels.cpu import int4 as int4_kernels
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.kernels.cpu.emit import emit_kernel
-from antiphon.kernels.cpu.target import Target
-from antiphon.kernels.cpu.values import I8, I32, Value, vector
-from antiphon.kernels.packing import Codes, pack
+from antiphon.kernels.llvm import bytewise, machine
+from antiphon.kernels.llvm import int4 as int4_kernels
+from antiphon.kernels.llvm.emit import emit_kernel
+from antiphon.kernels.llvm.target import CpuTarget
+from antiphon.kernels.llvm.values import I8, I32, Value, vector
+from antiphon.kernels.packing import Int4Codes, pack
 from antiphon.kernels.weights import Experts
 from tests.kernels.test_kernels import HOST, assert_matches_reference, int4, randn
 
@@ -26,14 +26,14 @@ DEFINITIONS = {
     "llvm.aarch64.neon.sdot.v4i32.v16i8": (4, "sext"),
 }
 TARGETS = {
-    "avx-vnni": Target("x86_64-unknown-linux-gnu", "alderlake", "+avx,+avx2,+f16c,+avxvnni"),
-    "avx512-vnni": Target("x86_64-unknown-linux-gnu", "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni"),
-    "arm": Target("arm64-apple-darwin", "apple-m1", ""),
-    "older arm": Target("aarch64-unknown-linux-gnu", "cortex-a72", ""),
+    "avx-vnni": CpuTarget("x86_64-unknown-linux-gnu", "alderlake", "+avx,+avx2,+f16c,+avxvnni"),
+    "avx512-vnni": CpuTarget("x86_64-unknown-linux-gnu", "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni"),
+    "arm": CpuTarget("arm64-apple-darwin", "apple-m1", ""),
+    "older arm": CpuTarget("aarch64-unknown-linux-gnu", "cortex-a72", ""),
 }
 if HOST.has("avx512vnni"):  # Its own products need no stand-in, and never use the older instructions.
     del TARGETS["avx512-vnni"]
-    TARGETS["avx512"] = Target(HOST.triple, "skylake-avx512", "+avx2,+f16c,+avx512bw")
+    TARGETS["avx512"] = CpuTarget(HOST.triple, "skylake-avx512", "+avx2,+f16c,+avx512bw")
 
 
 def dot_product(builder, name, result, total, first, second):
@@ -77,7 +77,7 @@ def test_linear_layers(other):
 
 
 def test_the_largest_sums(other):
-    codes = Codes(torch.full((3, 256), 15), torch.zeros(3, 2), torch.ones(3, 2), 128)
+    codes = Int4Codes(torch.full((3, 256), 15), torch.zeros(3, 2), torch.ones(3, 2), 128)
     x = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
     for linear in pack([codes], 1, None, other.allocate, 4), other.linear(torch.ones(3, 256)):
         assert_matches_reference(other, lambda ops, x, linear=linear: ops.linear(x, linear), x)

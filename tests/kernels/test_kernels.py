@@ -10,12 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon.kernels.cpu import int4 as int4_kernels
-from antiphon.kernels.cpu import machine
 from antiphon.kernels.cpu.backend import CpuBackend
-from antiphon.kernels.cpu.target import Target
+from antiphon.kernels.llvm import int4 as int4_kernels
+from antiphon.kernels.llvm import machine
+from antiphon.kernels.llvm.target import CpuTarget
 from antiphon.kernels.ops import private_store
-from antiphon.kernels.packing import Codes, pack
+from antiphon.kernels.packing import Int4Codes, pack
 from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.reference import TorchBackend, TorchOps
 from antiphon.kernels.weights import BLOCK, GROUP, Experts, Norm
@@ -25,9 +25,9 @@ ROWS, WIDTHS = st.integers(1, 30) | st.just(101), st.integers(1, 70) | st.sample
 few = settings(max_examples=30)
 
 
-HOST = Target.host()
+HOST = CpuTarget.host()
 TARGETS = {"host": HOST, "portable": replace(HOST, cpu="generic", features="")}
-AVX2 = Target(HOST.triple, "haswell", "+avx,+avx2,+f16c,+fma")
+AVX2 = CpuTarget(HOST.triple, "haswell", "+avx,+avx2,+f16c,+fma")
 # Its int8 products take 16-bit activations, whose rounding is too fine to matter.
 WIDE = HOST if not HOST.has_byte_dot else AVX2 if HOST.is_x86 else TARGETS["portable"]
 
@@ -117,7 +117,7 @@ def test_int4_linear(any_cpu, rows, inputs, outputs, biased, group):
 
 
 def test_the_largest_int4_sums_do_not_overflow(any_cpu):
-    codes = Codes(torch.full((3, 256), 15), torch.zeros(3, 2), torch.ones(3, 2), 128)
+    codes = Int4Codes(torch.full((3, 256), 15), torch.zeros(3, 2), torch.ones(3, 2), 128)
     linear = pack([codes], 1, None, any_cpu.allocate, 4)
     x = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
     assert (linear.matrix(0) == 15).all()
@@ -296,9 +296,9 @@ def test_moving_and_turning_the_cache(cpu, source, target, count, size):
     ("target", "instructions"),
     [
         (replace(AVX2, triple="x86_64-unknown-linux-gnu"), "vpmaddwd vpmaddubsw"),
-        (Target("x86_64-unknown-linux-gnu", "alderlake", "+avx,+avx2,+f16c,+avxvnni"), "vpdpbusd"),
-        (Target("x86_64-pc-windows-msvc", "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni"), "vpdpbusd"),
-        (Target("arm64-apple-darwin", "apple-m1", ""), "sdot"),
+        (CpuTarget("x86_64-unknown-linux-gnu", "alderlake", "+avx,+avx2,+f16c,+avxvnni"), "vpdpbusd"),
+        (CpuTarget("x86_64-pc-windows-msvc", "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni"), "vpdpbusd"),
+        (CpuTarget("arm64-apple-darwin", "apple-m1", ""), "sdot"),
     ],
     ids=["avx2", "avx-vnni", "avx512-vnni", "neon"],
 )

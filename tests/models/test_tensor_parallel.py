@@ -25,7 +25,7 @@ from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni import model as qwen3_omni
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
-from antiphon.nn.parallel.group import Group
+from antiphon.nn.parallel.group import RankGroup
 from antiphon.nn.parallel.shard import Shard
 from antiphon.protocol.config import EngineConfig, Placement
 from antiphon.protocol.errors import LoadError, OutOfMemory
@@ -169,7 +169,9 @@ def shards(folder, bits, size=2):
     backend = TorchBackend(torch.device("cpu"), torch.float32, True, bits)
     checkpoint = Checkpoint(Files(weight_files(folder)), backend, is_split=True)
     unread = load_decoder(checkpoint, "model", Source(str(folder)).config, 64)
-    return [Shard(unread, checkpoint.opener()(backend), Group(rank, size))._weights for rank in range(size)]
+    return [
+        Shard(unread, checkpoint.opener()(backend), RankGroup(rank, size))._weights for rank in range(size)
+    ]
 
 
 def test_published_int4_weights_are_cut_without_loss(original, tmp_path):  # noqa: F811
@@ -275,7 +277,7 @@ def test_a_rank_of_full_size_qwen3_omni_holds_what_sizing_counts(shared, full_si
         return move(tensor, *arguments, **options)
 
     def first_shard(materials, weights):
-        return Shard(weights, materials.checkpoint.opener()(backend), Group(0, 2))
+        return Shard(weights, materials.checkpoint.opener()(backend), RankGroup(0, 2))
 
     backend, tiny = TorchBackend(torch.device("meta"), torch.bfloat16), shared / "models/qwen3-omni/tiny"
     checkpoint, flags = Checkpoint(Empty(), backend, is_split=True), EngineConfig(tensor_parallel_size=2)

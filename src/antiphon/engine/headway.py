@@ -6,7 +6,7 @@ from types import FrameType
 
 from torch.nn import Module
 
-from antiphon.kernels.cpu.machine import Machine
+from antiphon.kernels.llvm.machine import Machine
 from antiphon.kernels.weights import Linear
 from antiphon.nn.layer import Layer
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.kernels.cpu.machine import machine_for
-from antiphon.kernels.cpu.recorder import run_once
-from antiphon.kernels.cpu.rounding import round_weights
-from antiphon.kernels.cpu.target import Target
+from antiphon.kernels.llvm.machine import machine_for
+from antiphon.kernels.llvm.recorder import run_once
+from antiphon.kernels.llvm.rounding import round_weights
+from antiphon.kernels.llvm.target import CpuTarget
 from antiphon.kernels.weights import (
     BLOCK,
     DEPTH_STEP,
@@ -27,7 +27,7 @@ _SLAB_VALUES = 2**21  # Keeps any float copy small.
 
 
 @dataclass(frozen=True, eq=False)
-class Codes:
+class Int4Codes:
     """A matrix that is in four bits already: each weight is its code, less a zero, times a scale."""
 
     codes: Tensor  # (outputs, inputs), from 0 to 15
@@ -40,7 +40,7 @@ class Codes:
         return self.codes.shape
 
 
-def side_by_side(parts: Sequence[Codes | None]) -> Codes | None:
+def side_by_side(parts: Sequence[Int4Codes | None]) -> Int4Codes | None:
     """None unless all are there, with one length of group."""
     given = [part for part in parts if part]
     if len(given) < len(parts) or len({part.group for part in given}) > 1:
@@ -48,7 +48,7 @@ def side_by_side(parts: Sequence[Codes | None]) -> Codes | None:
     codes, zeros, scales = (
         torch.cat([getattr(part, name) for part in given]) for name in ("codes", "zeros", "scales")
     )
-    return Codes(codes, zeros, scales, given[0].group)
+    return Int4Codes(codes, zeros, scales, given[0].group)
 
 
 def bytes_a_weight(bits: int, group: int) -> float:
@@ -75,18 +75,18 @@ def with_bias(linear: PackedLinear, bias: Tensor | None) -> PackedLinear:
     return replace(linear, bias=bias)
 
 
-def _fill(linear: PackedLinear, expert: int, matrix: Tensor | Codes) -> None:
+def _fill(linear: PackedLinear, expert: int, matrix: Tensor | Int4Codes) -> None:
     """On the host's cores whatever the device, so that all devices hold the same weights."""
     panels, words = linear.values.shape[1:3]
     targets = linear.values[expert], linear.scales[expert]
     values, scales = (each if each.is_cpu else torch.empty_like(each, device="cpu") for each in targets)
-    source, are_codes = (matrix.codes, True) if isinstance(matrix, Codes) else (matrix, False)
-    if isinstance(matrix, Codes):
+    source, are_codes = (matrix.codes, True) if isinstance(matrix, Int4Codes) else (matrix, False)
+    if isinstance(matrix, Int4Codes):
         steps = matrix.scales.float().clamp(2**-27, 31).bfloat16().view(torch.int16)
         both = pad((steps - SCALE_FLOOR) << 4 | matrix.zeros.to(torch.int16), (0, 0, 0, -len(steps) % PANEL))
         scales.copy_(both.unflatten(0, (panels, PANEL)).transpose(1, 2))
     is_wide = source.dtype != torch.bfloat16 and not are_codes
-    machine = machine_for(Target.host(), torch.get_num_threads())
+    machine = machine_for(CpuTarget.host(), torch.get_num_threads())
     slab_panels = max(1, _SLAB_VALUES // (linear.inputs * PANEL))
     for start in range(0, panels, slab_panels):
         slab = source[start * PANEL : (start + slab_panels) * PANEL]
@@ -103,13 +103,13 @@ def _fill(linear: PackedLinear, expert: int, matrix: Tensor | Codes) -> None:
 
 
 def pack(
-    matrices: Iterable[Tensor | Codes], count: int, bias: Tensor | None, allocate: Allocate,
+    matrices: Iterable[Tensor | Int4Codes], count: int, bias: Tensor | None, allocate: Allocate,
     bits: int = 8, group: int = BLOCK,
 ) -> PackedLinear:  # fmt: skip
-    """Takes `count` experts' matrices one at a time. All must be alike, and `Codes` keep their own group."""
+    """Takes `count` experts' matrices one at a time. All must be alike, and codes keep their own group."""
     linear, first = None, None
     for expert, matrix in enumerate(matrices):
-        group = matrix.group if isinstance(matrix, Codes) else group
+        group = matrix.group if isinstance(matrix, Int4Codes) else group
         linear = linear or blank(count, matrix.shape[0], matrix.shape[1], bits, group, allocate)
         if matrix.shape != (linear.outputs, linear.inputs) or (bits == 4 and group != linear.group):
             raise ValueError("its experts are not all alike")

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from antiphon.kernels.ops import Backend, Compiled
-from antiphon.kernels.packing import Codes, pack, side_by_side, with_bias
+from antiphon.kernels.packing import Int4Codes, pack, side_by_side, with_bias
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, Linear, Norm, PackedLinear
 from antiphon.nn.cuts import WHOLE, Cut, Unread, cut_fused
-from antiphon.nn.prequantised import MARKS, STACK_MARK, Stored, expand_stack, read_stored
+from antiphon.nn.prequantised import MARKS, STACK_MARK, QuantisedMatrix, expand_stack, read_stored
 from antiphon.nn.weight_cache import WeightCache
 from antiphon.protocol.errors import LoadError
 
@@ -120,7 +120,7 @@ class Checkpoint:
             return self._prefix + name + STACK_MARK in self._tensors
         return any(self._prefix + name.removesuffix("weight") + mark in self._tensors for mark in MARKS)
 
-    def _stored(self, name: str) -> Stored:
+    def _stored(self, name: str) -> QuantisedMatrix:
         layer = self._prefix + name.removesuffix("weight")
         parts = (*MARKS, "weight_zero_point", "weight_g_idx")
         present = [part for part in parts if layer + part in self._tensors]
@@ -207,7 +207,7 @@ class Checkpoint:
         weights = [cut.matrix(self.read(f"{name}.weight").flatten(1)) for name, cut in _paired(names, cuts)]
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
-    def _codes(self, names: Sequence[str], cuts: Sequence[Cut]) -> Codes | None:
+    def _codes(self, names: Sequence[str], cuts: Sequence[Cut]) -> Int4Codes | None:
         weights = _paired([f"{name}.weight" for name in names], cuts)
         parts = [cut.codes(self._stored(name).codes()) for name, cut in weights if self._is_quantised(name)]
         return side_by_side(parts) if len(parts) == len(names) else None

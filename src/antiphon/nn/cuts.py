@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from antiphon.kernels.packing import Codes
+from antiphon.kernels.packing import Int4Codes
 from antiphon.kernels.weights import BLOCK
 
 OUTPUTS, INPUTS = -2, -1
@@ -50,19 +50,19 @@ class Cut:
             return self.matrix(bias[:, None])[:, 0]
         return torch.zeros_like(bias) if self.index else bias  # The parts' results are summed.
 
-    def codes(self, whole: Codes | None) -> Codes | None:
+    def codes(self, whole: Int4Codes | None) -> Int4Codes | None:
         """A cut through a group shortens the groups. None if they would be too short."""
         if whole is None:
             return None
         if self.axis == OUTPUTS:
-            return Codes(
+            return Int4Codes(
                 self.matrix(whole.codes), self.matrix(whole.zeros), self.matrix(whole.scales), whole.group
             )
         span = self.span(whole.shape[INPUTS])
         if (group := math.gcd(whole.group, span.start)) < BLOCK:
             return None
         groups = torch.tensor(span[::group]) // whole.group
-        return Codes(self.matrix(whole.codes), whole.zeros[:, groups], whole.scales[:, groups], group)
+        return Int4Codes(self.matrix(whole.codes), whole.zeros[:, groups], whole.scales[:, groups], group)
 
 
 WHOLE = Cut(OUTPUTS, 0, 1)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from antiphon.kernels.packing import Codes
+from antiphon.kernels.packing import Int4Codes
 from antiphon.kernels.weights import BLOCK, GROUP
 from antiphon.protocol.errors import LoadError
 
@@ -74,7 +74,7 @@ def _groups(settings: dict[str, Any]) -> list[int | None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class QuantisedMatrix:
     """A layer as published: each weight is its value, less its group's zero, times its group's scale."""
 
     values: Tensor  # (outputs, inputs)
@@ -87,7 +87,7 @@ class Stored:
         zeros, scales = (each.float()[:, self.groups] for each in (self.zeros, self.scales))
         return torch.empty(self.values.shape).copy_(self.values).sub_(zeros).mul_(scales)
 
-    def codes(self) -> Codes | None:
+    def codes(self) -> Int4Codes | None:
         """The same weights for the int4 kernels, if those can hold them."""
         length = int((self.groups == 0).sum())
         group = _kept_group(length, length == len(self.groups))
@@ -98,7 +98,7 @@ class Stored:
             values = torch.where(is_negative[:, self.groups], 15 - values, values)
             zeros = torch.where(is_negative, 15 - zeros, zeros)
         zeros, scales = (each[:, self.groups[::group]] for each in (zeros, self.scales.abs()))
-        return Codes(values, zeros, scales, group)
+        return Int4Codes(values, zeros, scales, group)
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
@@ -123,7 +123,7 @@ def _group_length(inputs: int, count: int) -> int:
     return length
 
 
-def read_stored(names: Container[str], read: Callable[[str], Tensor]) -> Stored:
+def read_stored(names: Container[str], read: Callable[[str], Tensor]) -> QuantisedMatrix:
     """From the tensors of one layer."""
     bits, zeros = 8, read("weight_zero_point") if "weight_zero_point" in names else None
     if "qweight" in names:
@@ -153,7 +153,7 @@ def read_stored(names: Container[str], read: Callable[[str], Tensor]) -> Stored:
         groups = given
     else:
         groups = torch.arange(inputs) // (GROUP if is_in_blocks else _group_length(inputs, count))
-    return Stored(values, zeros, scales, groups, bits == 4)
+    return QuantisedMatrix(values, zeros, scales, groups, bits == 4)
 
 
 def expand_stack(values: Tensor, scales: Tensor) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
 
 if TYPE_CHECKING:
-    from antiphon.executor.on_ray.group import Group
+    from antiphon.executor.on_ray.group import ActorGroup
 
 
 class Cluster:
@@ -18,7 +18,7 @@ class Cluster:
         """One configuration for each worker."""
         self._configs = configs
         self._address = configs[0].ray_address
-        self._group: Group | None = None
+        self._group: ActorGroup | None = None
         self._links: dict[int, Link] = {}
         self._is_closed = False
         self._lock = threading.Lock()
@@ -43,11 +43,11 @@ class Cluster:
             group.remove()
 
     def _actor(self, index: int) -> Any:
-        from antiphon.executor.on_ray.group import Group
+        from antiphon.executor.on_ray.group import ActorGroup
 
         is_ours = connection.connect(self._address)
         with self._lock:
             if self._is_closed:
                 raise LoadError("The model has been shut down.")
-            group = self._group = self._group or Group(self._configs, is_ours)
+            group = self._group = self._group or ActorGroup(self._configs, is_ours)
         return group.actor(index)

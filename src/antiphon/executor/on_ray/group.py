@@ -27,7 +27,7 @@ def bundles_of(devices: Sequence[tuple[int, ...]]) -> list[list[int]]:
     return sorted(map(sorted, bundles))
 
 
-class Group:
+class ActorGroup:
     def __init__(self, configs: Sequence[EngineConfig], is_ours: bool) -> None:
         """`is_ours` says that this machine is all there will be."""
         devices = [config.placement.devices or (config.placement.replica,) for config in configs]

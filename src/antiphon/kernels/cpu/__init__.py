@@ -1,1 +1,1 @@
-"""int8 CPU kernels, written as LLVM IR and compiled at start-up for the processor at hand."""
+"""The CPU backends, which run the kernels of `llvm`."""

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.cpu import editing
-from antiphon.kernels.cpu.attention import SEGMENT, TILE_ROWS
-from antiphon.kernels.cpu.buffers import Scratch
-from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel
 from antiphon.kernels.cpu.floats import FloatBackend
-from antiphon.kernels.cpu.machine import Machine, machine_for
-from antiphon.kernels.cpu.recorder import Recorder, run_once
-from antiphon.kernels.cpu.target import Target
-from antiphon.kernels.cpu.values import LANES
+from antiphon.kernels.llvm import editing
+from antiphon.kernels.llvm.attention import SEGMENT, TILE_ROWS
+from antiphon.kernels.llvm.buffers import Scratch
+from antiphon.kernels.llvm.emit import STEP_FIELDS, Kernel
+from antiphon.kernels.llvm.machine import Machine, machine_for
+from antiphon.kernels.llvm.recorder import CallRecorder, run_once
+from antiphon.kernels.llvm.target import CpuTarget
+from antiphon.kernels.llvm.values import LANES
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Backend, Compiled, Network, Replayable
 from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout
@@ -69,7 +69,7 @@ class _Program:
 
     def _record(self, rows: int, width: int) -> None:
         self._capacity = round_up(rows, _ROW_GRAIN)
-        recorder = Recorder(self._machine, self._capacity, self._scratch)
+        recorder = CallRecorder(self._machine, self._capacity, self._scratch)
         given = recorder.buffer(width)
         result = self._network(recorder, given)
         self._input = given.memory.numpy()[:, :width]
@@ -97,10 +97,10 @@ class CpuBackend:
     quantized = True
     runs_behind = False
 
-    def __init__(self, threads: int, target: Target | None = None, bits: int = 8) -> None:
+    def __init__(self, threads: int, target: CpuTarget | None = None, bits: int = 8) -> None:
         self.bits = bits
         self._scratch = Scratch()
-        self._machine = machine_for(target or Target.host(), threads)
+        self._machine = machine_for(target or CpuTarget.host(), threads)
         self.cache_dtype = torch.float16 if self._machine.target.converts_half else torch.float32
         self._arena = torch.empty(0, dtype=torch.int8)
         self.filters = self.unquantised().filters

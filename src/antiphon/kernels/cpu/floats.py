@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.kernels.cpu import convolution, winograd
-from antiphon.kernels.cpu.convolution import SWEPT_ROWS
-from antiphon.kernels.cpu.emit import Kernel
-from antiphon.kernels.cpu.machine import Machine
-from antiphon.kernels.cpu.recorder import Argument, run_once
+from antiphon.kernels.cpu import winograd
 from antiphon.kernels.cpu.strips import multiply, room, striped
 from antiphon.kernels.filters import Filter, Filters
+from antiphon.kernels.llvm import convolution
+from antiphon.kernels.llvm.convolution import SWEPT_ROWS
+from antiphon.kernels.llvm.emit import Kernel
+from antiphon.kernels.llvm.machine import Machine
+from antiphon.kernels.llvm.recorder import Argument, run_once
 from antiphon.kernels.ops import Compiled, Network
 from antiphon.kernels.paged import Layout
 from antiphon.kernels.reference import TorchBackend, TorchOps

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.kernels.cpu.convolution import MOST_ROWS, STRIP, TILE_ROWS, convolve
-from antiphon.kernels.cpu.machine import Machine
-from antiphon.kernels.cpu.recorder import run_once
+from antiphon.kernels.llvm.convolution import MOST_ROWS, STRIP, TILE_ROWS, convolve
+from antiphon.kernels.llvm.machine import Machine
+from antiphon.kernels.llvm.recorder import run_once
 from antiphon.kernels.weights import StripedLinear, round_up
 
 

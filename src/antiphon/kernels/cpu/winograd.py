@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.kernels.cpu.convolution import mix
-from antiphon.kernels.cpu.machine import Machine
-from antiphon.kernels.cpu.recorder import run_once
 from antiphon.kernels.cpu.strips import multiply, room, striped
+from antiphon.kernels.llvm.convolution import mix
+from antiphon.kernels.llvm.machine import Machine
+from antiphon.kernels.llvm.recorder import run_once
 
 _TILE = 4
 _POINTS = (1, -1, 0, 2, -0.5, -2)  # And infinity

@@ -28,7 +28,7 @@ def fatal() -> Iterator[None]:
         give_up(f"they could not reach one another ({type(error).__name__}: {error})")
 
 
-class Group:
+class RankGroup:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self._owed: deque[int] = deque()

@@ -17,7 +17,7 @@ from antiphon.kernels.paged import Indices, Run
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import DecoderWeights
 from antiphon.nn.parallel.followers import Followers
-from antiphon.nn.parallel.group import Group
+from antiphon.nn.parallel.group import RankGroup
 from antiphon.nn.parallel.shard import Shard
 
 
@@ -27,7 +27,7 @@ def _load_follower(
 ) -> Shard:  # fmt: skip
     torch.set_num_threads(threads)
     backend = make_backend()
-    shard = Shard(layers, opener(backend), Group(rank, size))
+    shard = Shard(layers, opener(backend), RankGroup(rank, size))
     if isinstance(backend, CpuBackend):
         torch.set_num_threads(1)
     return shard
@@ -48,7 +48,7 @@ class Leader(Shard):
         self.followers = Followers(gpus, file)
         self.followers.alongside(
             partial(_load_follower, layers, opener, make_backend, torch.get_num_threads(), size),
-            partial(super().__init__, unread, opener(checkpoint.backend), Group(0, size), share),
+            partial(super().__init__, unread, opener(checkpoint.backend), RankGroup(0, size), share),
         )
         self._everywhere("join", file)
 

@@ -15,7 +15,7 @@ from antiphon.nn.cuts import INPUTS, OUTPUTS, Cut
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.layer import GatedMlp, GeluMlp, Heads, Layer
 from antiphon.nn.paired import TURNS
-from antiphon.nn.parallel.group import Group, fatal
+from antiphon.nn.parallel.group import RankGroup, fatal
 
 _Mlp = TypeVar("_Mlp", bound=GatedMlp | Experts)
 
@@ -36,7 +36,7 @@ def heads_of_rank(heads: Heads, rank: int, ranks: int) -> Heads:
     return Heads(keys * heads.queries // max(heads.keys, ranks), keys, heads.size)
 
 
-def _read_layer(layer: Layer, checkpoint: Checkpoint, group: Group) -> Layer:
+def _read_layer(layer: Layer, checkpoint: Checkpoint, group: RankGroup) -> Layer:
     read, heads = checkpoint.read_part, heads_of_rank(layer.heads, group.rank, group.size)
     queries = Cut(OUTPUTS, group.rank, group.size, grain=heads.queries // heads.keys * heads.size)
     keys = replace(_key_cut(layer.heads, group.rank, group.size), grain=heads.size)
@@ -63,7 +63,9 @@ def _read_layer(layer: Layer, checkpoint: Checkpoint, group: Group) -> Layer:
 class Shard(Decoder):
     """Every rank has the same rows and the same pages, so each must be asked to do the same."""
 
-    def __init__(self, unread: DecoderWeights, checkpoint: Checkpoint, group: Group, share: int = 0) -> None:
+    def __init__(
+        self, unread: DecoderWeights, checkpoint: Checkpoint, group: RankGroup, share: int = 0
+    ) -> None:
         def read(layers: Sequence[Layer]) -> list[Layer]:
             return [_read_layer(layer, checkpoint, group) for layer in layers]
 

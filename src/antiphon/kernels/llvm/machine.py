@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 from antiphon.cache import remembered
-from antiphon.kernels.cpu import (
+from antiphon.kernels.llvm import (
     attention,
     bytewise,
     convolution,
@@ -29,9 +29,9 @@ from antiphon.kernels.cpu import (
     rowwise,
     softmax,
 )
-from antiphon.kernels.cpu.emit import KERNEL_TYPE, Emitter, Kernel, emit_kernel
-from antiphon.kernels.cpu.target import Target
-from antiphon.kernels.cpu.values import I32, I64, POINTER, Ints, Value, intrinsic
+from antiphon.kernels.llvm.emit import KERNEL_TYPE, Emitter, Kernel, emit_kernel
+from antiphon.kernels.llvm.target import CpuTarget
+from antiphon.kernels.llvm.values import I32, I64, POINTER, Ints, Value, intrinsic
 from antiphon.kernels.paged import Indices
 
 KERNELS: tuple[Kernel, ...] = (
@@ -48,13 +48,13 @@ _COUNTER_WORDS = 8  # A cache line for each row's counts of claimed and finished
 _SPINS_BEFORE_YIELD = 512
 
 
-def _kernels_for(target: Target) -> tuple[Kernel, ...]:
+def _kernels_for(target: CpuTarget) -> tuple[Kernel, ...]:
     if target.has_byte_dot:
         return *KERNELS, bytewise.matmul8
     return *KERNELS, rowwise.quantize_rows, matmul.matmul
 
 
-def _emit_runner(module: ir.Module, target: Target) -> None:
+def _emit_runner(module: ir.Module, target: CpuTarget) -> None:
     signature = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER, POINTER, I64])
     function = ir.Function(module, signature, "run_program")
     emit = Emitter(function, target)
@@ -93,15 +93,15 @@ def _emit_runner(module: ir.Module, target: Target) -> None:
     builder.ret_void()
 
 
-def _target_machine(target: Target) -> binding.TargetMachine:
+def _target_machine(target: CpuTarget) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    return binding.Target.from_triple(target.triple).create_target_machine(
+    return binding.CpuTarget.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, jit=True
     )
 
 
-def build(target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
+def build(target: CpuTarget) -> tuple[binding.ModuleRef, binding.TargetMachine]:
     """Every kernel, optimised for `target`, and the machine that turns them into its instructions."""
     source = ir.Module()
     source.triple = target.triple
@@ -120,7 +120,7 @@ def build(target: Target) -> tuple[binding.ModuleRef, binding.TargetMachine]:
 
 
 @functools.cache
-def _object_code(target: Target) -> bytes:
+def _object_code(target: CpuTarget) -> bytes:
     def compile_all() -> bytes:
         module, machine = build(target)
         return machine.emit_object(module)
@@ -130,7 +130,7 @@ def _object_code(target: Target) -> bytes:
 
 
 class Machine:
-    def __init__(self, target: Target, threads: int) -> None:
+    def __init__(self, target: CpuTarget, threads: int) -> None:
         self.target = target
         self.threads = threads
         self._code = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(target))
@@ -164,5 +164,5 @@ class Machine:
 
 
 @functools.cache
-def machine_for(target: Target, threads: int) -> Machine:
+def machine_for(target: CpuTarget, threads: int) -> Machine:
     return Machine(target, threads)

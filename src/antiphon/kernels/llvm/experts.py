@@ -1,8 +1,8 @@
 """Routing rows to experts and back. Each row takes `top_k` slots, sorted by expert."""
 
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.rowwise import exp, task_rows
-from antiphon.kernels.cpu.values import Floats, Int, Ints, Value
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.rowwise import exp, task_rows
+from antiphon.kernels.llvm.values import Floats, Int, Ints, Value
 
 
 def _dot(emit: Emitter, left: Floats, right: Floats, width: Value) -> Value:

@@ -4,10 +4,10 @@ Activations have a scale for each block of inputs, so that an outlier coarsens o
 within a block are exact integers and blocks are added in order, so batching changes nothing.
 """
 
-from antiphon.kernels.cpu.emit import Emitter, Variable, fold
-from antiphon.kernels.cpu.matmul import Lookahead, finish, share_of, tiling
-from antiphon.kernels.cpu.rowwise import ROUNDER, source_row, task_rows
-from antiphon.kernels.cpu.values import (
+from antiphon.kernels.llvm.emit import Emitter, Variable, fold
+from antiphon.kernels.llvm.matmul import Lookahead, finish, share_of, tiling
+from antiphon.kernels.llvm.rowwise import ROUNDER, source_row, task_rows
+from antiphon.kernels.llvm.values import (
     F32,
     I8,
     I16,

@@ -7,8 +7,8 @@ not depend on the tile that it falls in. That is what makes batching invisible.
 from collections.abc import Iterator
 from itertools import product
 
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.values import (
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.values import (
     F32,
     I16,
     I32,

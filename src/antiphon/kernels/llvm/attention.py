@@ -6,10 +6,10 @@ not depend on which others share its tile. Each segment of keys is summed afresh
 neither does it depend on how many threads share its segments.
 """
 
-from antiphon.kernels.cpu.emit import Emitter, Variable, fold
-from antiphon.kernels.cpu.rowwise import task_rows
-from antiphon.kernels.cpu.softmax import UNSEEN, Softmax, weight_of
-from antiphon.kernels.cpu.values import (
+from antiphon.kernels.llvm.emit import Emitter, Variable, fold
+from antiphon.kernels.llvm.rowwise import task_rows
+from antiphon.kernels.llvm.softmax import UNSEEN, Softmax, weight_of
+from antiphon.kernels.llvm.values import (
     F32,
     I32,
     LANES,

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from llvmlite import ir
 
-from antiphon.kernels.cpu.target import Target
-from antiphon.kernels.cpu.values import (
+from antiphon.kernels.llvm.target import CpuTarget
+from antiphon.kernels.llvm.values import (
     F32,
     I32,
     I64,
@@ -55,7 +55,7 @@ class Variable:
 
 
 class Emitter:
-    def __init__(self, function: ir.Function, target: Target) -> None:
+    def __init__(self, function: ir.Function, target: CpuTarget) -> None:
         self.target = target
         self.builder = ir.IRBuilder(function.append_basic_block())
         body = function.append_basic_block()
@@ -130,7 +130,7 @@ def recorded_parameters(kernel: Kernel) -> list[str]:
     return [name for name in list(inspect.signature(kernel).parameters)[2:] if name not in STEP_FIELDS]
 
 
-def emit_kernel(module: ir.Module, kernel: Kernel, target: Target) -> None:
+def emit_kernel(module: ir.Module, kernel: Kernel, target: CpuTarget) -> None:
     """Add `kernel(emit, task, ...)` to the module. Each parameter arrives as one 64-bit word."""
     function = ir.Function(module, KERNEL_TYPE, kernel.__name__)
     emit = Emitter(function, target)

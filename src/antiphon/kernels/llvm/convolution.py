@@ -2,9 +2,9 @@
 
 import math
 
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.rowwise import ROUNDER, exp
-from antiphon.kernels.cpu.values import F32, I32, LANES, Bytes, Floats, Int, Ints, Shorts, Value
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.rowwise import ROUNDER, exp
+from antiphon.kernels.llvm.values import F32, I32, LANES, Bytes, Floats, Int, Ints, Shorts, Value
 
 STRIP = 4 * LANES  # Output channels whose weights are stored side by side
 MOST_ROWS = 192  # Of one task

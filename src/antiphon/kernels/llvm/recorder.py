@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.kernels.cpu import attention, bytewise, int4, matmul, rowwise, softmax
-from antiphon.kernels.cpu import experts as routing
-from antiphon.kernels.cpu.buffers import Buffer, Buffers, Scratch
-from antiphon.kernels.cpu.emit import STEP_FIELDS, Kernel, recorded_parameters
-from antiphon.kernels.cpu.machine import ROW_WORDS, Machine
+from antiphon.kernels.llvm import attention, bytewise, int4, matmul, rowwise, softmax
+from antiphon.kernels.llvm import experts as routing
+from antiphon.kernels.llvm.buffers import Buffer, Buffers, Scratch
+from antiphon.kernels.llvm.emit import STEP_FIELDS, Kernel, recorded_parameters
+from antiphon.kernels.llvm.machine import ROW_WORDS, Machine
 from antiphon.kernels.paged import Indices, KvStore
 from antiphon.kernels.weights import BLOCK, GROUP, Experts, Linear, Norm, PackedLinear, round_up
 
@@ -37,7 +37,7 @@ def _norm_arguments(norm: Norm | None) -> dict[str, Argument]:
     return {"weight": norm.weight, "bias": norm.bias, "eps": float(norm.eps)}
 
 
-class Recorder:
+class CallRecorder:
     def __init__(self, machine: Machine, capacity: int, scratch: Scratch) -> None:
         self._machine = machine
         self.buffer = Buffers(capacity, scratch).take
@@ -170,6 +170,6 @@ class Recorder:
 
 
 def run_once(machine: Machine, kernel: Kernel, tasks: int, **arguments: Argument) -> None:
-    recorder = Recorder(machine, 0, Scratch())
+    recorder = CallRecorder(machine, 0, Scratch())
     recorder.call(kernel, ("one", 1, tasks), **arguments)
     machine.run(recorder.table(), np.array([name == "one" for name in STEP_FIELDS], dtype=np.int64))

@@ -1,8 +1,8 @@
 """Attention's running result for one query, which can be merged with that of other keys."""
 
-from antiphon.kernels.cpu.emit import Emitter, fold
-from antiphon.kernels.cpu.rowwise import exp
-from antiphon.kernels.cpu.values import LANES, Floats, Int, Ints, Value
+from antiphon.kernels.llvm.emit import Emitter, fold
+from antiphon.kernels.llvm.rowwise import exp
+from antiphon.kernels.llvm.values import LANES, Floats, Int, Ints, Value
 from antiphon.kernels.weights import round_up
 
 UNSEEN = -1e30

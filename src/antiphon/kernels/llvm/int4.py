@@ -5,10 +5,10 @@ Sums within a block are exact integers and blocks are added in order, so batchin
 
 from functools import reduce
 
-from antiphon.kernels.cpu.bytewise import RECORD_BYTES, SCALE, SCALED_SUM, add_dot
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.matmul import ROW_BLOCK, finish, share_of
-from antiphon.kernels.cpu.values import (
+from antiphon.kernels.llvm.bytewise import RECORD_BYTES, SCALE, SCALED_SUM, add_dot
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.matmul import ROW_BLOCK, finish, share_of
+from antiphon.kernels.llvm.values import (
     F32,
     I8,
     I16,

@@ -3,9 +3,9 @@
 A stretch is rows that cross no page's edge: the slot where they are, the slot where they go, and how many.
 """
 
-from antiphon.kernels.cpu.attention import as_cache
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.values import (
+from antiphon.kernels.llvm.attention import as_cache
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.values import (
     F32,
     I32,
     LANES,

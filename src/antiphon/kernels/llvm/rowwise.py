@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.values import F32, I32, Float, Floats, Int, Ints, Shorts, Value
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.values import F32, I32, Float, Floats, Int, Ints, Shorts, Value
 from antiphon.kernels.weights import GROUP
 
 ROWS_PER_TASK = 4

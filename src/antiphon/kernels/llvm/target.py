@@ -6,13 +6,13 @@ from llvmlite import binding
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     triple: str
     cpu: str
     features: str  # LLVM's spelling: "+avx2,-avx512f"
 
     @classmethod
-    def host(cls) -> "Target":
+    def host(cls) -> "CpuTarget":
         try:
             features = binding.get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.

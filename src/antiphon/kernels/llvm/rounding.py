@@ -1,8 +1,8 @@
 """Rounds and packs weights. A task is one panel, and a vector holds one input of its columns."""
 
-from antiphon.kernels.cpu.emit import Emitter
-from antiphon.kernels.cpu.rowwise import ROUNDER
-from antiphon.kernels.cpu.values import F32, I16, I32, LANES, Floats, Int, Shorts, Value
+from antiphon.kernels.llvm.emit import Emitter
+from antiphon.kernels.llvm.rowwise import ROUNDER
+from antiphon.kernels.llvm.values import F32, I16, I32, LANES, Floats, Int, Shorts, Value
 from antiphon.kernels.weights import GROUP, NIBBLE_SHIFTS, PANEL, SCALE_FLOOR
 
 # How many steps a group's range may be cut into. More than 15 clips its ends, and rounds the rest finely.
