@@ -96,7 +96,7 @@ def _emit_runner(module: ir.Module, target: CpuTarget) -> None:
 def _target_machine(target: CpuTarget) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    return binding.CpuTarget.from_triple(target.triple).create_target_machine(
+    return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, jit=True
     )
 
