@@ -144,8 +144,8 @@ class Line:
 class Duplex(Line):
     """vLLM-Omni's client, which opens with its first event."""
 
-    def __init__(self, served, opening=None, query="", key=None, **session):
-        url = socket_url(served, f"?duplex=1&model=gpt-realtime&autostart=0{query}")
+    def __init__(self, served, opening=None, key=None, **session):
+        url = socket_url(served, "?duplex=1&model=gpt-realtime&autostart=0")
         connecting = connect(url, additional_headers=signed(key), proxy=None, max_queue=None)
         self.socket, self.types, self.seen = connecting.__enter__(), None, []
         session["extra_body"] = {"auto_response": True} | session.get("extra_body", {})

@@ -249,16 +249,11 @@ def test_a_seeded_turn_runs_on_the_servers_clock_with_events_in_order(served, ca
         line.hang_up()
 
 
-def test_a_client_of_an_earlier_release_gets_the_names_it_knows(served, cases):
+def test_audio_deltas_and_listening_carry_what_vllm_omnis_benchmarks_read(served, cases):
     session = {name: cases.duplex["seeded"][name] for name in ("instructions", "initial_user_text")}
-    with Duplex(served, query="&minicpmo45_native_duplex=1", **session) as line:
+    with Duplex(served, **session) as line:
         line.append(np.zeros(3 * RATE))
         line.until("response.done")
-        assert {each["type"] for each in line.seen if "audio" in each["type"]} == {
-            f"response.{part}.{stage}"
-            for part in ("audio", "audio_transcript")
-            for stage in ("delta", "done")
-        }
         deltas = of(line.seen, "audio.delta")
         so_far = [round(len(sound(deltas[: at + 1])) / 48) for at in range(len(deltas))]
         assert len(deltas) > 1 and [each["metadata"]["audio_duration_ms"] for each in deltas] == so_far

@@ -87,7 +87,7 @@ def test_truncation_is_estimated_where_the_model_does_not_say(qwen, golden):
 
 
 def test_turn_mode_answers_each_turn_alone(qwen, recording):
-    with Line(qwen, user_agent_header="app") as line:  # A script that pauses would get the sound again.
+    with Line(qwen) as line:
         line.types = None  # These are vLLM-Omni's events.
         line.send("session.update", model="another")
         assert "does not exist" in line.read()["error"]
@@ -108,17 +108,6 @@ def test_turn_mode_answers_each_turn_alone(qwen, recording):
             np.testing.assert_allclose(from_pcm16(data), samples, atol=1e-3)
         line.send("input_audio_buffer.commit", final=True)
         assert line.read()["code"] == "input_audio_buffer_commit_empty"
-
-
-def test_a_script_that_waits_for_the_older_names_gets_the_sound_under_them(qwen, recording):
-    with Line(qwen) as line:
-        line.types = None
-        line.send("session.update", model=line.first["session"]["model"], **SEEDED)
-        line.append(recording[48_000:88_000])
-        line.send("input_audio_buffer.commit", final=True)
-        new, old = line.until("response.output_audio.done"), line.until("response.audio.done")
-    assert not of(new, "response.audio.delta") and len(old) > 1
-    assert [each["audio"] for each in old[:-1]] == [each["audio"] for each in of(new, "output_audio.delta")]
 
 
 def test_the_input_rate_is_the_declared_one_or_the_dialects(qwen):

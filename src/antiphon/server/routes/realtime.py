@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from contextlib import suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -10,7 +9,8 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from antiphon.protocol.errors import AntiphonError
 from antiphon.server.middleware.auth import accept, offered_key
 from antiphon.server.realtime.conversation import Conversation, read_event
-from antiphon.server.realtime.dialects.openai import Beta, Dialect, TurnMode
+from antiphon.server.realtime.dialects.omni_turns import TurnMode
+from antiphon.server.realtime.dialects.openai import Beta, Dialect
 from antiphon.server.realtime.dialects.resumable import serve_duplex
 from antiphon.server.realtime.outbox import error_event
 from antiphon.server.routes.calls import join
@@ -21,13 +21,11 @@ from antiphon.server.webrtc.sideband import Sideband
 router = APIRouter()
 _NORMAL, _REFUSED, _TRY_LATER = 1000, 1008, 1013
 _CLOSING_SECONDS = 5
-REPEAT_SECONDS = 2.0
 
 
 class _Line:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
-        self._sent_at = 0.0
         self._protocols = socket.scope["subprotocols"]
         beta = socket.headers.get("openai-beta", "")
         is_beta = "realtime=v1" in beta or "openai-beta.realtime-v1" in self._protocols
@@ -53,7 +51,6 @@ class _Line:
                 conversation.until_idle(),
                 self._listen(conversation),
                 self._tell(conversation),
-                self._repeat(),
             )
             tasks: list[asyncio.Task[str | None]] = [asyncio.create_task(work) for work in works]
             try:
@@ -87,8 +84,7 @@ class _Line:
     async def _obey(self, conversation: Conversation | Sideband, event: Json) -> None:
         may_switch = isinstance(conversation, Conversation) and not isinstance(self._dialect, TurnMode)
         if may_switch and TurnMode.is_chosen_by(event):
-            is_script = "websockets/" in self._socket.headers.get("user-agent", "")
-            self._dialect = TurnMode(self._socket.app.state.service.info, may_be_old=is_script)
+            self._dialect = TurnMode(self._socket.app.state.service.info)
         await conversation.receive(*self._dialect.inward(event))
 
     async def _tell(self, conversation: Conversation | Sideband) -> None:
@@ -97,19 +93,8 @@ class _Line:
                 await self._send(event)
 
     async def _send(self, event: Json) -> None:
-        await self._write(self._dialect.outward(event))
-        self._sent_at = time.monotonic()
-
-    async def _repeat(self) -> None:
-        with suppress(WebSocketDisconnect):
-            while True:
-                await asyncio.sleep(REPEAT_SECONDS / 2)
-                if time.monotonic() - self._sent_at > REPEAT_SECONDS:
-                    await self._write(self._dialect.repeats())
-
-    async def _write(self, events: list[Json]) -> None:
-        for event in events:
-            await self._socket.send_text(json.dumps(event, separators=(",", ":")))
+        for translated in self._dialect.outward(event):
+            await self._socket.send_text(json.dumps(translated, separators=(",", ":")))
             await asyncio.sleep(0)  # Sending need not pause, and a lost connection shows only in a pause.
 
 

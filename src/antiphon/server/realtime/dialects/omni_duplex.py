@@ -67,9 +67,8 @@ def _unwrapped(signal: Json) -> Json:
 class DuplexDialect:
     """Floats and WAV are made here, from and of 16-bit samples."""
 
-    def __init__(self, info: ModelInfo, is_older: bool = False) -> None:
-        """Before 0.30, `response.output_audio.delta` and its kin had no `output_`."""
-        self._info, self._is_older = info, is_older
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
         self._spoken_ms = 0.0  # In this response
         self._is_special = dict.fromkeys(_SPECIAL_FORMATS, False)
         self._asked: dict[str, bool] = {}
@@ -129,10 +128,7 @@ class DuplexDialect:
             return held
         if event["type"] == "conversation.item.added":
             return [event, event | {"type": "conversation.item.created"}, *held]
-        return [*held, *map(self._named, self._extended(event))]
-
-    def _named(self, event: Json) -> Json:
-        return event | {"type": event["type"].replace(".output_audio", ".audio")} if self._is_older else event
+        return [*held, *self._extended(event)]
 
     def _extended(self, event: Json) -> list[Json]:
         match event["type"]:

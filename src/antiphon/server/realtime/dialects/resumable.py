@@ -172,8 +172,7 @@ class _Line:
 async def serve_duplex(socket: WebSocket, settings: Json) -> None:
     """The first event opens or resumes a session, unless the address names a model."""
     query, info = socket.query_params, socket.app.state.service.info
-    is_older = any(name.endswith("_native_duplex") for name in query)  # 0.30's clients dropped this switch.
-    dialect = DuplexDialect(info, is_older)
+    dialect = DuplexDialect(info)
     settings = _DEFAULTS | ({} if info.is_duplex else {"auto_response": False}) | settings
     try:
         first: Json | None = None
