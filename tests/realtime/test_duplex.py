@@ -26,7 +26,7 @@ from antiphon.server.realtime.duplex.seconds import Seconds
 from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
-from antiphon.server.routes.realtime import _Line
+from antiphon.server.routes.realtime import _asks_for_duplex
 from antiphon.server.stores.voices import SavedVoices
 from benchmarks.inputs.minicpm_cases import Cases
 from tests.realtime.line import TEXT, Duplex, Line, encoded, kinds, of, pcm, said, socket_url, sound
@@ -401,7 +401,7 @@ def test_a_deploy_file_makes_the_protocol_the_default_but_not_for_openais_client
     app, scope = Mock(), {"type": "websocket", "path": "/v1/realtime", "headers": []}
     app.state.service.worker.config = EngineConfig("model", session_mode="duplex")
     socket = WebSocket(scope | {"app": app, "query_string": query, "subprotocols": protocols}, None, None)
-    assert _Line(socket)._asks_for_duplex == is_duplex
+    assert _asks_for_duplex(socket) == is_duplex
 
 
 def test_a_seed_is_not_answered_again_after_a_failure():

@@ -14,8 +14,8 @@ from starlette.requests import HTTPConnection
 from antiphon.executor.logs import explained
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import decode_raw
-from antiphon.protocol.errors import InvalidRequest, LimitExceeded
-from antiphon.protocol.limits import MAX_EVENT_BYTES, MAX_MESSAGES, MAX_NAME_CHARS
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.limits import MAX_MESSAGES, MAX_NAME_CHARS
 from antiphon.protocol.parts import Samples
 from antiphon.server.realtime.duplex.inputs import Duplex
 from antiphon.server.realtime.duplex.overlap import Hints
@@ -31,7 +31,7 @@ from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Player, Session
 from antiphon.server.realtime.settings import Rate, Settings
-from antiphon.server.schemas.fields import Fields, Json, Name, blaming, read_json_body
+from antiphon.server.schemas.fields import Fields, Json, Name, blaming
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
 _CHANGES_HISTORY = {f"conversation.item.{verb}" for verb in ("create", "delete", "truncate")}
@@ -69,15 +69,6 @@ class _ResponseOptions(Fields):
     conversation: Literal["auto", "none"] = "auto"
     input: list[Any] | None = Field(None, max_length=MAX_MESSAGES)
     metadata: dict[_Short, _Short] | None = Field(None, max_length=16)
-
-
-def read_event(message: str | bytes) -> Json:
-    if len(message) > MAX_EVENT_BYTES:
-        raise LimitExceeded(f"The event is over the limit of {MAX_EVENT_BYTES:,} bytes.")
-    event = read_json_body(message.encode() if isinstance(message, str) else message)
-    if not isinstance(event, dict):
-        raise InvalidRequest("An event must be a JSON object.", code="invalid_event")
-    return event
 
 
 class Conversation:

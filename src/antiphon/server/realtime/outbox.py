@@ -24,7 +24,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._events: deque[tuple[Json, int]] = deque()
-        self._size = 0
+        self.size = 0
         self._added, self._taken = asyncio.Event(), asyncio.Event()
 
     def emit(self, kind: str, /, **fields: Any) -> None:
@@ -33,11 +33,11 @@ class Outbox:
     def add(self, event: Json) -> None:
         size = len(str(event))
         self._events.append((event, size))
-        self._size += size
+        self.size += size
         self._added.set()
 
     async def room(self, most_bytes: int) -> None:
-        while self._size > most_bytes:
+        while self.size > most_bytes:
             self._taken.clear()
             await self._taken.wait()
 
@@ -49,6 +49,6 @@ class Outbox:
             self._added.clear()
             await self._added.wait()
         event, size = self._events.popleft()
-        self._size -= size
+        self.size -= size
         self._taken.set()
         return event

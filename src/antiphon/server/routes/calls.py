@@ -17,7 +17,6 @@ from antiphon.server.realtime.settings import Settings
 from antiphon.server.schemas.fields import Fields, Json, blaming, read_json_body
 from antiphon.server.stores.client_secrets import create_key, settings_for
 from antiphon.server.webrtc.peer import PeerCall
-from antiphon.server.webrtc.sideband import Sideband
 
 router = APIRouter(prefix="/v1/realtime")
 _MAX_OFFER_BYTES = 64 * 1024
@@ -46,8 +45,8 @@ async def _end(call: PeerCall, running: asyncio.Task[None]) -> None:
     await asyncio.wait([running])
 
 
-def join(call_id: str) -> Sideband:
-    return Sideband(_find(call_id)[0])
+def find_call(call_id: str) -> PeerCall:
+    return _find(call_id)[0]
 
 
 async def hang_up_all() -> None:
@@ -104,10 +103,8 @@ async def hang_up(call_id: str) -> Response:
 
 @router.post("/client_secrets")
 async def client_secrets(exchange: Current) -> Json:
-    service, body = (
-        exchange.service,
-        ClientSecretBody.read(read_json_body(await exchange.http.body() or b"{}")),
-    )
+    service, given = exchange.service, read_json_body(await exchange.http.body() or b"{}")
+    body = ClientSecretBody.read(given)
     encoded = json.dumps(body.session, ensure_ascii=False).encode()
     if len(encoded) > _MAX_SETTINGS_BYTES:
         raise LimitExceeded(f"`session` is over the limit of {_MAX_SETTINGS_BYTES:,} bytes.", "session")

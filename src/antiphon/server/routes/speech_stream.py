@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import aclosing, nullcontext
 from typing import Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -11,15 +11,13 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from antiphon.executor.logs import explained
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, Unavailable
 from antiphon.protocol.events import Event
-from antiphon.server.middleware.auth import accept
-from antiphon.server.realtime.conversation import read_event
 from antiphon.server.routes.speech import SpeechOptions, check_speech_size
 from antiphon.server.schemas.fields import Json
 from antiphon.server.service import Service
+from antiphon.server.sockets import Socket, accepted, first_of, read_event
 from antiphon.text.speakable import ABBREVIATION
 
 router = APIRouter()
-_TRY_LATER = 1013
 _MESSAGE_BYTES = 64 * 2**20  # Over 20 minutes of WAV. Sending makes copies of each message.
 _CLOSERS = r"""["'”’»)\]}』」）】]*"""
 # An ASCII mark ends a unit only before a space, so that 3.14 and 1,000 stay whole.
@@ -31,61 +29,51 @@ _ENDS = {
 _LOOKBACK = 16  # Characters of earlier text in which an end may have begun
 
 
-class _Config(SpeechOptions):
+class _StreamOptions(SpeechOptions):
     stream_audio: bool = False
     split_granularity: Literal["none", "sentence", "clause"] = "none"
 
 
-class _Reading:
-    def __init__(self, socket: WebSocket) -> None:
+class _SpeechSocket:
+    def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._service: Service = socket.app.state.service
+        self._service: Service = socket.connection.app.state.service
         self._inbox: asyncio.Queue[str | bytes] = asyncio.Queue(1)
-        self._config: _Config | None = None
+        self._config: _StreamOptions | None = None
         self._text = ""
         self._utterance = self._sentence = 0
         self._is_admitted = False
 
     async def run(self) -> None:
-        tasks = [asyncio.create_task(work) for work in (self._listen(), self._answer())]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        """It listens while it speaks, so that a hang-up stops the speech."""
+        last_word = await first_of(self._answer(), self._until_idle(), self._socket.listen(self._inbox.put))
+        await self._socket.close(last_word=last_word)
 
-    async def _listen(self) -> None:
-        """Runs beside `_answer`, so that a hang-up stops the speech."""
-        while (message := await self._socket.receive())["type"] == "websocket.receive":
-            await self._inbox.put(message.get("text") or message.get("bytes") or "")
+    async def _until_idle(self) -> Json:
+        await self._socket.until_idle(self._service.limits.max_idle_seconds)
+        return {"type": "error", "message": "No message came in time (--max-idle-seconds)."}
 
     async def _answer(self) -> None:
         while True:
-            try:
-                async with asyncio.timeout(self._service.limits.max_idle_seconds):
-                    message = await self._inbox.get()
-                if (event := read_event(message)).get("type") == "session.close":
-                    break
-                await self._handle(event)
-            except TimeoutError:
-                await self._send("error", message="No message came in time (--max-idle-seconds).")
-                break
-            except WebSocketDisconnect:
-                return
-            except Exception as error:
-                await self._send("error", message=explained(error).message)
-                if not self._config:
-                    break
-        await self._socket.close()
+            message = await self._inbox.get()
+            with self._socket.busy():
+                try:
+                    if (event := read_event(message)).get("type") == "session.close":
+                        return
+                    await self._handle(event)
+                except WebSocketDisconnect:
+                    raise
+                except Exception as error:
+                    await self._send("error", message=explained(error).message)
+                    if not self._config:
+                        return
 
     async def _handle(self, event: Json) -> None:
         kind, text = event.get("type"), event.get("text", "")
         if kind == "session.config":
             if self._text or self._sentence:
                 raise InvalidRequest("`session.config` cannot change an utterance: send `input.done` first.")
-            config = _Config.read(event)
+            config = _StreamOptions.read(event)
             config.known_voice(self._service)
             if not self._service.info.reads_aloud:
                 raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.")
@@ -106,7 +94,7 @@ class _Reading:
                 "Send `session.config`, `input.text` with a `text`, `input.done` or `session.close`."
             )
 
-    def _complete_units(self, config: _Config, more: str) -> list[str]:
+    def _complete_units(self, config: _StreamOptions, more: str) -> list[str]:
         text, start, units = self._text + more, 0, []
         for end in _ENDS[config.split_granularity].finditer(text, max(0, len(self._text) - _LOOKBACK)):
             last_word = text[max(start, end.end() - _LOOKBACK) : end.end()].split()[-1]
@@ -116,7 +104,7 @@ class _Reading:
         self._text = text[start:]
         return units
 
-    async def _say(self, config: _Config, text: str) -> None:
+    async def _say(self, config: _StreamOptions, text: str) -> None:
         if not any(map(str.isalnum, text)):
             return
         service, sent, failed = self._service, 0, False
@@ -133,12 +121,12 @@ class _Reading:
             async with nullcontext() if self._is_admitted else service.admission.admit() as ticket:
                 if ticket:
                     ticket.is_live, self._is_admitted = config.stream_audio, True
-                events = self._socket.app.state.metrics().watch(
+                events = self._socket.connection.app.state.metrics().watch(
                     service.worker.run(config.typed(service, text))
                 )
                 async with aclosing(service.admission.watch(events, ticket)) as events:
                     async for piece in config.pieces(events) if config.stream_audio else _one(config, events):
-                        await self._socket.send_bytes(piece)
+                        await self._socket.send(piece)
                         sent += len(piece)
         except AntiphonError as error:
             failed, advice = True, {"partial_audio": True, "action": "discard"} if sent else {}
@@ -147,22 +135,20 @@ class _Reading:
         await self._send("audio.done", **place, total_bytes=sent, error=failed)
 
     async def _send(self, kind: str, **fields: object) -> None:
-        await self._socket.send_json({"type": kind, **fields})
+        await self._socket.send({"type": kind, **fields})
 
 
-async def _one(config: _Config, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+async def _one(config: _StreamOptions, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
     with await config.recorded(events) as file:
         while piece := file.read(_MESSAGE_BYTES):
             yield piece
 
 
 @router.websocket("/v1/audio/speech/stream")
-async def speech_stream(socket: WebSocket) -> None:
-    with suppress(WebSocketDisconnect):
-        await accept(socket)
+async def speech_stream(connection: WebSocket) -> None:
+    async with accepted(connection) as socket:
         try:
-            with socket.app.state.service.connection():
-                await _Reading(socket).run()
+            with connection.app.state.service.connection():
+                await _SpeechSocket(socket).run()
         except Unavailable as error:
-            await socket.send_json({"type": "error", "message": error.message})
-            await socket.close(_TRY_LATER)
+            await socket.refuse(error, {"type": "error", "message": error.message})

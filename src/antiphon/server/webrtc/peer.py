@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from aiortc import (
@@ -21,13 +22,15 @@ from starlette.requests import HTTPConnection
 
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded, LoadError, Unavailable
 from antiphon.protocol.parts import INPUT_RATE, Samples
-from antiphon.server.realtime.conversation import Conversation, read_event
-from antiphon.server.realtime.outbox import error_event
+from antiphon.server.realtime.conversation import Conversation
+from antiphon.server.realtime.outbox import error_event, new_id
 from antiphon.server.schemas.fields import Json
+from antiphon.server.sockets import first_of, read_event
 from antiphon.server.webrtc.playback import Playback
 from antiphon.server.webrtc.sideband import Sideband
 
 SETUP_SECONDS = 20
+_MAX_SIDEBANDS = 4
 _UNHANDLED_BYTES = 16 * 2**20  # A peer cannot be made to wait, so one that gets this far ahead is cut off.
 _UNSENT_BYTES = 128 * 1024
 _MESSAGE_BYTES = 256  # What a message costs beyond its contents
@@ -81,10 +84,10 @@ class PeerCall:
             media.kind == "audio" and media.direction not in ("sendonly", "inactive") for media in offer.media
         )
         self._awaits_channel = len(offer.media) > 1
-        self.conversation = Conversation(connection, settings, self._playback if self._plays else None)
-        self.sidebands: set[Sideband] = set()
-        self.session: Json | None = None  # As the caller was last told it
-        self.obeying = asyncio.Lock()
+        self._conversation = Conversation(connection, settings, self._playback if self._plays else None)
+        self._sidebands: set[Sideband] = set()
+        self._session: Json | None = None  # As the caller was last told it
+        self._obeying = asyncio.Lock()
         self.over = asyncio.Event()
         self._channel: RTCDataChannel | None = None
         self._ready, self._drained = asyncio.Event(), asyncio.Event()
@@ -116,25 +119,33 @@ class PeerCall:
         works = [self._until_idle(), self._obey(), self._tell()]
         if track := self._peer.getReceivers()[0].track:
             works.append(self._listen(track))
-        tasks = [asyncio.create_task(work) for work in works]
-        for task in tasks:
-            task.add_done_callback(lambda _: self.over.set())
         try:
-            await self.over.wait()
+            await first_of(self.over.wait(), *works)
         finally:
-            for task in tasks:
-                task.cancel()
             await self.close()
+
+    @contextmanager
+    def join(self) -> Iterator[Sideband]:
+        """Leaving does not end the call."""
+        if len(self._sidebands) >= _MAX_SIDEBANDS:
+            raise LimitExceeded(f"The limit is {_MAX_SIDEBANDS} WebSockets on one call.", "call_id")
+        self._sidebands.add(sideband := Sideband(self._conversation, self._obeying))
+        if self._session:
+            sideband.add({"type": "session.created", "event_id": new_id("event"), "session": self._session})
+        try:
+            yield sideband
+        finally:
+            self._sidebands.discard(sideband)
 
     async def close(self) -> None:
         self.over.set()
-        for sideband in self.sidebands:
+        for sideband in self._sidebands:
             sideband.end("The call has ended.")
-        self.conversation.close()
+        self._conversation.close()
         await self._peer.close()
 
     def _announce(self, change: str, response_id: str) -> None:
-        self.conversation.emit(f"output_audio_buffer.{change}", response_id=response_id)
+        self._conversation.emit(f"output_audio_buffer.{change}", response_id=response_id)
 
     def _follow_state(self) -> None:
         if self._peer.connectionState in ("closed", "failed"):
@@ -168,11 +179,11 @@ class PeerCall:
         await self.over.wait()
 
     async def _obey(self) -> None:
-        conversation = self.conversation
+        conversation = self._conversation
         while True:
             message, size = await self._inbox.get()
             self._unhandled -= size
-            async with self.obeying:
+            async with self._obeying:
                 if isinstance(message, tuple):
                     await conversation.hear(*message)
                     continue
@@ -182,9 +193,9 @@ class PeerCall:
 
     async def _tell(self) -> None:
         await self._ready.wait()
-        async for event in self.conversation.events():
-            self.session = event.get("session", self.session)
-            for sideband in self.sidebands:
+        async for event in self._conversation.events():
+            self._session = event.get("session", self._session)
+            for sideband in self._sidebands:
                 sideband.add(event)
             self._send(event)
             while self._channel and self._channel.bufferedAmount > _UNSENT_BYTES:
@@ -202,6 +213,6 @@ class PeerCall:
     async def _until_idle(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._ready.wait(), SETUP_SECONDS)
-            reason = await self.conversation.until_idle()
+            reason = await self._conversation.until_idle()
             self._send(error_event(AntiphonError(reason, code="session_expired")))
             await asyncio.sleep(_LAST_WORDS_SECONDS)

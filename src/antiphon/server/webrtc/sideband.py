@@ -2,45 +2,28 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Self
 
-from antiphon.protocol.errors import LimitExceeded
-from antiphon.server.realtime.outbox import new_id
+from antiphon.server.realtime.conversation import Conversation
+from antiphon.server.realtime.outbox import Outbox
 from antiphon.server.schemas.fields import Json
 
-if TYPE_CHECKING:
-    from antiphon.server.webrtc.peer import PeerCall
-
-_MOST_A_CALL = 4
 _UNREAD_BYTES = 32 * 2**20  # It must not hold up the call, so one that falls this far behind is cut off.
 
 
 class Sideband:
-    """To a WebSocket, it looks like a `Conversation`. Leaving it does not end the call."""
+    """To a WebSocket, it looks like a `Conversation`. It holds `obeying` while an event is obeyed."""
 
-    def __init__(self, call: "PeerCall") -> None:
-        if len(call.sidebands) >= _MOST_A_CALL:
-            raise LimitExceeded(f"The limit is {_MOST_A_CALL} WebSockets on one call.", "call_id")
-        self._call = call
-        self._events: asyncio.Queue[Json] = asyncio.Queue()
-        self._unread = 0
+    def __init__(self, conversation: Conversation, obeying: asyncio.Lock) -> None:
+        self._conversation, self._obeying = conversation, obeying
+        self._outbox = Outbox()
         self._ending: asyncio.Future[str] = asyncio.Future()
-        self.keep_up, self.reporting = call.conversation.keep_up, call.conversation.reporting
-
-    def __enter__(self) -> Self:
-        self._call.sidebands.add(self)
-        if self._call.session:
-            self.add({"type": "session.created", "event_id": new_id("event"), "session": self._call.session})
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._call.sidebands.discard(self)
+        self.keep_up, self.reporting = conversation.keep_up, conversation.reporting
 
     def add(self, event: Json) -> None:
-        self._unread += len(str(event))
-        if self._unread > _UNREAD_BYTES:
-            return self.end("This socket fell too far behind the call.")
-        self._events.put_nowait(event)
+        if not self._ending.done():
+            self._outbox.add(event)
+        if self._outbox.size > _UNREAD_BYTES:
+            self.end("This socket fell too far behind the call.")
 
     def end(self, reason: str) -> None:
         if not self._ending.done():
@@ -49,13 +32,10 @@ class Sideband:
     async def until_idle(self) -> str:
         return await self._ending
 
-    async def events(self) -> AsyncIterator[Json]:
-        while True:
-            event = await self._events.get()
-            self._unread -= len(str(event))
-            yield event
+    def events(self) -> AsyncIterator[Json]:
+        return self._outbox
 
     async def receive(self, event: Json) -> None:
-        async with self._call.obeying:
+        async with self._obeying:
             if not self._ending.done():
-                await self._call.conversation.receive(event)
+                await self._conversation.receive(event)

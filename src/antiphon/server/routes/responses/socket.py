@@ -12,16 +12,15 @@ from antiphon.executor.logs import explained
 from antiphon.protocol.errors import AntiphonError, LimitExceeded, NotFound
 from antiphon.protocol.limits import MAX_EVENT_BYTES
 from antiphon.server.exchange import Work, error_body
-from antiphon.server.middleware.auth import accept
-from antiphon.server.realtime.conversation import read_event
 from antiphon.server.routes.responses.answering import respond
 from antiphon.server.routes.responses.body import ResponseBody
 from antiphon.server.routes.responses.store import Store
 from antiphon.server.schemas.fields import Fields, Json, Name
 from antiphon.server.service import Service
+from antiphon.server.sockets import Socket, accepted, first_of, read_event
 
 router = APIRouter()
-MAX_LANES = 64
+MAX_STREAMS = 64
 MAX_UNANSWERED = 64
 
 
@@ -34,34 +33,33 @@ class _Address(Fields):
 
 
 @dataclass
-class _Lane:
+class _Stream:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     unstored_id: str | None = None  # Its latest response, if only this socket may go on from it
 
 
-class _Responses:
-    def __init__(self, socket: WebSocket) -> None:
+class _ResponsesSocket:
+    def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._service: Service = socket.app.state.service
-        self._store: Store = socket.app.state.responses.current()
+        self._service: Service = socket.connection.app.state.service
+        self._store: Store = socket.connection.app.state.responses.current()
         self._id = uuid.uuid4().hex
-        self._lanes: dict[str | None, _Lane] = {}
+        self._streams: dict[str | None, _Stream] = {}
         self._unanswered: dict[asyncio.Task[None], int] = {}  # To the sizes of their events
-        self._idle = asyncio.timeout(self._service.limits.max_idle_seconds)
 
     async def run(self) -> None:
+        socket = self._socket
         try:
-            async with self._idle:
-                while (message := await self._socket.receive())["type"] == "websocket.receive":
-                    await self._take(message.get("text") or message.get("bytes") or "")
-        except TimeoutError:
-            await self._socket.close(reason="No event came in time (--max-idle-seconds).")
+            await first_of(
+                socket.until_idle(self._service.limits.max_idle_seconds), socket.listen(self._take)
+            )
+            await socket.close(reason="No event came in time (--max-idle-seconds).")
         finally:
             for task in self._unanswered:
                 task.cancel()
             await asyncio.gather(*self._unanswered, return_exceptions=True)
-            for lane in self._lanes.values():
-                self._keep(lane, None)
+            for stream in self._streams.values():
+                self._keep(stream, None)
 
     async def _take(self, message: str | bytes) -> None:
         name = None
@@ -69,36 +67,30 @@ class _Responses:
             name = _Address.read(event := read_event(message)).stream_id
             _Envelope.read(event)
             body = ResponseBody.read(event)
-            if name not in self._lanes and len(self._lanes) >= MAX_LANES:
+            if name not in self._streams and len(self._streams) >= MAX_STREAMS:
                 raise LimitExceeded(
-                    f"The limit for a socket is {MAX_LANES} values of `stream_id`.", "stream_id"
+                    f"The limit for a socket is {MAX_STREAMS} values of `stream_id`.", "stream_id"
                 )
             if len(self._unanswered) >= MAX_UNANSWERED or sum(self._unanswered.values()) > MAX_EVENT_BYTES:
                 raise LimitExceeded("Too much is unanswered on this socket: wait for a response to end.")
         except AntiphonError as error:
             return await self._refuse(error, name)
-        task = asyncio.create_task(self._answer(body, name, self._lanes.setdefault(name, _Lane())))
+        task = asyncio.create_task(self._answer(body, name, self._streams.setdefault(name, _Stream())))
         self._unanswered[task] = len(message)
-        task.add_done_callback(self._note_answered)
-        self._idle.reschedule(None)
+        task.add_done_callback(self._unanswered.pop)
 
-    def _note_answered(self, task: asyncio.Task[None]) -> None:
-        del self._unanswered[task]
-        if not self._unanswered:
-            with suppress(RuntimeError):  # The socket has closed.
-                self._idle.reschedule(task.get_loop().time() + self._service.limits.max_idle_seconds)
-
-    async def _answer(self, body: ResponseBody, name: str | None, lane: _Lane) -> None:
+    async def _answer(self, body: ResponseBody, name: str | None, stream: _Stream) -> None:
         admission, reply = self._service.admission, None
-        async with lane.turn, AsyncExitStack() as cleanup:
+        async with stream.turn, AsyncExitStack() as cleanup:
+            cleanup.enter_context(self._socket.busy())
             try:
                 admission.check_open()
                 ticket = await cleanup.enter_async_context(admission.admit())
-                work = Work(self._service, self._socket.app.state.metrics, cleanup, ticket)
+                work = Work(self._service, self._socket.connection.app.state.metrics, cleanup, ticket)
                 reply, steps = await respond(work, body, self._store, self._id)
                 async for step in steps:
                     if step["type"] in ("response.completed", "response.incomplete"):
-                        self._keep(lane, None if body.store else reply.response["id"])
+                        self._keep(stream, None if body.store else reply.response["id"])
                     await self._send(step, name)
             except Exception as error:
                 if not reply:
@@ -107,11 +99,11 @@ class _Responses:
                     if step["type"] != "error":  # Clients take it for the end, and the rest for the next's.
                         await self._send(step, name)
 
-    def _keep(self, lane: _Lane, response_id: str | None) -> None:
-        if lane.unstored_id:
+    def _keep(self, stream: _Stream, response_id: str | None) -> None:
+        if stream.unstored_id:
             with suppress(NotFound):
-                self._store.delete(lane.unstored_id, self._id)
-        lane.unstored_id = response_id
+                self._store.delete(stream.unstored_id, self._id)
+        stream.unstored_id = response_id
 
     async def _refuse(self, error: AntiphonError, name: str | None) -> None:
         if isinstance(error, NotFound) and error.param == "previous_response_id":
@@ -119,14 +111,12 @@ class _Responses:
         await self._send({"type": "error", "status": error.status} | error_body(error, omni=False), name)
 
     async def _send(self, event: Json, name: str | None) -> None:
-        with suppress(WebSocketDisconnect, RuntimeError):  # `run` hears of the hang-up, and stops the work.
-            await self._socket.send_json(event if name is None else event | {"stream_id": name})
-        await asyncio.sleep(0)  # Sending need not pause.
+        with suppress(WebSocketDisconnect):  # `run` hears of the hang-up, and stops the work.
+            await self._socket.send(event if name is None else event | {"stream_id": name})
 
 
 @router.websocket("/v1/responses")
-async def responses(socket: WebSocket) -> None:
-    service: Service = socket.app.state.service
-    with service.connection(), suppress(WebSocketDisconnect):
-        await accept(socket)
-        await _Responses(socket).run()
+async def responses(connection: WebSocket) -> None:
+    with connection.app.state.service.connection():
+        async with accepted(connection) as socket:
+            await _ResponsesSocket(socket).run()
