@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+import numpy as np
+from pydantic import Field, InstanceOf
 from starlette.requests import HTTPConnection
 
 from antiphon.executor.logs import explained
@@ -43,7 +44,7 @@ class _Reference(Fields):
 
 
 class _Append(Fields):
-    audio: str
+    audio: str | InstanceOf[np.ndarray]  # Samples, if the format is one that only a dialect knows
     sample_rate_hz: Rate | None = None
 
 
@@ -221,12 +222,17 @@ class Conversation:
         session = self._session
         self.emit(f"session.{stage}", session={"id": session.id} | session.settings.shown(self._service))
 
+    def _decode(self, audio: str) -> Samples:
+        encoding = self._session.settings.audio.input.format.type
+        with blaming("audio"):
+            data = self._pending_byte + decode_base64(audio)
+        self._pending_byte = data[-1:] if encoding == "audio/pcm" and len(data) % 2 else b""
+        return decode_raw(data, encoding)
+
     async def _append(self, given: Json) -> None:
         event, settings = _Append.read(given), self._session.settings
-        with blaming("audio"):
-            data, encoding = self._pending_byte + decode_base64(event.audio), settings.audio.input.format.type
-        self._pending_byte = data[-1:] if encoding == "audio/pcm" and len(data) % 2 else b""
-        samples, rate = decode_raw(data, encoding), event.sample_rate_hz or settings.input_rate(self._service)
+        samples = self._decode(event.audio) if isinstance(event.audio, str) else event.audio
+        rate = event.sample_rate_hz or settings.input_rate(self._service)
         if self._is_duplex:
             if not await self._duplex.hear(samples, rate, given):
                 return

@@ -3,9 +3,12 @@
 import asyncio
 import secrets
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Any, Self
 
+from antiphon.media.raw import Encoding
 from antiphon.protocol.errors import AntiphonError
+from antiphon.protocol.parts import Samples
 from antiphon.server.exchange import error_body
 from antiphon.server.schemas.fields import Json
 
@@ -17,6 +20,15 @@ def new_id(kind: str) -> str:
 def error_event(error: AntiphonError, cause: str | None = None) -> Json:
     details = error_body(error, omni=False)["error"] | {"event_id": cause}
     return {"type": "error", "event_id": new_id("event"), "error": details}
+
+
+@dataclass(frozen=True, eq=False)
+class AudioChunk:
+    """The `delta` of `response.output_audio.delta`, until a dialect encodes it."""
+
+    samples: Samples = field(repr=False)
+    rate: int
+    encoding: Encoding  # That the client asked for
 
 
 class Outbox:
@@ -31,7 +43,8 @@ class Outbox:
         self.add({"type": kind, "event_id": new_id("event"), **fields})
 
     def add(self, event: Json) -> None:
-        size = len(str(event))
+        delta = event.get("delta")
+        size = len(str(event)) + (delta.samples.nbytes if isinstance(delta, AudioChunk) else 0)
         self._events.append((event, size))
         self.size += size
         self._added.set()

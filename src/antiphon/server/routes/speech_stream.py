@@ -29,7 +29,7 @@ _ENDS = {
 _LOOKBACK = 16  # Characters of earlier text in which an end may have begun
 
 
-class _StreamOptions(SpeechOptions):
+class _SessionConfig(SpeechOptions):
     stream_audio: bool = False
     split_granularity: Literal["none", "sentence", "clause"] = "none"
 
@@ -39,7 +39,7 @@ class _SpeechSocket:
         self._socket = socket
         self._service: Service = socket.connection.app.state.service
         self._inbox: asyncio.Queue[str | bytes] = asyncio.Queue(1)
-        self._config: _StreamOptions | None = None
+        self._config: _SessionConfig | None = None
         self._text = ""
         self._utterance = self._sentence = 0
         self._is_admitted = False
@@ -73,7 +73,7 @@ class _SpeechSocket:
         if kind == "session.config":
             if self._text or self._sentence:
                 raise InvalidRequest("`session.config` cannot change an utterance: send `input.done` first.")
-            config = _StreamOptions.read(event)
+            config = _SessionConfig.read(event)
             config.known_voice(self._service)
             if not self._service.info.reads_aloud:
                 raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.")
@@ -94,7 +94,7 @@ class _SpeechSocket:
                 "Send `session.config`, `input.text` with a `text`, `input.done` or `session.close`."
             )
 
-    def _complete_units(self, config: _StreamOptions, more: str) -> list[str]:
+    def _complete_units(self, config: _SessionConfig, more: str) -> list[str]:
         text, start, units = self._text + more, 0, []
         for end in _ENDS[config.split_granularity].finditer(text, max(0, len(self._text) - _LOOKBACK)):
             last_word = text[max(start, end.end() - _LOOKBACK) : end.end()].split()[-1]
@@ -104,7 +104,7 @@ class _SpeechSocket:
         self._text = text[start:]
         return units
 
-    async def _say(self, config: _StreamOptions, text: str) -> None:
+    async def _say(self, config: _SessionConfig, text: str) -> None:
         if not any(map(str.isalnum, text)):
             return
         service, sent, failed = self._service, 0, False
@@ -138,7 +138,7 @@ class _SpeechSocket:
         await self._socket.send({"type": kind, **fields})
 
 
-async def _one(config: _StreamOptions, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+async def _one(config: _SessionConfig, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
     with await config.recorded(events) as file:
         while piece := file.read(_MESSAGE_BYTES):
             yield piece

@@ -23,6 +23,7 @@ from starlette.requests import HTTPConnection
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded, LoadError, Unavailable
 from antiphon.protocol.parts import INPUT_RATE, Samples
 from antiphon.server.realtime.conversation import Conversation
+from antiphon.server.realtime.dialects.openai import Dialect
 from antiphon.server.realtime.outbox import error_event, new_id
 from antiphon.server.schemas.fields import Json
 from antiphon.server.sockets import first_of, read_event
@@ -193,11 +194,13 @@ class PeerCall:
 
     async def _tell(self) -> None:
         await self._ready.wait()
+        dialect = Dialect()
         async for event in self._conversation.events():
             self._session = event.get("session", self._session)
             for sideband in self._sidebands:
                 sideband.add(event)
-            self._send(event)
+            for translated in dialect.outward(event):
+                self._send(translated)
             while self._channel and self._channel.bufferedAmount > _UNSENT_BYTES:
                 self._drained.clear()
                 await self._drained.wait()

@@ -1,17 +1,17 @@
 """vLLM-Omni's duplex protocol, as a translation of GA's events."""
 
-import io
-import wave
 from typing import Any
 
 import numpy as np
 
+from antiphon.media.encode import encode_audio
 from antiphon.media.fetch import decode_base64
-from antiphon.media.raw import G711_RATE
 from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import OUTPUT_RATE
-from antiphon.server.realtime.settings import FORMAT_NAMES, Settings
+from antiphon.protocol.parts import Samples
+from antiphon.server.realtime.dialects.openai import BETA_FORMATS, encoded
+from antiphon.server.realtime.outbox import AudioChunk
+from antiphon.server.realtime.settings import Settings
 from antiphon.server.replies.speech import to_base64
 from antiphon.server.schemas.fields import Json, blaming
 
@@ -21,7 +21,6 @@ _ITEM_EVENTS = [f"conversation.item.{verb}" for verb in ("create", "delete", "tr
 _SIGNALLED = {"playback_ack": "playback.ack"} | {
     kind: kind for kind in ("input.cancel", "response.cancel", "session.update", *_ITEM_EVENTS)
 }
-_NAMES = {new: old for old, new in FORMAT_NAMES.items()}
 _FOLLOW_THEIR_ITEM = ("input_audio_buffer.committed", "response.output_item.added")
 
 
@@ -38,19 +37,11 @@ def _capabilities(info: ModelInfo) -> Json:
     }
 
 
-def _from_floats(audio: str) -> str:
+def _from_floats(audio: str) -> Samples:
     with blaming("audio"):
         if len(data := decode_base64(audio)) % 4:
             raise InvalidRequest("The audio does not hold whole 32-bit samples.")
-    samples = np.nan_to_num(np.frombuffer(data, "<f4")).clip(-1, 32767 / 32768)
-    return to_base64((samples * 32768).round().astype("<i2").tobytes())
-
-
-def _as_wav(audio: str, rate: int) -> str:
-    with wave.open(buffer := io.BytesIO(), "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes(decode_base64(audio))
-    return to_base64(buffer.getvalue())
+    return np.nan_to_num(np.frombuffer(data, "<f4")).clip(-1, 1)
 
 
 def _unwrapped(signal: Json) -> Json:
@@ -65,14 +56,14 @@ def _unwrapped(signal: Json) -> Json:
 
 
 class DuplexDialect:
-    """Floats and WAV are made here, from and of 16-bit samples."""
+    """Floats and WAV are its own formats. To the conversation, both are `audio/pcm`."""
 
     def __init__(self, info: ModelInfo) -> None:
         self._info = info
         self._spoken_ms = 0.0  # In this response
         self._is_special = dict.fromkeys(_SPECIAL_FORMATS, False)
         self._asked: dict[str, bool] = {}
-        self._output, self._rate = "pcm16", OUTPUT_RATE
+        self._sends_wav = False  # As the client was last told
         self._held: list[Json] = []
 
     def session(self, given: Any) -> Any:
@@ -95,7 +86,9 @@ class DuplexDialect:
 
     def _format(self, side: str, encoding: str) -> str:
         return (
-            _SPECIAL_FORMATS[side] if self._is_special[side] and encoding == "audio/pcm" else _NAMES[encoding]
+            _SPECIAL_FORMATS[side]
+            if self._is_special[side] and encoding == "audio/pcm"
+            else BETA_FORMATS[encoding]
         )
 
     def inward(self, event: Json, settings: Settings) -> list[Json]:
@@ -111,6 +104,8 @@ class DuplexDialect:
                 place = "`initial_user_text`" if self._info.is_duplex else "an item"
                 message = f"A duplex conversation hears sound: text goes in {place}."
                 raise InvalidRequest(message, "type", "native_text_append_unsupported")
+            case "input_audio_buffer.append" if event.get("video_frames") and not event.get("audio"):
+                return [event | {"audio": ""}]  # So that the frames are blamed
             case "input_audio_buffer.append" if isinstance(event.get("audio"), str):
                 usual = self._format("input", settings.audio.input.format.type)
                 format = event.get("format") or event.get("input_audio_format") or usual
@@ -135,12 +130,11 @@ class DuplexDialect:
             case "session.created" | "session.updated" if event["session"]["type"] != "transcription":
                 session = event["session"]
                 heard, spoken = (session["audio"][side]["format"] for side in ("input", "output"))
-                self._output = self._format("output", spoken["type"])
-                self._rate = spoken.get("rate") or spoken.get("sample_rate_hz") or G711_RATE
+                self._sends_wav = self._is_special["output"]
                 flat = {
                     "modalities": sorted({"text", *session["output_modalities"]}),
                     "input_audio_format": self._format("input", heard["type"]),
-                    "output_audio_format": self._output,
+                    "output_audio_format": self._format("output", spoken["type"]),
                     "capabilities": _capabilities(self._info),
                 }
                 return [event | {"session": session | flat}]
@@ -156,12 +150,12 @@ class DuplexDialect:
                 return [event | {"error": event["error"] | {"code": "input_audio_buffer_empty"}}]
         return [event]
 
-    def _sound(self, audio: str) -> Json:
-        width = 1 if self._output.startswith("g711") else 2
-        self._spoken_ms += 1000 * len(decode_base64(audio)) / width / self._rate
+    def _sound(self, chunk: AudioChunk) -> Json:
+        is_wav = self._sends_wav and chunk.encoding == "audio/pcm"
+        self._spoken_ms += 1000 * len(chunk.samples) / chunk.rate
         return {
-            "delta": _as_wav(audio, self._rate) if self._output == _WAV else audio,
-            "format": self._output,
-            "sample_rate_hz": self._rate,
+            "delta": to_base64(encode_audio(chunk.samples, _WAV, chunk.rate)) if is_wav else encoded(chunk),
+            "format": _WAV if is_wav else BETA_FORMATS[chunk.encoding],
+            "sample_rate_hz": chunk.rate,
             "metadata": {"model_speak": True, "audio_duration_ms": round(self._spoken_ms)},
         }

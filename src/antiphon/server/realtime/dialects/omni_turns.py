@@ -1,8 +1,8 @@
 """vLLM-Omni's turn mode."""
 
 from antiphon.protocol.config import ModelInfo
-from antiphon.protocol.parts import INPUT_RATE, OUTPUT_RATE
-from antiphon.server.realtime.dialects.openai import Dialect
+from antiphon.protocol.parts import INPUT_RATE
+from antiphon.server.realtime.dialects.openai import Dialect, encoded
 from antiphon.server.schemas.fields import Json
 
 
@@ -54,14 +54,8 @@ class TurnMode(Dialect):
                 return [_text_delta(event["delta"])]
             case "response.output_audio.delta":
                 self._has_audio = True
-                return [
-                    {
-                        "type": event["type"],
-                        "audio": event["delta"],
-                        "format": "pcm16",
-                        "sample_rate_hz": OUTPUT_RATE,
-                    }
-                ]
+                sound = {"audio": encoded(event["delta"]), "sample_rate_hz": event["delta"].rate}
+                return [{"type": event["type"], "format": "pcm16"} | sound]
             case "response.done":
                 return [
                     _ending(event["response"]),

@@ -2,19 +2,28 @@
 
 from functools import reduce
 
+from antiphon.media.raw import encode_raw
+from antiphon.server.realtime.outbox import AudioChunk
 from antiphon.server.realtime.settings import FLAT_NAMES, FORMAT_NAMES
+from antiphon.server.replies.speech import to_base64
 from antiphon.server.schemas.fields import Json
 
-_BETA_FORMATS = {new: old for old, new in FORMAT_NAMES.items()}
+BETA_FORMATS = {new: old for old, new in FORMAT_NAMES.items()}
+
+
+def encoded(chunk: AudioChunk) -> str:
+    return to_base64(encode_raw(chunk.samples, chunk.encoding))
 
 
 class Dialect:
-    """GA, which needs no translation."""
+    """GA, which needs only its audio encoded."""
 
     def inward(self, event: Json) -> list[Json]:
         return [event]
 
     def outward(self, event: Json) -> list[Json]:
+        if event["type"] == "response.output_audio.delta":
+            return [event | {"delta": encoded(event["delta"])}]
         return [event]
 
 
@@ -36,7 +45,7 @@ def _flat(nested: Json) -> Json:
     for name, path in FLAT_NAMES.items():
         *parents, last = path.split(".")
         if last in (parent := reduce(lambda values, step: values.get(step, {}), parents, nested)):
-            flat[name] = _BETA_FORMATS[parent[last]["type"]] if last == "format" else parent[last]
+            flat[name] = BETA_FORMATS[parent[last]["type"]] if last == "format" else parent[last]
     if flat.get("modalities") == ["audio"]:
         flat["modalities"] = ["text", "audio"]
     if isinstance(flat.get("tool_choice"), dict):
@@ -53,6 +62,7 @@ class Beta(Dialect):
         return [event]
 
     def outward(self, event: Json) -> list[Json]:
+        [event] = super().outward(event)
         kind = event["type"].replace(".output_audio", ".audio").replace(".output_text", ".text")
         if kind == "conversation.item.done":
             return []

@@ -81,6 +81,8 @@ class Duplex:
     async def hear(self, samples: Samples, rate: int, event: Json) -> bool:
         """False if the client asked for it to be dropped."""
         session, hints, seconds = self._session, Hints.read(event), len(samples) / rate
+        if hints.video_frames and not seconds:
+            raise InvalidRequest("`video_frames` must come with audio.", "audio", "invalid_input_modality")
         most = session.service.limits.max_turn_seconds
         if not session.settings.auto_response and len(self._held) + seconds > most:
             raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
@@ -140,10 +142,6 @@ class Duplex:
     async def obey(self, event: Json) -> bool:
         """False leaves the event to the ordinary conversation."""
         match event.get("type"), event.get("event"):
-            case "input_audio_buffer.append", _ if event.get("video_frames") and not event.get("audio"):
-                raise InvalidRequest(
-                    "`video_frames` must come with audio.", "audio", "invalid_input_modality"
-                )
             case "input_audio_buffer.clear", _:
                 self._seconds, self._is_speaking = Seconds(), False
                 del self._held[self._committed :]

@@ -9,19 +9,17 @@ from typing import Any
 
 from antiphon.executor.logs import explained
 from antiphon.media.convert import Converter
-from antiphon.media.raw import encode_raw
 from antiphon.protocol.events import AudioDelta, CallDelta, Finished, Started, TextDelta
 from antiphon.protocol.parts import Samples
 from antiphon.server.exchange import error_body
 from antiphon.server.realtime.items import Item
-from antiphon.server.realtime.outbox import new_id
+from antiphon.server.realtime.outbox import AudioChunk, new_id
 from antiphon.server.realtime.output.draft import Draft
 from antiphon.server.realtime.output.fitting import Misfit
 from antiphon.server.realtime.output.prompt import chat_request, until_heard
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 from antiphon.server.realtime.timeline import Timeline
-from antiphon.server.replies.speech import to_base64
 from antiphon.server.schemas.fields import Json
 
 _UNREAD_BYTES = 128 * 1024  # With more than this waiting for the client, the model waits too.
@@ -161,8 +159,8 @@ class Response:
             if session.player:
                 await session.player.play(self.id, message.id, piece)
             else:
-                data = encode_raw(piece, self.order.settings.audio.output.format.type)
-                self._emit("output_audio.delta", message, delta=to_base64(data))
+                chunk = AudioChunk(piece, self._rate, self.order.settings.audio.output.format.type)
+                self._emit("output_audio.delta", message, delta=chunk)
 
     def _emit(self, kind: str, item: Item, /, **fields: Any) -> None:
         place = {"call_id": item.call_id} if item.call_id else {"content_index": 0}
