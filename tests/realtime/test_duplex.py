@@ -7,7 +7,7 @@ import json
 import time
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
@@ -21,8 +21,9 @@ from antiphon.protocol.errors import AntiphonError, InvalidRequest, Unavailable
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_DECODED_PIXELS, Limits
 from antiphon.protocol.parts import Audio
 from antiphon.server.admission import Admission
-from antiphon.server.realtime.duplex import inputs
+from antiphon.server.realtime.duplex.handler import DuplexHandler
 from antiphon.server.realtime.duplex.seconds import Seconds
+from antiphon.server.realtime.outbox import Outbox
 from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
@@ -416,10 +417,11 @@ def test_a_seed_is_not_answered_again_after_a_failure():
     async def converse():
         service = Mock(info=Mock(max_model_len=1000, voices=()), limits=Limits(), worker=Mock(run=run))
         service.admission = Admission()
-        session = Session(service, Mock(), Settings(auto_response=True, initial_user_text="Hello"), None)
-        duplex = inputs.Duplex(session, Responder(session), None)
+        settings = Settings(auto_response=True, initial_user_text="Hello")
+        session = Session(service, Mock(), settings, Outbox(), None)
+        duplex = DuplexHandler(session, Responder(session), AsyncMock())
         for _ in range(4):
-            await duplex.hear(np.zeros(RATE, np.float32), RATE, {})
+            await duplex.hear(np.zeros(RATE, np.float32), RATE)
             await duplex._floor.task
 
     asyncio.run(converse())

@@ -18,12 +18,12 @@ from antiphon.media.raw import decode_raw
 from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.limits import MAX_MESSAGES, MAX_NAME_CHARS
 from antiphon.protocol.parts import Samples
-from antiphon.server.realtime.duplex.inputs import Duplex
-from antiphon.server.realtime.duplex.overlap import Hints
+from antiphon.server.realtime.duplex.handler import DuplexHandler
+from antiphon.server.realtime.input.handler import InputHandler
 from antiphon.server.realtime.input.transcriber import Transcriber
 from antiphon.server.realtime.input.turns import Turns
 from antiphon.server.realtime.items import Item, ItemReader, Sound
-from antiphon.server.realtime.outbox import error_event
+from antiphon.server.realtime.outbox import Outbox, error_event
 from antiphon.server.realtime.output.acknowledgements import acknowledge
 from antiphon.server.realtime.output.draft import Draft
 from antiphon.server.realtime.output.fitting import check_item, check_settings
@@ -39,7 +39,7 @@ _CHANGES_HISTORY = {f"conversation.item.{verb}" for verb in ("create", "delete",
 _Short = Annotated[str, Field(max_length=512)]
 
 
-class _Reference(Fields):
+class _ItemReference(Fields):
     id: Name
 
 
@@ -75,16 +75,21 @@ class _ResponseOptions(Fields):
 class Conversation:
     """Holds one of the server's places from its creation, which may be refused, until `close`."""
 
+    _settings_type = Settings
+    _turn_handler, _duplex_handler = InputHandler, DuplexHandler
+    # These are vLLM-Omni's, and OpenAI's clients would not know them.
+    _withheld = frozenset({"response.listen", "response.speak", "overlap.decision", "session.closed"})
+
     def __init__(self, connection: HTTPConnection, settings: Any, player: Player | None = None) -> None:
         state = connection.app.state
         self._service = service = state.service
-        self._session = session = Session(
-            service, state.metrics(), Settings.initial(service, settings), player
-        )
+        initial, outbox = self._settings_type.initial(service, settings), Outbox(self._withheld)
+        self._session = session = Session(service, state.metrics(), initial, outbox, player)
         self.id, self.emit = session.id, session.emit
         self._responder, self._transcriber = Responder(session), Transcriber(session)
         self._turns = Turns(session, self._responder, self._transcriber)
-        self._duplex = Duplex(session, self._responder, self._turns)
+        self._handler = self._turn_handler(session, self._responder, self._turns)
+        self._choose_handler()
         self._active_at, self._pending_byte = time.monotonic(), b""
         self._unread_since = math.inf  # Of the event that is being sent
         self._place = ExitStack()
@@ -129,12 +134,10 @@ class Conversation:
             )
 
     async def hear(self, samples: Samples, rate: int) -> None:
-        """From a microphone that never stops. Without turn detection, only the latest sound is kept."""
+        """From a microphone that never stops."""
         await self._session.outbox.room(_UNREAD_BYTES)
         with self.reporting():
-            if self._is_duplex:
-                await self._duplex.hear(samples, rate, {})
-            await self._turns.hear(samples, rate)
+            await self._handler.hear(samples, rate)
 
     async def receive(self, *events: Json) -> bool:
         """Obeys them in order, and is false once one is refused. One call must end before the next begins."""
@@ -159,38 +162,32 @@ class Conversation:
     def settings(self) -> Settings:
         return self._session.settings
 
-    @property
-    def _is_duplex(self) -> bool:
-        return self._session.settings.is_duplex(self._service)
+    def _choose_handler(self) -> None:
+        kind = self._duplex_handler if self.settings.is_duplex(self._service) else self._turn_handler
+        if type(self._handler) is not kind:
+            self._handler = kind(self._session, self._responder, self._turns)
+        self._turns.may_answer = kind.answers_items
 
     async def _obey(self, event: Json) -> None:
         session = self._session
         if not isinstance(kind := event.get("type"), str):
             raise InvalidRequest("An event's `type` must be a string.", "type", "invalid_event")
-        if self._is_duplex:
-            if await self._duplex.obey(event):
-                return
-        elif session.settings.duplex and self._duplex.steer(event):
+        if await self._handler.obey(event):
             return
         match kind:
             case "session.update":
                 settings = session.settings.updated(self._service, event.get("session"))
-                self._duplex.admit(settings)
+                self._handler.admit(settings)
                 await session.fetch_reference(settings.ref_audio)
                 await check_settings(session, settings)
                 session.settings = settings
+                self._choose_handler()
                 self._show_session("updated")
             case "input_audio_buffer.append":
                 await self._append(event)
             case "input_audio_buffer.commit":
                 self._pending_byte = b""
-                if self._is_duplex:
-                    await self._duplex.commit(event)
-                elif session.settings.duplex:
-                    is_asked = Hints.read(event).response_create or session.settings.auto_response
-                    self._turns.commit(is_answered=is_asked and session.settings.type != "transcription")
-                else:
-                    self._turns.commit()
+                await self._handler.commit(event)
             case "input_audio_buffer.clear":
                 self._turns.clear()
                 self._pending_byte = b""
@@ -233,17 +230,7 @@ class Conversation:
         event, settings = _Append.read(given), self._session.settings
         samples = self._decode(event.audio) if isinstance(event.audio, str) else event.audio
         rate = event.sample_rate_hz or settings.input_rate(self._service)
-        if self._is_duplex:
-            if not await self._duplex.hear(samples, rate, given):
-                return
-        elif given.get("video_frames"):
-            message = "`video_frames` needs a duplex conversation: send a picture as an item."
-            raise InvalidRequest(message, "video_frames", "unsupported_parameter")
-        elif settings.duplex and not self._duplex.admits(given, len(samples) / rate):
-            return
-        else:
-            self._turns.check_room(len(samples) / rate)
-        await self._turns.hear(samples, rate)
+        await self._handler.append(samples, rate, given)
 
     async def _create(self, event: _Create) -> None:
         settings, history = self._session.settings, self._session.history
@@ -251,15 +238,14 @@ class Conversation:
         history.check_names(item)
         previous = event.previous_item_id
         after = None if previous in (None, "root") else history.find(str(previous), "previous_item_id")
-        await check_item(self._session, item)
+        await check_item(self._session, item, self._handler.answers_items)
         history.make_room(item, settings.truncation != "disabled")
         index = history.index(after) + 1 if after and after in history else 0
         history.add(item, None if previous is None else index)
         history.announce("added", item)
         history.announce("done", item)
         self._transcriber.report(item)
-        if self._is_duplex:
-            self._duplex.show(item)
+        self._handler.notice(item)
 
     async def _retrieve(self, item: Item) -> None:
         shown = item.shown()
@@ -311,7 +297,7 @@ class Conversation:
         for index, entry in enumerate(options.input or ()):
             where = f"response.input.{index}"
             if isinstance(entry, Mapping) and entry.get("type") == "item_reference":
-                yield self._session.history.find(_Reference.read(entry, where).id, f"{where}.id")
+                yield self._session.history.find(_ItemReference.read(entry, where).id, f"{where}.id")
             else:
                 # It is in no round, so it joins the messages on both sides.
                 yield replace(await reader.read(entry, where), round=math.nan)

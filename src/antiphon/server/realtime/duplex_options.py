@@ -13,7 +13,6 @@ _NEED_DUPLEX = ("initial_user_text", "force_listen_count", "sliding_window_mode"
 
 
 class DuplexOptions(Fields):
-    duplex: bool = False  # The client speaks vLLM-Omni's duplex protocol.
     auto_response: bool = False
     ref_audio: str = ""
     initial_user_text: str = Field(
@@ -45,8 +44,7 @@ class DuplexOptions(Fields):
             self.window(service.info.max_model_len, may_forget=False)
 
     def window(self, context: int, may_forget: bool) -> Window:
-        """OpenAI's clients expect a conversation to go on, and vLLM-Omni's ask for their window."""
-        mode = self.sliding_window_mode or ("basic" if may_forget and not self.duplex else "off")
+        mode = self.sliding_window_mode or ("basic" if may_forget else "off")
         high, low = self.basic_window_high_tokens, self.basic_window_low_tokens
         high = min(Window.high_tokens, context // 2) if high is None else high
         low = min(Window.low_tokens, 3 * high // 4) if low is None else low

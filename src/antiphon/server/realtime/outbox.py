@@ -34,13 +34,15 @@ class AudioChunk:
 class Outbox:
     """Adding never waits, so that events which belong together stay together. Producers wait for `room`."""
 
-    def __init__(self) -> None:
+    def __init__(self, withheld: frozenset[str] = frozenset()) -> None:
+        self._withheld = withheld  # Types of event that this client does not know
         self._events: deque[tuple[Json, int]] = deque()
         self.size = 0
         self._added, self._taken = asyncio.Event(), asyncio.Event()
 
     def emit(self, kind: str, /, **fields: Any) -> None:
-        self.add({"type": kind, "event_id": new_id("event"), **fields})
+        if kind not in self._withheld:
+            self.add({"type": kind, "event_id": new_id("event"), **fields})
 
     def add(self, event: Json) -> None:
         delta = event.get("delta")

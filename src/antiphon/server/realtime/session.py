@@ -34,14 +34,16 @@ class Player(Protocol):
 
 
 class Session:
-    def __init__(self, service: Service, metrics: Metrics, settings: Settings, player: Player | None) -> None:
+    def __init__(
+        self, service: Service, metrics: Metrics, settings: Settings, outbox: Outbox, player: Player | None
+    ) -> None:
         self.id, self.conversation_id = new_id("sess"), new_id("conv")
         self.service = service
         self.settings = settings
         self.player = player
         self.plays_until = 0.0  # When the audio that was sent will have been played
         self.priming: asyncio.Task[None] | None = None  # Puts the history into the cache
-        self.outbox = Outbox()
+        self.outbox = outbox
         self.emit = self.outbox.emit
         self.history = History(service, self.outbox)
         self.metrics = metrics

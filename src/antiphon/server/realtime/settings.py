@@ -10,6 +10,7 @@ from antiphon.protocol.errors import NO_ANSWERS, NO_EARS, InvalidRequest
 from antiphon.protocol.parts import INPUT_RATE, OUTPUT_RATE
 from antiphon.protocol.requests import Tools
 from antiphon.server.realtime.duplex_options import DuplexOptions
+from antiphon.server.realtime.outbox import new_id
 from antiphon.server.schemas.fields import Fields, Items, Json, Language, Languages, Name, VoiceId, voice_name
 from antiphon.server.schemas.tools import read_tools
 from antiphon.server.service import Service
@@ -96,17 +97,17 @@ class _Audio(Fields):
     output: _Output = _Output()
 
 
-class _Reasoning(Fields):
+class _ReasoningSetting(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
 
-class _Function(Fields):
+class _NamedFunction(Fields):
     name: Name | None = None
 
 
-class _Choice(_Function):
+class _ToolChoice(_NamedFunction):
     type: Name
-    function: _Function | None = None
+    function: _NamedFunction | None = None
 
 
 class _TokenLimits(Fields):
@@ -143,9 +144,9 @@ class Settings(DuplexOptions):
     temperature: float | None = Field(default=None, ge=0, le=2)
     seed: int | None = None
     tools: Items[Json] = Field(default=[])
-    tool_choice: Name | _Choice = "auto"
+    tool_choice: Name | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: _ReasoningSetting = _ReasoningSetting()
     truncation: Literal["auto", "disabled"] | _Retention = "auto"
 
     @classmethod
@@ -181,24 +182,32 @@ class Settings(DuplexOptions):
             raise InvalidRequest(NO_ANSWERS, f"{where}.type")
         if settings.instructions:
             service.check_prompt_size(f"{where}.instructions", chars=len(settings.instructions))
-        settings.check_duplex(service, settings.is_duplex(service), where)
-        if settings.is_duplex(service) and settings.tools:
+        settings.check_duplex(service, is_duplex := settings.is_duplex(service), where)
+        if is_duplex and settings.tools:
             raise InvalidRequest("A duplex conversation calls no functions.", f"{where}.tools")
         settings.voice(service, where)
         settings.functions(where)
         return settings
 
     def is_duplex(self, service: Service) -> bool:
-        """An OpenAI client that brings functions, or holds its answers back, takes turns instead."""
+        return service.info.is_duplex and self.type != "transcription" and self._wants_duplex()
+
+    def _wants_duplex(self) -> bool:
+        """A client that brings functions, or holds its answers back, takes turns instead."""
         detection = self.audio.input.turn_detection
-        is_free = self.auto_response and not self.tools and (not detection or detection.create_response)
-        return service.info.is_duplex and self.type != "transcription" and (self.duplex or is_free)
+        return self.auto_response and not self.tools and (not detection or detection.create_response)
 
     def interrupts(self, service: Service) -> bool:
-        """Whether detected speech cancels a response. By default, a duplex model decides for itself."""
+        """Whether detected speech cancels a response."""
         asked = (self.audio.input.turn_detection or TurnDetection()).interrupt_response
-        is_usual = not self.is_duplex(service) or self.duplex or self.overlap_policy != "listen_only"
-        return is_usual if asked is None else asked
+        return self._interrupts_by_default(service) if asked is None else asked
+
+    def _interrupts_by_default(self, service: Service) -> bool:
+        """A duplex model decides for itself."""
+        return not self.is_duplex(service) or self.overlap_policy != "listen_only"
+
+    def first_item_id(self, response_id: str) -> str:
+        return new_id("item")
 
     def voice(self, service: Service, where: str = "session") -> str | None:
         if "audio" not in self.output_modalities:
@@ -243,7 +252,7 @@ class Settings(DuplexOptions):
                 "object": "realtime.transcription_session",
                 "audio": {"input": audio_in},
             }
-        hidden = {"duplex", "ref_audio"} if service.info.is_duplex else set(DuplexOptions.model_fields)
+        hidden = {"ref_audio"} if service.info.is_duplex else set(DuplexOptions.model_fields)
         return self.model_dump(exclude_none=True, exclude=hidden) | {
             "type": "realtime",
             "object": "realtime.session",

@@ -19,7 +19,7 @@ _FLOAT, _WAV = "pcm_f32le", "wav"
 _SPECIAL_FORMATS = {"input": _FLOAT, "output": _WAV}
 _ITEM_EVENTS = [f"conversation.item.{verb}" for verb in ("create", "delete", "truncate", "retrieve")]
 _SIGNALLED = {"playback_ack": "playback.ack"} | {
-    kind: kind for kind in ("input.cancel", "response.cancel", "session.update", *_ITEM_EVENTS)
+    kind: kind for kind in ("barge_in", "input.cancel", "response.cancel", "session.update", *_ITEM_EVENTS)
 }
 _FOLLOW_THEIR_ITEM = ("input_audio_buffer.committed", "response.output_item.added")
 
@@ -69,7 +69,7 @@ class DuplexDialect:
     def session(self, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        session: Json = given | {"duplex": True}
+        session: Json = dict(given)
         for name, special in _SPECIAL_FORMATS.items():
             side = session["audio"].get(name) if isinstance(session.get("audio"), dict) else None
             if (format := session.get(f"{name}_audio_format")) is not None:

@@ -12,13 +12,14 @@ from antiphon.executor.tenant import TENANT
 from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.server.realtime.conversation import Conversation
+from antiphon.server.realtime.dialects.omni_conversation import OmniConversation
 from antiphon.server.realtime.dialects.omni_duplex import DuplexDialect
 from antiphon.server.schemas.fields import Fields, Json, Name
 from antiphon.server.sockets import REFUSED, Socket, first_of, read_event
 
 _GRACE_SECONDS = 30  # For a client to come back
 _JOURNAL_CHARS = 4 * 2**20
-_DEFAULTS = {"turn_detection": None, "sample_rate_hz": INPUT_RATE, "duplex": True}
+_DEFAULTS = {"turn_detection": None, "sample_rate_hz": INPUT_RATE}
 _sessions: dict[tuple[str, str], "_Resumable"] = {}  # By tenant and id
 
 
@@ -172,6 +173,8 @@ async def serve_duplex(socket: Socket, settings: Json) -> None:
     if first and first.get("type") == "session.resume":
         return await _resume(socket, _Resume.read(first))
     opening = dialect.session(first.get("session")) if first else None
-    conversation = Conversation(socket.connection, settings | (opening if isinstance(opening, dict) else {}))
+    conversation = OmniConversation(
+        socket.connection, settings | (opening if isinstance(opening, dict) else {})
+    )
     dialect.accept()
     await _Resumable(conversation, dialect).serve(socket, first)

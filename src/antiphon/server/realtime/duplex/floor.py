@@ -13,7 +13,7 @@ from antiphon.executor.logs import explained
 from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
 from antiphon.protocol.errors import LimitExceeded
 from antiphon.server.realtime.duplex.overlap import Overlap
-from antiphon.server.realtime.duplex.response import Turn
+from antiphon.server.realtime.duplex.response import DuplexResponse
 from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.outbox import error_event
 from antiphon.server.realtime.output.responder import Responder
@@ -41,7 +41,7 @@ class Floor:
         self._waiting: deque[Unit | int] = deque()
         self._waiting_bytes, self.turns = 0, turns
         self._added, self._taken = asyncio.Event(), asyncio.Event()
-        self._turn: Turn | None = None
+        self._turn: DuplexResponse | None = None
         self._must_stop = False  # The model is in a turn that nobody is hearing.
         self._fed_at = self._input_due = 0.0
         self._reason = ""  # Why the last unit was made to listen
@@ -90,8 +90,7 @@ class Floor:
             session.outbox.add(error_event(error := explained(failure)))
             if self._turn:
                 self._turn.fail(error)
-            if session.settings.duplex:
-                session.emit("session.closed", session_id=session.id, reason=error.code)
+            session.emit("session.closed", session_id=session.id, reason=error.code)
         finally:
             self._taken.set()
 
@@ -142,8 +141,8 @@ class Floor:
         elif not self._turn:
             self._make_room()
             order = Order(session.settings, list(session.history.items), began=self._fed_at)
-            self._responder.start(order, Turn)
-            self._turn, self.turns = cast(Turn, self._responder.current), self.turns + 1
+            self._responder.start(order, DuplexResponse)
+            self._turn, self.turns = cast(DuplexResponse, self._responder.current), self.turns + 1
         if self._turn:
             await self._turn.add(reaction)
             if reaction.ends_turn or reaction.decision != "speak":
@@ -157,8 +156,7 @@ class Floor:
             history.remove(history.items[: len(history.items) // 2 + 1])
 
     def _show_listening(self, reason: str) -> None:
-        if self._session.settings.duplex:
-            why = {"reason": reason, "model_listen": reason != "continuation_limit"}
-            shown = {"object": "realtime.response", "status": "listening", "metadata": why}
-            ended = {"response_id": self._turn.id} if self._turn else {}
-            self._session.emit("response.listen", session_id=self._session.id, response=shown, **ended)
+        why = {"reason": reason, "model_listen": reason != "continuation_limit"}
+        shown = {"object": "realtime.response", "status": "listening", "metadata": why}
+        ended = {"response_id": self._turn.id} if self._turn else {}
+        self._session.emit("response.listen", session_id=self._session.id, response=shown, **ended)

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from antiphon.protocol.duplex import Unit
+from antiphon.server.realtime.input.handler import InputHandler
+from antiphon.server.realtime.input.turns import Turns
 from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.session import Session
 from antiphon.server.schemas.fields import Fields, Json, Name
@@ -85,15 +87,37 @@ class Overlap:
             self._responder.interrupt("barge_in")
         return action != "drop"
 
-    def signal(self, given: Json, is_speaking: bool) -> None:
-        """A client's own idea of whose turn it is. It is echoed, and the model still decides."""
+    def signal(self, given: Json, is_speaking: bool) -> bool:
+        """Echoes a client's own idea of whose turn it is. The model still decides. False for other events."""
+        if given["type"] != "turn.signal":
+            return False
         event, responder = _Signal.read(given).event, self._responder
         state = "assistant_playing" if responder.unplayed else "user_speaking" if is_speaking else "idle"
         state = _SIGNALLED_STATES.get(event, "assistant_generating" if responder.current else state)
         self._tell("turn.event", event=event, turn_state=state)
+        return True
 
     def _tell(self, kind: str, **fields: Any) -> None:
-        if self._session.settings.duplex:
-            self._session.emit(
-                kind, session_id=self._session.id, epoch=self._responder.interruptions, **fields
-            )
+        self._session.emit(kind, session_id=self._session.id, epoch=self._responder.interruptions, **fields)
+
+
+class OverlapHandler(InputHandler):
+    """Lets the client take the floor from the model."""
+
+    def __init__(self, session: Session, responder: Responder, turns: Turns) -> None:
+        super().__init__(session, responder, turns)
+        self._overlap = Overlap(session, responder)
+
+    async def obey(self, event: Json) -> bool:
+        session = self._session
+        match event["type"]:
+            case "barge_in":
+                self._turns.leave_unanswered()
+                self._responder.interrupt("barge_in")
+            case "output_audio_buffer.clear" if not session.player:
+                answered = [item.response_id for item in session.history.items if item.response_id]
+                self._responder.interrupt("client_cancelled")
+                session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
+            case _:
+                return False
+        return True

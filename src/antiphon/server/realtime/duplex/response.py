@@ -10,7 +10,7 @@ from antiphon.server.realtime.output.response import Order, Response
 from antiphon.server.realtime.session import Session
 
 
-class Turn(Response):
+class DuplexResponse(Response):
     piece_seconds = 8  # More than any unit's sound, so that each is one delta
 
     def __init__(self, session: Session, order: Order) -> None:
@@ -36,8 +36,7 @@ class Turn(Response):
 
     async def _relay(self) -> Finished:
         message = self._open_message()
-        if self.order.settings.duplex:
-            self._emit("speak", message)
+        self._emit("speak", message)
         while (reaction := await self._reactions.get()).decision == "speak":
             self._input_tokens += reaction.input_tokens
             self._output_tokens += len(reaction.token_ids)

@@ -29,6 +29,7 @@ class Turns:
         self._transcriber = transcriber
         self._microphone = Microphone(session.service.limits.max_turn_seconds)
         self.item_id = new_id("item")  # Of the turn to come
+        self.may_answer = True  # If not, turns only make the person's items.
         self._paused_at = 0.0
         self._has_cut_in = False  # This turn stopped the answer to the last.
         self._quiet_since = 0  # A position in the microphone's sound
@@ -106,7 +107,7 @@ class Turns:
     @property
     def _answers(self) -> bool:
         detection, settings = self._detection, self._session.settings
-        is_answered = settings.type != "transcription" and not settings.is_duplex(self._session.service)
+        is_answered = self.may_answer and settings.type != "transcription"
         return bool(detection and detection.create_response and is_answered)
 
     def _notice(self, change: Change) -> None:

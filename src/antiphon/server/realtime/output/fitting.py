@@ -66,12 +66,12 @@ async def check_settings(session: Session, settings: Settings) -> None:
         raise LimitExceeded(f"`session.{name}` is too long. {error.message}", f"session.{name}", TOO_LONG)
 
 
-async def check_item(session: Session, item: Item) -> None:
+async def check_item(session: Session, item: Item, answers_items: bool) -> None:
     """Counting a picture or a sound sets its encoder going, so it waits for `check_new_items` if it can."""
     history, settings = session.history, session.settings
     is_long = _is_long(session, item.text, *item.parts, *(sound.transcript for sound in item.sounds))
     # A duplex model's context is not made of items, and its camera's frames must not keep it waiting.
-    may_forget = settings.truncation != "disabled" and not settings.is_duplex(session.service)
+    may_forget = answers_items and settings.truncation != "disabled"
     displaces = may_forget and not history.has_room(item)
     if not _answers(session, settings) or not (is_long or displaces):
         return

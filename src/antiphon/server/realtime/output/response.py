@@ -194,8 +194,8 @@ class Response:
     def _open(self, item: Item) -> None:
         """It goes after what it answers, even if more has been added since."""
         history, order = self._session.history, self.order
-        if order.settings.duplex and not self.output:  # vLLM-Omni's clients work this id out for themselves.
-            item.id = f"item_{self.id}"
+        if not self.output:
+            item.id = order.settings.first_item_id(self.id)
         if order.is_in_band:
             known = {*order.items, *self.output} if order.is_whole_history else ()
             places = [index + 1 for index, each in enumerate(history.items) if each in known]

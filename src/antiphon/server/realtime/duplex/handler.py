@@ -11,7 +11,7 @@ from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.limits import MAX_DECODED_PIXELS
 from antiphon.protocol.parts import Picture, Pixels, Samples
 from antiphon.server.realtime.duplex.floor import Floor
-from antiphon.server.realtime.duplex.overlap import Hints, Overlap
+from antiphon.server.realtime.duplex.overlap import Hints, OverlapHandler
 from antiphon.server.realtime.duplex.seconds import Seconds, is_loud
 from antiphon.server.realtime.input.turns import Turns
 from antiphon.server.realtime.items import Item
@@ -23,16 +23,23 @@ from antiphon.server.schemas.fields import Json
 _MAX_FRAMES, _MAX_FRAME_CHARS = 2, 4_000_000
 
 
-class Duplex:
+def camera_frame(item: Item) -> Picture | None:
+    """A picture that comes by itself."""
+    return item.parts[0] if len(item.parts) == 1 and isinstance(item.parts[0], Picture) else None
+
+
+class DuplexHandler(OverlapHandler):
     """The model's conversation begins with the first sound, so until then its settings may change."""
 
+    answers_items = False
+
     def __init__(self, session: Session, responder: Responder, turns: Turns) -> None:
-        self._session, self._responder, self._turns = session, responder, turns
-        self._seconds, self._overlap = Seconds(), Overlap(session, responder)
+        super().__init__(session, responder, turns)
+        self._seconds = Seconds()
         self._floor: Floor | None = None
         self._held: list[Unit] = []  # Without `auto_response`, until a response is asked for
         self._committed = 0  # Of the held units
-        self._heard_ms, self._is_speaking, self._has_camera = 0.0, False, False
+        self._has_camera = False
         self._typed: Item | None = None  # The last item that the client made itself
 
     def _request(self, settings: Settings) -> DuplexRequest:
@@ -62,7 +69,6 @@ class Duplex:
         return None if is_same and new.is_duplex(service) else "session"
 
     def admit(self, settings: Settings) -> None:
-        """Refuse settings that can no longer take effect."""
         if self._floor and (change := self._change(settings)):
             message = "Only formats, policies and turn detection can change once the model has begun to hear."
             raise InvalidRequest(message, "session", f"{change}_update_unsupported")
@@ -78,8 +84,10 @@ class Duplex:
             units, self._held = self._held, []
             await self._floor.add(units, piece_seconds)
 
-    async def hear(self, samples: Samples, rate: int, event: Json) -> bool:
-        """False if the client asked for it to be dropped."""
+    async def hear(self, samples: Samples, rate: int) -> None:
+        await self.append(samples, rate, {})
+
+    async def append(self, samples: Samples, rate: int, event: Json) -> None:
         session, hints, seconds = self._session, Hints.read(event), len(samples) / rate
         if hints.video_frames and not seconds:
             raise InvalidRequest("`video_frames` must come with audio.", "audio", "invalid_input_modality")
@@ -88,7 +96,7 @@ class Duplex:
             raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
         is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
         if not self._overlap.admits(hints, is_speech, 1000 * seconds):
-            return False
+            return
         if hints.video_frames:
             frames = await self._frames(hints.video_frames)
             held = [frame for unit in self._held for frame in unit.frames]
@@ -97,23 +105,15 @@ class Duplex:
                 raise LimitExceeded(message, "video_frames")
             self._seconds.views.append(frames)
             self._has_camera = True
-        is_undetected = session.settings.duplex and not session.settings.audio.input.turn_detection
-        if is_speech and is_undetected and not self._is_speaking:
-            self._is_speaking, start = True, round(self._heard_ms)
-            session.emit(
-                "input_audio_buffer.speech_started", audio_start_ms=start, item_id=self._turns.item_id
-            )
-        self._heard_ms += 1000 * seconds
+        self._notice_sound(is_speech, seconds)
         marks = hints.is_speech, hints.force_listen, hints.action == "listen"
         for start in range(0, len(samples), rate):
             await self._pass_on(self._seconds.add(samples[start : start + rate], rate, *marks), seconds)
             await asyncio.sleep(0)
-        return True
+        await self._turns.hear(samples, rate)
 
-    def admits(self, event: Json, seconds: float) -> bool:
-        """In place of `hear`, for a model that takes turns. Only the client's own word is acted on."""
-        hints = Hints.read(event)
-        return not (hints.action or hints.force_barge_in) or self._overlap.admits(hints, True, 1000 * seconds)
+    def _notice_sound(self, is_speech: bool, seconds: float) -> None:
+        """It has been accepted, and the model is about to hear it."""
 
     async def _frames(self, given: Any) -> tuple[Pixels, ...]:
         service, sight = self._session.service, self._session.service.info.sight
@@ -132,51 +132,26 @@ class Duplex:
         except InvalidRequest as error:
             raise InvalidRequest(error.message, "video_frames", "invalid_video_frames") from error
 
-    def show(self, item: Item) -> None:
-        """A picture that comes by itself is a camera's frame, unless those come with the sound."""
-        frame = item.parts[0] if len(item.parts) == 1 and isinstance(item.parts[0], Picture) else None
-        self._typed = None if frame and self._session.settings.duplex else item
-        if frame and not self._has_camera:
+    def notice(self, item: Item) -> None:
+        self._typed = item
+        if (frame := camera_frame(item)) and not self._has_camera:  # Or frames come with the sound.
             self._seconds.views.append((frame.pixels,))
 
     async def obey(self, event: Json) -> bool:
-        """False leaves the event to the ordinary conversation."""
-        match event.get("type"), event.get("event"):
-            case "input_audio_buffer.clear", _:
-                self._seconds, self._is_speaking = Seconds(), False
+        match event["type"]:
+            case "input_audio_buffer.clear":
+                self._seconds = Seconds()
                 del self._held[self._committed :]
                 return False
-            case "response.create", _:
+            case "response.create":
                 return await self._respond(event.get("response") or {})
-            case "response.cancel", _:
+            case "response.cancel":
                 return bool(self._floor and self._floor.withdraw()) and not self._responder.current
             case _:
-                return self.steer(event)
-
-    def steer(self, event: Json) -> bool:
-        """The part of `obey` that also holds in vLLM-Omni's protocol with a model that takes turns."""
-        session = self._session
-        match event.get("type"), event.get("event"):
-            case ("barge_in", _) | ("turn.signal", "barge_in"):
-                self._turns.leave_unanswered()
-                self._responder.interrupt("barge_in")
-            case "output_audio_buffer.clear", _ if not session.player:
-                answered = [item.response_id for item in session.history.items if item.response_id]
-                self._responder.interrupt("client_cancelled")
-                session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
-            case "turn.signal", _ if session.settings.duplex:
-                self._overlap.signal(event, self._is_speaking)
-            case _:
-                return False
-        return True
+                return await super().obey(event)
 
     async def commit(self, event: Json) -> None:
         hints = Hints.read(event)
-        if self._is_speaking:
-            self._is_speaking, end = False, round(self._heard_ms)
-            self._session.emit(
-                "input_audio_buffer.speech_stopped", audio_end_ms=end, item_id=self._turns.item_id
-            )
         units = self._seconds.flush()
         if self._floor:
             await self._pass_on([] if hints.is_speech is False else units)
@@ -188,23 +163,22 @@ class Duplex:
         if hints.response_create and not self._session.settings.auto_response:
             await self._respond({})
 
+    @property
+    def _follows_typing(self) -> bool:
+        said = (item for item in reversed(self._session.history.items) if not item.response_id)
+        return self._typed is not None and next(said, None) is self._typed
+
     async def _respond(self, given: Any) -> bool:
         """What the model's conversation cannot answer is answered as a chat, from the items."""
         session = self._session
         settings = session.settings.updated(session.service, given, "response")
-        said = (item for item in reversed(session.history.items) if not item.response_id)
-        is_typed = self._typed is not None and next(said, None) is self._typed
-        if is_typed and settings.duplex:
-            self._typed = None
-            message = "A duplex conversation answers sound: text goes in `initial_user_text`."
-            raise InvalidRequest(message, code="text_only_turn_unsupported")
         is_special = (
             self._change(settings)
             or settings.audio != session.settings.audio
             or any(map(given.get, ("input", "metadata")))
             or given.get("conversation") == "none"
         )
-        if is_special or is_typed or not (self._floor or settings.initial_user_text):
+        if is_special or self._follows_typing or not (self._floor or settings.initial_user_text):
             return False
         await self._pass_on([])
         assert self._floor
