@@ -26,7 +26,8 @@ TEMPLATE = (
     "{% elif part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
     "{% else %}<|vision_start|><|video_pad|><|vision_end|>{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 PREPROCESSOR = {
     "feature_size": 128,
@@ -100,7 +101,8 @@ def published_shapes(config):
 
 
 def build(folder):
-    tokenizer = parts.save_tokenizer(folder, [*MEDIA_MARKS.values(), *SPEECH_MARKS.values()])
+    marks = [*MEDIA_MARKS.values(), *SPEECH_MARKS.values()]
+    tokenizer = parts.save_tokenizer(folder, marks, texts=["Transcribe the audio into text."])
     (folder / "tokenizer.json").unlink()  # As published, it has only vocab.json and merges.txt.
     tokenizer.model.save(str(folder))
     parts.write_json(folder / "chat_template.json", {"chat_template": TEMPLATE})
@@ -130,5 +132,5 @@ def build(folder):
             tensor[:, : FRAMES + 1] = 0
         elif re.match(r"code2wav\.decoder.*(alpha|conv2\.conv\.weight)", name):  # Or rounding would grow.
             tensor /= 4
-    tensors["code2wav.decoder.6.conv.weight"] /= 4  # Or samples would be clipped.
+    tensors["code2wav.decoder.6.conv.weight"] /= 8  # Or samples would be clipped.
     parts.save_shards(folder, tensors)
