@@ -73,9 +73,7 @@ def test_switches():
     assert config.narrow(sight) == replace(sight, video_fps=0.5, video_frames=12)
 
 
-def test_a_thinker_only_pipeline_loads_no_voice(shared):
-    with Served(
-        shared / "models/qwen3-omni/tiny", pipeline="qwen3_omni_moe_thinker_only", **FLOAT32
-    ) as served:
+def test_a_thinker_only_pipeline_loads_no_voice(tiny_qwen3_omni):
+    with Served(tiny_qwen3_omni, pipeline="qwen3_omni_moe_thinker_only", **FLOAT32) as served:
         assert not served.model.info.voices and len(served.engine.schedulers) == 1
         assert served.one(chat("Hello", max_tokens=2)).tokens

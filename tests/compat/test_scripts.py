@@ -30,13 +30,13 @@ def turn(text):
 
 
 @pytest.fixture(scope="module")
-def bagel(shared):
+def bagel(tiny_bagel):
     parser = argparse.ArgumentParser()
     parser.add_argument("--pipeline", default="bagel_single_stage")
     parser.add_argument("--steps", default=50)
     nullify_stage_engine_defaults(parser)
     flags = {
-        "model": shared / "models/bagel/tiny",
+        "model": tiny_bagel,
         "deploy_config": FILES / "drawing.yaml",
         "dtype": "float32",
     }
@@ -112,10 +112,10 @@ def test_the_helpers_of_scripts_for_any_model(bagel):
 
 
 @pytest.fixture(scope="module")
-def qwen(shared):
+def qwen(tiny_qwen3_omni):
     lengths = {"0": {"max_tokens": 5, "ignore_eos": True}, "1": {"min_tokens": 6, "max_tokens": 6, "seed": 1}}
     flags = {"default_sampling_params": lengths, "limit_mm_per_prompt": {"image": 0}, "async_chunk": False}
-    with AsyncOmni(shared / "models/qwen3-omni/tiny", dtype="float32", **flags) as omni:
+    with AsyncOmni(tiny_qwen3_omni, dtype="float32", **flags) as omni:
         yield omni
 
 

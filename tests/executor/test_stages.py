@@ -40,9 +40,9 @@ def waveforms(qwen):
 
 
 @pytest.fixture(scope="module")
-def doubled(qwen):
+def doubled(golden_or_built):
     """Two replicas of each stage: thinkers, then talkers, then vocoders."""
-    with Spread(qwen / "tiny", num_replicas={0: 2, 1: 2, 2: 2}, **FLOAT32) as spread:
+    with Spread(golden_or_built("qwen3-omni"), num_replicas={0: 2, 1: 2, 2: 2}, **FLOAT32) as spread:
         yield spread
 
 
@@ -197,13 +197,13 @@ def test_bagels_goldens_hold_with_its_cache_moved_to_the_denoiser(bagel):
         check_bagel(spread, bagel)
 
 
-def test_a_stage_with_no_room_for_the_longest_prompt_is_refused_at_the_start(bagel, qwen):
+def test_a_stage_with_no_room_for_the_longest_prompt_is_refused_at_the_start(tiny_bagel, tiny_qwen3_omni):
     small = {"stage_shares": {1: {"kv_cache_memory_bytes": 300 * 1536}}, "device": "cpu"}
-    for folder in bagel.tiny, qwen / "tiny":
+    for folder in tiny_bagel, tiny_qwen3_omni:
         _, later = placed(EngineConfig(str(folder), devices={1: (1,)}, **small | FLOAT32))
         with pytest.raises(LoadError, match=r"Stage 1 needs room .* The cache holds \d+ tokens: lower"):
             load_model(later)
-    with Spread(bagel.tiny, devices={1: (1,)}, max_model_len=300, **small | FLOAT32) as spread:
+    with Spread(tiny_bagel, devices={1: (1,)}, max_model_len=300, **small | FLOAT32) as spread:
         drawn, refused = spread.all(
             bagel_cases.picture_request("a " * words, height=64, width=64, num_inference_steps=3)
             for words in (100, 300)
@@ -211,9 +211,9 @@ def test_a_stage_with_no_room_for_the_longest_prompt_is_refused_at_the_start(bag
     assert drawn.only(Drawn) and refused.code == "context_length_exceeded"
 
 
-def test_a_moved_cache_survives_preemption_bit_for_bit(bagel):
+def test_a_moved_cache_survives_preemption_bit_for_bit(tiny_bagel):
     request = bagel_cases.picture_request("A red boat.", height=64, width=64, num_inference_steps=6)
-    with Served(bagel.tiny) as served:
+    with Served(tiny_bagel) as served:
         expected = served.one(request).only(Drawn)[0].pixels
 
     async def draw():
@@ -225,7 +225,7 @@ def test_a_moved_cache_survives_preemption_bit_for_bit(bagel):
                 pixels = event.pixels
         return pixels
 
-    with Spread(bagel.tiny, device="cpu", devices={1: (1,)}) as spread:
+    with Spread(tiny_bagel, device="cpu", devices={1: (1,)}) as spread:
         preempted = []
         assert np.array_equal(*spread.run(draw()), expected) and preempted
 

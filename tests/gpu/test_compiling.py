@@ -37,7 +37,7 @@ def launched(shared, published, tmp_path_factory):
             WRITERS[name](shared / "models" / name, folder := tmp_path_factory.mktemp(name))
             flags["model"] = str(folder)
         with meta_card(flags.pop("card_bytes", H100_BYTES)), noting_launches() as launches:
-            tour(shared, load_format="dummy", **flags)
+            tour(load_format="dummy", **flags)
         return set(launches)
 
     return launched

@@ -45,8 +45,8 @@ async def speak(folder, device, after_warm_up=lambda: None):
     return sounds
 
 
-def test_the_warm_up_records_every_graph_and_their_samples_are_the_eager_ones(shared, monkeypatch):
-    folder, recorded, replayed = shared / "models/qwen3-omni/tiny", [], []
+def test_the_warm_up_records_every_graph_and_their_samples_are_the_eager_ones(tiny_qwen3_omni, monkeypatch):
+    folder, recorded, replayed = tiny_qwen3_omni, [], []
 
     class Counting(Tape):
         def record(self, run):

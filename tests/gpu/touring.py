@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from antiphon.media.audio import decode_audio
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Unit, Window
-from antiphon.protocol.parts import INPUT_RATE, Audio, Message, Picture, Video
+from antiphon.protocol.parts import Audio, Message, Picture, Video
 from antiphon.protocol.requests import ChatRequest, Grammar
 from antiphon.protocol.sampling import SamplingParams
 from benchmarks.gpu.driver import ask, converse, running
+from tests.references.media import tones
 
 H100_BYTES = 78 * 2**30
 
@@ -66,7 +66,6 @@ async def _tour(config, speech):
                 assert len([each async for each in converse(model, request, [unit] * 3)]) == 3
 
 
-def tour(shared, **flags):
+def tour(**flags):
     """For the inside of a `meta_card`."""
-    speech = decode_audio((shared / "media/jfk.flac").read_bytes(), 60)
-    asyncio.run(_tour(EngineConfig(**flags), Audio(speech.samples[: 4 * INPUT_RATE])))
+    asyncio.run(_tour(EngineConfig(**flags), Audio(tones(4))))

@@ -81,26 +81,26 @@ OMNI = [*product(["qwen3-omni", "minicpm-o", "bagel"], ["bfloat16", "int8"]), ("
 
 
 @pytest.mark.parametrize(("name", "kind"), OMNI)
-def test_an_omni_model_keeps_to_its_device(shared, on_one_device, name, kind):
-    tour(shared, model=str(shared / "models" / name / "tiny"), **FLAGS[kind])
+def test_an_omni_model_keeps_to_its_device(built, on_one_device, name, kind):
+    tour(model=str(built(name)), **FLAGS[kind])
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
-def test_the_cascade_keeps_to_its_device(shared, published, on_one_device, kind):
+def test_the_cascade_keeps_to_its_device(published, on_one_device, kind):
     parts = {role: str(published(DEFAULT_PARTS[role])) for role in ("asr_model", "vision_model")}
-    tour(shared, **parts, tts_voice="none", **FLAGS[kind])
+    tour(**parts, tts_voice="none", **FLAGS[kind])
 
 
-def test_a_weight_that_is_left_on_the_cpu_is_found(shared, on_one_device, monkeypatch):
+def test_a_weight_that_is_left_on_the_cpu_is_found(tiny_qwen3_omni, on_one_device, monkeypatch):
     monkeypatch.setattr(Filters, "_own", lambda self, *weights: [each.to(self.dtype) for each in weights])
     with pytest.raises((TwoDevices, ExceptionGroup)) as caught:
-        tour(shared, model=str(shared / "models/qwen3-omni/tiny"))
+        tour(model=str(tiny_qwen3_omni))
     assert "aten.convolution" in repr(caught.value)
 
 
 @pytest.mark.parametrize("runner", ["antiphon", "transformers"])
-def test_a_text_model_keeps_to_its_device(shared, tiny_llama, on_one_device, runner):
-    tour(shared, model=str(tiny_llama), model_impl=runner)
+def test_a_text_model_keeps_to_its_device(tiny_llama, on_one_device, runner):
+    tour(model=str(tiny_llama), model_impl=runner)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -108,8 +108,8 @@ SOUND = Audio(np.random.default_rng(0).normal(0, 0.1, 400_000).astype(np.float32
         ("bagel", (Picture(pixels(300, 420)),), 1_000_000),
     ],
 )
-def test_no_step_of_a_models_encoders_passes_the_limit(shared, steps, monkeypatch, family, parts, step):
-    with Served(shared / "models" / family / "tiny", **FLOAT32) as served:
+def test_no_step_of_a_models_encoders_passes_the_limit(built, steps, monkeypatch, family, parts, step):
+    with Served(built(family), **FLOAT32) as served:
         assert_bounded_and_unchanged(served, parts, steps, monkeypatch, step)
 
 

@@ -183,8 +183,8 @@ def test_named_templates_and_oddly_named_shards_are_downloaded_and_other_copies_
 
 
 @pytest.mark.parametrize("model", ["qwen3-omni", "minicpm-o", "bagel"])
-def test_a_whole_model_downloads_every_file_that_its_folder_offers(hub, shared, model):
-    hub.push(NAME, files := contents(shared / "models" / model / "tiny"))
+def test_a_whole_model_downloads_every_file_that_its_folder_offers(hub, built, model):
+    hub.push(NAME, files := contents(built(model)))
     found = find(NAME, ["whole"], EngineConfig())
     folder = found.source.download(True, *(getattr(found.family, x, ()) for x in ("ASSETS", "WEIGHTS")))
     assert contents(folder).keys() == files.keys() and hub.resolved == [NAME]

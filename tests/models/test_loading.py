@@ -75,10 +75,8 @@ def test_a_half_copied_file_is_named(tiny_llama, tmp_path, name, complaint):
         ("minicpm-o", "tokenizer.json"),
     ],
 )
-def test_a_file_that_was_never_copied_is_named(shared, tmp_path, model, name):
-    folder = shutil.copytree(
-        shared / "models" / model / "tiny", tmp_path / "copy", ignore=shutil.ignore_patterns(name)
-    )
+def test_a_file_that_was_never_copied_is_named(built, tmp_path, model, name):
+    folder = shutil.copytree(built(model), tmp_path / "copy", ignore=shutil.ignore_patterns(name))
     with pytest.raises(LoadError, match=f"has no .*{name}"):
         Served(folder)
 

@@ -19,14 +19,14 @@ from tests.models.served import FLOAT32, Served, chat
 
 
 @pytest.fixture(scope="module")
-def qwen(shared):
-    with Served(shared / "models/qwen3-omni/tiny", **FLOAT32) as served:
+def qwen(tiny_qwen3_omni):
+    with Served(tiny_qwen3_omni, **FLOAT32) as served:
         yield served
 
 
 @pytest.fixture(scope="module")
-def minicpm(shared):
-    with Served(shared / "models/minicpm-o/tiny", **FLOAT32) as served:
+def minicpm(tiny_minicpm_o):
+    with Served(tiny_minicpm_o, **FLOAT32) as served:
         yield served
 
 

@@ -18,8 +18,8 @@ SECOND = [1] * 25
 
 
 @pytest.fixture(scope="module")
-def served(shared):
-    with Served(shared / "models/minicpm-o/tiny", **FLOAT32) as served:
+def served(tiny_minicpm_o):
+    with Served(tiny_minicpm_o, **FLOAT32) as served:
         yield served
 
 

@@ -114,11 +114,10 @@ def test_smollm2(published, size):
         assert reply.text == tokenizer.decode(reply.tokens, skip_special_tokens=True)
 
 
-def test_a_trained_qwen3_gives_its_reference_outputs_on_int8(shared):
-    cases = json.loads((shared / "models/qwen3-think/golden/cases.json").read_bytes())
+def test_a_trained_qwen3_gives_its_reference_outputs_on_int8(golden_or_built, think_cases):
     plain = [
         case
-        for case in cases
+        for case in think_cases.values()
         if case["request"].keys() <= {"messages", "temperature", "max_tokens", "chat_template_kwargs"}
         and all(
             message.keys() == {"role", "content"} and isinstance(message["content"], str)
@@ -126,7 +125,7 @@ def test_a_trained_qwen3_gives_its_reference_outputs_on_int8(shared):
         )
     ]
     assert len(plain) >= 3
-    with Served(shared / "models/qwen3-think/tiny", reasoning_parser="none") as served:
+    with Served(golden_or_built("qwen3-think"), reasoning_parser="none") as served:
         for case in plain:
             messages = tuple(
                 Message(message["role"], (message["content"],)) for message in case["request"]["messages"]

@@ -116,11 +116,11 @@ def test_a_missing_tensor_is_not_made_up(tmp_path):
         Served(tmp_path)
 
 
-def test_reasoning_and_calls_come_apart_as_on_our_decoder(shared):
+def test_reasoning_and_calls_come_apart_as_on_our_decoder(golden_or_built):
     request = chat("What is two plus three?", max_tokens=200)
     replies = []
     for impl in ("antiphon", "transformers"):
-        with Served(shared / "models/qwen3-think/tiny", model_impl=impl, **FLOAT32) as served:
+        with Served(golden_or_built("qwen3-think"), model_impl=impl, **FLOAT32) as served:
             replies.append(served.one(request).only(TextDelta | Finished))
     assert replies[0] == replies[1] and any(delta.reasoning for delta in replies[1][:-1])
 

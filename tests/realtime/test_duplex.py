@@ -56,9 +56,14 @@ def voices_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(cases, voices_dir, tmp_path_factory):
+def server(golden_or_built, voices_dir, tmp_path_factory):
     with start(
-        tmp_path_factory.mktemp("minicpm"), cases.tiny, "--dtype", "float32", "--voices-dir", voices_dir
+        tmp_path_factory.mktemp("minicpm"),
+        golden_or_built("minicpm-o"),
+        "--dtype",
+        "float32",
+        "--voices-dir",
+        voices_dir,
     ) as served:
         yield served
 
@@ -490,7 +495,7 @@ def test_a_lost_connection_is_resumed(served, cases):
         assert late.first["error"]["code"] == "session_resume_expired"
 
 
-def test_refusals(served, cases):
+def test_refusals(served):
     with Duplex(served, extra_body=WINDOWS["basic"] | {"basic_window_low_tokens": 160}) as line:
         assert line.first["error"]["code"] == "invalid_sliding_window_config"
     append, second = "input_audio_buffer.append", encoded(bytes(2 * RATE))

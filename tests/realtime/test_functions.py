@@ -10,9 +10,8 @@ from tests.server.served import words
 
 
 @pytest.fixture
-def line(thinker, shared):
-    cases = json.loads((shared / "models/qwen3-think/golden/cases.json").read_bytes())
-    [tool] = next(case for case in cases if case["name"] == "one_turn_tools")["request"]["tools"]
+def line(thinker, think_cases):
+    [tool] = think_cases["one_turn_tools"]["request"]["tools"]
     with Line(thinker) as line:
         line.update(temperature=0, max_output_tokens=200, tools=[{"type": "function", **tool["function"]}])
         yield line

@@ -19,10 +19,10 @@ def golden(shared):
 
 
 @pytest.fixture(scope="module")
-def qwen(golden, tmp_path_factory):
+def qwen(golden_or_built, tmp_path_factory):
     limits = "--omni --max-turn-seconds 4 --max-chat-audio-seconds 9 --max-media-parts 3"
     with start(
-        tmp_path_factory.mktemp("omni"), golden.folder.parent / "tiny", *FLOAT32, *limits.split()
+        tmp_path_factory.mktemp("omni"), golden_or_built("qwen3-omni"), *FLOAT32, *limits.split()
     ) as served:
         yield served
 
@@ -189,10 +189,10 @@ def test_vllm_omnis_duplex_protocol_takes_turns(qwen, golden):
         line.hang_up()
 
 
-def test_a_transcription_session_in_the_duplex_protocol(qwen, golden):
+def test_a_transcription_session_in_the_duplex_protocol(qwen, tones_wav):
     with Duplex(qwen, type="transcription", max_output_tokens=4) as line:
         assert line.first["session"]["type"] == "transcription"
-        line.append(decode((golden.folder / "media/tones.wav").read_bytes()))
+        line.append(decode(tones_wav))
         line.send("input.commit")
         assert not of(line.until("input_audio_buffer.committed") + line.settle(), "response.created")
 

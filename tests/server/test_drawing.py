@@ -120,11 +120,10 @@ def test_the_stock_client_draws_and_edits(painter, goldens, name, family):
     assert opened(first.b64_json).size == golden.picture.size and first.b64_json != last.b64_json
 
 
-def test_a_second_edit_of_a_picture_reuses_its_blocks(painter, goldens):
-    golden = goldens["img2img"]
+def test_a_second_edit_of_a_picture_reuses_its_blocks(painter, picture_png):
     fields = {"size": "32x32", "extra_body": {"num_inference_steps": 2, "cache_salt": "twice"}}
-    first = painter.client.images.edit(image=golden.files[0], prompt="Add a cat.", **fields)
-    link = url_part("image", golden.files[0])["image_url"]["url"]
+    first = painter.client.images.edit(image=picture_png, prompt="Add a cat.", **fields)
+    link = url_part("image", picture_png)["image_url"]["url"]
     second = painter.client.images.edit(images=[{"image_url": link}], prompt="Make it blue.", **fields)
     assert first.usage.input_tokens_details.cached_tokens == 0
     details = second.usage.input_tokens_details
@@ -177,18 +176,16 @@ def test_a_plan_is_sampled_only_when_asked(painter):
         ({"partial_images": 1}, "partial_images"),
     ],
 )
-def test_a_refusal_names_its_field_on_every_route(painter, goldens, fields, param):
+def test_a_refusal_names_its_field_on_every_route(painter, picture_png, fields, param):
     fields = QUICK | fields
     form = {name: each if isinstance(each, str) else json.dumps(each) for name, each in fields.items()}
-    edit = painter.http.post(
-        EDITS, data=form | {"prompt": "A cat"}, files={"image": goldens["img2img"].files[0]}
-    )
+    edit = painter.http.post(EDITS, data=form | {"prompt": "A cat"}, files={"image": picture_png})
     for reply in (generate(painter, **fields), painter.chat(modalities=["image"], **fields), edit):
         assert (error := refusal(reply))["param"] == param and param in error["message"]
 
 
-def test_an_edit_needs_a_picture_and_takes_no_mask(painter, goldens):
-    file = goldens["img2img"].files[0]
+def test_an_edit_needs_a_picture_and_takes_no_mask(painter, picture_png):
+    file = picture_png
     for fields, param in [
         ({}, "image"),
         ({"image": b"text"}, "image"),

@@ -156,8 +156,8 @@ def test_typed_media_marks_stay_text(omni, golden):
     assert (tokens.count(642), tokens.count(632)) == (12, 1)
 
 
-def test_the_thinker_transcribes(omni, golden):
-    file = (golden.folder / "media/tones.wav").read_bytes()
+def test_the_thinker_transcribes(omni, tones_wav):
+    file = tones_wav
 
     def transcribe(**fields):
         return omni.http.post("/v1/audio/transcriptions", files={"file": file}, data=fields)
@@ -171,8 +171,8 @@ def test_the_thinker_transcribes(omni, golden):
     assert refusal(transcribe(response_format="srt"))["param"] == "response_format"
 
 
-def test_a_verbose_transcript_claims_only_what_is_known(omni, golden):
-    file = (golden.folder / "media/tones.wav").read_bytes()
+def test_a_verbose_transcript_claims_only_what_is_known(omni, tones_wav):
+    file = tones_wav
     create = partial(omni.client.audio.transcriptions.create, model="whisper-1", file=file)
     reply = create(response_format="verbose_json")
     [segment] = reply.segments
@@ -181,8 +181,8 @@ def test_a_verbose_transcript_claims_only_what_is_known(omni, golden):
     assert create(response_format="verbose_json", languages=["fr"]).language == "french"
 
 
-def test_a_cut_transcript_is_never_returned_as_if_whole(omni, golden):
-    file = (golden.folder / "media/tones.wav").read_bytes()
+def test_a_cut_transcript_is_never_returned_as_if_whole(omni, tones_wav):
+    file = tones_wav
     parts = [url_part("audio", file), text_part("Transcribe the audio into text.")]
     messages = [{"role": "system", "content": "1"}, {"role": "user", "content": parts}]
     used = omni.chat(messages=messages, max_tokens=1).json()["usage"]["prompt_tokens"]

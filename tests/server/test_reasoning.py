@@ -28,9 +28,8 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def cases(shared):
-    listed = json.loads((shared / "models/qwen3-think/golden/cases.json").read_bytes())
-    return {case["name"]: case for case in listed}
+def cases(think_cases):
+    return think_cases
 
 
 def test_the_parsers_are_chosen_and_logged(thinker):
@@ -240,14 +239,14 @@ def test_a_voice_speaks_only_the_answer(thinker, cases):
     assert (message["content"], len(sound)) == (None, 0)
 
 
-def test_a_talker_gets_only_the_answer(shared, talker):
+def test_a_talker_gets_only_the_answer(golden_or_built, talker):
     def write(*pieces, **fields):
         """Each is favoured until it has been written, and the penalty then ends its turn."""
         bias = {tokenizer.token_id(piece): 100 - 20 * index for index, piece in enumerate(pieces)}
         stages = [{"repetition_penalty": 100, "max_tokens": len(pieces)}, {"temperature": 0, "max_tokens": 6}]
         return sound_of(talker, logit_bias=bias, sampling_params_list=stages, **fields)
 
-    tokenizer = Tokenizer(shared / "models/qwen3-omni/tiny")
+    tokenizer = Tokenizer(golden_or_built("qwen3-omni"))
     (plain, expected), (thought, sound) = write("X"), write("<think>", "Q", "</think>", "X")
     assert (plain["content"], thought["reasoning"], thought["content"]) == ("X", "Q", "X")
     np.testing.assert_allclose(sound, expected, rtol=0, atol=1e-4)
@@ -273,11 +272,11 @@ def test_the_default_model_follows_a_schema_and_makes_a_required_call(cascade):
 
 
 @pytest.mark.slow
-def test_offline(shared, default_parts, cases):
+def test_offline(golden_or_built, default_parts, cases):
     call, greedy = cases["content_before_call"], SamplingParams(temperature=0, max_tokens=200)
     chat = {name: call["request"][name] for name in ("messages", "tools")}
     raw = {"prompt_token_ids": call["prompt_token_ids"]}
-    with Omni(shared / "models/qwen3-think/tiny", tts_voice="en_US-ljspeech-medium") as omni:
+    with Omni(golden_or_built("qwen3-think"), tts_voice="en_US-ljspeech-medium") as omni:
         outputs = omni.generate([chat, raw, raw | {"tools": chat["tools"]}], greedy, use_tqdm=False)
     parsed, spoken, unparsed, spoken_raw = (output.outputs[0] for output in outputs[:4])
     assert (parsed.reasoning, parsed.text) == (call["expect"]["reasoning"], call["expect"]["content"])
@@ -288,8 +287,8 @@ def test_offline(shared, default_parts, cases):
 
 
 @pytest.mark.slow
-def test_ask_prints_only_the_answer_to_standard_output(shared, capsys):
-    model = str(shared / "models/qwen3-think/tiny")
+def test_ask_prints_only_the_answer_to_standard_output(golden_or_built, capsys):
+    model = str(golden_or_built("qwen3-think"))
     ask(
         build_parser().parse_args(
             ["ask", "What is two plus three?", "--model", model, "--enable-auto-tool-choice"]

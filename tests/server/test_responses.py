@@ -94,9 +94,8 @@ def result_of(response):
 
 
 @pytest.fixture(scope="module")
-def goldens(shared):
-    cases = json.loads((shared / "models/qwen3-think/golden/cases.json").read_text())
-    return {case["name"]: case for case in cases}
+def goldens(think_cases):
+    return think_cases
 
 
 def test_every_golden_holds_streamed_and_whole(thinker, goldens):

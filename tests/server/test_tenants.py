@@ -32,12 +32,12 @@ def writer(tiny_llama, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def speaker(shared, tmp_path_factory):
+def speaker(tiny_minicpm_o, tmp_path_factory):
     folder = tmp_path_factory.mktemp("speaker")
     for copy in folder / "voices", folder / "voices" / tenant_of(b"retired"):
         shutil.copytree(RELEASED, copy)
     flags = "--dtype", "float32", "--voices-dir", folder / "voices", "--api-key", "first", "second"
-    with start(folder, shared / "models/minicpm-o/tiny", *flags) as served:
+    with start(folder, tiny_minicpm_o, *flags) as served:
         yield served
 
 
