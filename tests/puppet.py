@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from antiphon.engine.right_of_way import RightOfWay
-from antiphon.protocol.config import ModelInfo
+from antiphon.executor.host import Loaded
 from antiphon.protocol.errors import LoadError
 from antiphon.protocol.events import AudioDelta, Finished, Started, TextDelta
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.requests import SpeechRequest
 
 ROOT = str(Path(__file__).parents[1])
@@ -100,7 +101,7 @@ def load_model(config):
     if config.model and not Path(config.model).exists():
         raise LoadError("The puppet's folder has gone.")
     puppet = Puppet()
-    return puppet, puppet.engine
+    return Loaded(puppet, puppet.engine)
 
 
 def main():

@@ -10,13 +10,14 @@ from unittest.mock import patch
 
 import numpy as np
 
-from antiphon.executor.host import Model
+from antiphon.loader.hub import Source
 from antiphon.media.voice_activity import FRAME, VoiceActivity
+from antiphon.models import defaults
 from antiphon.protocol.errors import LoadError
 from antiphon.protocol.parts import Message, Part, Picture, Samples
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
-from antiphon.worker.loading import DEFAULT_PARTS
+from antiphon.tasks import Model
 from benchmarks.gpu.driver import Reply, ask
 from benchmarks.gpu.full_size import check_sound, recording, refusing_nan, serving
 from benchmarks.gpu.networks import NETWORKS, Network
@@ -141,13 +142,13 @@ async def time_transformers(trial: Trial) -> None:
 
 async def time_voice(trial: Trial) -> None:
     """A real voice, which runs on the CPU beside the card's work."""
-    from antiphon.models.piper.voices import Catalogue
+    from antiphon.models.piper.model import Catalogue  # It needs piper-tts, which may be absent.
 
-    voice = DEFAULT_PARTS["tts_voice"]
     try:
-        Catalogue(voice).files(voice)
+        catalogue = Catalogue(Source(defaults.PARTS["tts_model"], ["voices.json"]))
+        catalogue.files(voice := catalogue.voices.names[0])
     except (LoadError, OSError) as error:
-        raise Lacking(f"the voice {voice}") from error
+        raise Lacking("the default voice") from error
     async with serving(trial, model=_small_reader(trial), tts_voice=voice) as model:
         reply, _ = await _answer(model, 12, QUESTION, voice=voice)
         check_sound(trial, "An answer", reply.samples)

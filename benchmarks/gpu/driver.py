@@ -10,12 +10,13 @@ from functools import partial
 import numpy as np
 
 from antiphon.engine.scope import Scope
-from antiphon.executor.host import DuplexModel, Model
+from antiphon.executor.stages import given
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit
 from antiphon.protocol.events import AudioDelta, Drawn, Started, TextDelta
 from antiphon.protocol.parts import Pixels, Samples
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.tasks import Converse, Model, perform
 from antiphon.worker.loading import load_model
 
 
@@ -35,7 +36,7 @@ class Reply:
 
 @asynccontextmanager
 async def running(config: EngineConfig) -> AsyncIterator[Model]:
-    model, engine = load_model(config)
+    model, engine, _ = load_model(config)
     computing = asyncio.create_task(engine.run())
     async with Scope("warm-up") as scope:
         await model.warm_up(scope)
@@ -46,7 +47,7 @@ async def running(config: EngineConfig) -> AsyncIterator[Model]:
 async def ask(model: Model, request: ChatRequest | CompletionRequest) -> Reply:
     reply, start = Reply(), time.perf_counter()
     async with Scope(request.cache_salt) as scope:
-        async for event in scope.stream(partial(model.run, scope, request)):
+        async for event in scope.stream(partial(perform, model, scope, request, given())):
             match event:
                 case Started():
                     reply.prompt += event.prompt_token_ids
@@ -65,7 +66,7 @@ async def converse(
     model: Model, request: DuplexRequest, units: Iterable[Unit]
 ) -> AsyncIterator[tuple[Reaction, float, float]]:
     """Each unit's reaction, the seconds until it came, and the seconds until the model took the next."""
-    assert isinstance(model, DuplexModel)
+    assert isinstance(model, Converse)
     results: asyncio.Queue[tuple[Reaction, float, float] | None] = asyncio.Queue()
     reactions: list[tuple[Reaction, float]] = []
 

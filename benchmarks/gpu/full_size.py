@@ -10,10 +10,10 @@ from unittest.mock import patch
 import numpy as np
 from torch import Tensor
 
-from antiphon.executor.host import Model
 from antiphon.nn.decoder import Decoder
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.parts import INPUT_RATE, Audio, Samples
+from antiphon.tasks import Model
 from benchmarks.gpu.driver import running
 from benchmarks.gpu.machine import memory
 from benchmarks.gpu.trial import Trial

@@ -57,7 +57,7 @@ class Counted:
     def __init__(self, folder: Path, card: Card, runner: asyncio.Runner) -> None:
         self.card, self._runner = card, runner
         with patch.object(sizing, "precision_of", wraps=sizing.precision_of) as chosen:
-            self.model, self.engine = load_model(EngineConfig(str(folder), load_format="dummy"))
+            self.model, self.engine, _ = load_model(EngineConfig(str(folder), load_format="dummy"))
         self.precision = sizing.precision_of(*chosen.call_args.args).quantization
         self.loaded = card.held
         self._computing = runner.get_loop().create_task(self.engine.run())

@@ -30,8 +30,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from antiphon.engine.engine import Engine
-from antiphon.executor.host import Host, Model
+from antiphon.executor.host import Host, Loaded
 from antiphon.executor.messages import Cancel, Emitted, Ended, HaveRead, Submit, write_message
 from antiphon.kernels.gpu.graphs import Replayed
 from antiphon.kernels.gpu.step import Step
@@ -153,7 +152,7 @@ class _Shapes(dummy.RandomTensors):
         return torch.empty(self._shapes[dummy._plain(name)], dtype=torch.bfloat16, device=META)
 
 
-def _load(folder: Path, **flags: Any) -> tuple[Model, Engine]:
+def _load(folder: Path, **flags: Any) -> Loaded:
     with ExitStack() as stack:
         stack.enter_context(patch.object(hardware, "choose_backend", lambda *_: _Idle()))
         stack.enter_context(patch.object(hardware, "_choose_device", lambda _: META))
@@ -165,7 +164,7 @@ def _load(folder: Path, **flags: Any) -> tuple[Model, Engine]:
         )
 
 
-async def _time_steps(loaded: tuple[Model, Engine], requests: list[Request], steps: int) -> list[str]:
+async def _time_steps(loaded: Loaded, requests: list[Request], steps: int) -> list[str]:
     """The median step, of those in which every request has an event. The first third only warm up."""
     stand_in, marks, done = StandIn(), list[tuple[float, int]](), asyncio.Queue[Ended]()
 
@@ -180,7 +179,7 @@ async def _time_steps(loaded: tuple[Model, Engine], requests: list[Request], ste
             if isinstance(each, Ended):
                 done.put_nowait(each)
 
-    host = Host(*loaded, send)
+    host = Host(loaded, send)
     with open(os.devnull, "wb") as pipe, patch.object(_Idle, "replay", stand_in.replay), stand_in:
         for index, request in enumerate(requests):
             host.receive(Submit.of(index, request))
@@ -200,7 +199,7 @@ def _texts(streams: int, style: str) -> list[Request]:
     return [CompletionRequest(prompt=prompt, sampling=each, cache_salt=str(each.seed)) for each in samplings]
 
 
-def _thinker(source: Path, folder: Path) -> tuple[tuple[Model, Engine], dict[str, tuple[list[Request], int]]]:
+def _thinker(source: Path, folder: Path) -> tuple[Loaded, dict[str, tuple[list[Request], int]]]:
     (folder / "config.json").write_text(json.dumps(real_settings(source / "qwen3-omni", {})))
     copy_tokenizer(source / "qwen3-omni", folder)
     return _load(folder, pipeline="qwen3_omni_moe_thinker_only"), {
@@ -210,7 +209,7 @@ def _thinker(source: Path, folder: Path) -> tuple[tuple[Model, Engine], dict[str
     }
 
 
-def _bagel(source: Path, folder: Path) -> tuple[tuple[Model, Engine], dict[str, tuple[list[Request], int]]]:
+def _bagel(source: Path, folder: Path) -> tuple[Loaded, dict[str, tuple[list[Request], int]]]:
     Cases(source / "bagel").write_config(folder)
     return _load(folder), {"BAGEL, a guided step at 1,024 pixels": ([picture_request("A fox")], 30)}
 

@@ -5,11 +5,11 @@ import statistics
 
 import numpy as np
 
-from antiphon.executor.host import Model
 from antiphon.models.minicpm_o.model import MiniCpmO
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit
 from antiphon.protocol.parts import Audio
+from antiphon.tasks import Model
 from benchmarks.gpu.driver import ask, converse, running
 from benchmarks.gpu.enlarged import enlarge
 from benchmarks.gpu.full_size import check_sound, refusing_nan, serving

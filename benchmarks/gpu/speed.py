@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from antiphon.executor.host import Model
 from antiphon.kernels.packing import bytes_a_weight
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, GROUP
 from antiphon.loader.hub import Source
@@ -21,6 +20,7 @@ from antiphon.protocol.config import Quantization
 from antiphon.protocol.parts import OUTPUT_RATE, Message, Part
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
+from antiphon.tasks import Model
 from benchmarks.gpu.driver import Reply, ask
 from benchmarks.gpu.full_size import check_sound, recording, refusing_nan, serving
 from benchmarks.gpu.machine import BANDWIDTH, memory

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from antiphon.models.bagel.flow import OPTIONS
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.parts import Message, Part, Picture, Pixels
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
@@ -52,7 +53,7 @@ class Cases:
             sampling=sampling,
             template_arguments={"enable_thinking": body["think"]},
             thinking_budget=body.get("max_think_tokens"),
-            drawing=_fields_of(Drawing, body) if draws else None,
+            **drawing_fields(body) if draws else {},
         )
 
     def pixel_error(self, case: Case, pixels: Pixels) -> int:
@@ -68,6 +69,12 @@ class Cases:
         return settings
 
 
+def drawing_fields(given: dict[str, Any]) -> dict[str, Any]:
+    """A request's `drawing` and `options`, from a body's fields."""
+    own = {option.name: given[option.name] for option in OPTIONS if option.name in given}
+    return {"drawing": _fields_of(Drawing, given), "options": own}
+
+
 def picture_request(text: str, seed: int = 0, **drawing: Any) -> ChatRequest:
     messages = (Message("user", (text,)),)
-    return ChatRequest(messages=messages, sampling=SamplingParams(seed=seed), drawing=Drawing(**drawing))
+    return ChatRequest(messages=messages, sampling=SamplingParams(seed=seed), **drawing_fields(drawing))

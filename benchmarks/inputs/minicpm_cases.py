@@ -64,8 +64,9 @@ class Cases:
             later_stages=(SamplingParams(temperature=0),),
             voice="default" if "speech_tokens" in case else None,
             template_arguments={"use_tts_template": case["use_tts_template"]},
-            max_slices=case["max_slice_nums"],
-            numbers_pictures=case["use_image_id"],
+            options={
+                name: case[name] for name in ("max_slice_nums", "use_image_id") if case[name] is not None
+            },
         )
 
     def duplex_request(self, case: Case) -> DuplexRequest:

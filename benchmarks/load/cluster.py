@@ -45,7 +45,7 @@ def _pin(process: psutil.Process, cores: list[int]) -> None:
             os.sched_setaffinity(thread.id, cores)
 
 
-def _placement(server: Server, cores: list[int]) -> list[psutil.Process]:
+def _pinned(server: Server, cores: list[int]) -> list[psutil.Process]:
     """A core for each worker, which are returned. The API process and Ray have those cores, and no other."""
     members = [api := psutil.Process(server.process.pid), *api.children(recursive=True)]
     workers = [member for member in members if "antiphon.worker" in member.cmdline()]
@@ -74,7 +74,7 @@ def replicas(rounds: int) -> None:
         for count in 1, 2:
             server = stack.enter_context(serve(*flags, "--num-replicas", str(count)))
             requests = TimedRequests(stack.enter_context(connect(server.url)))
-            sides.append(partial(seconds, requests, _placement(server, cores[:count])))
+            sides.append(partial(seconds, requests, _pinned(server, cores[:count])))
         timings = take_turns(*sides, [(2,), *[(_REQUESTS,)] * rounds])
     ratio = statistics.median(one / two for one, two in zip(*timings, strict=True))
     cells = [_spread([_REQUESTS * _NEW_TOKENS / each for each in side]) for side in timings]

@@ -7,7 +7,7 @@ import jiwer
 import numpy as np
 from piper import SynthesisConfig
 
-from antiphon.models.piper.voices import MOST_NOISE
+from antiphon.models.piper.model import MOST_NOISE
 from benchmarks.harness.report import print_machine, print_table
 from benchmarks.harness.server import connect, serve
 from benchmarks.inputs import texts

@@ -23,8 +23,8 @@ _STYLES = {"greedy": {"temperature": 0}, "top-p": {"temperature": 0.8, "top_p": 
 
 
 async def measure(config: EngineConfig) -> None:
-    model, engine = load_model(config)
-    model.reader._guesses = False
+    engine = (loaded := load_model(config)).engine
+    loaded.model.llm._guesses = False
     ended, run, in_kernels = asyncio.Queue(), Machine.run, 0.0
     marks: list[tuple[float, float]] = []  # At each step's events: the time, and the kernels' share of it
 
@@ -41,7 +41,7 @@ async def measure(config: EngineConfig) -> None:
             if isinstance(message, Ended):
                 ended.put_nowait(message)
 
-    host, computing, rows = Host(model, engine, send), asyncio.create_task(engine.run()), []
+    host, computing, rows = Host(loaded, send), asyncio.create_task(engine.run()), []
     with open(os.devnull, "wb") as pipe, patch.object(Machine, "run", timed):
         for streams, style in ((streams, style) for streams in (1, 8) for style in _STYLES):
             marks.clear()

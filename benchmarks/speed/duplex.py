@@ -14,9 +14,9 @@ import psutil
 
 from antiphon.engine.kv import Kv
 from antiphon.engine.span import Span
-from antiphon.executor.host import Model
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.duplex import DuplexRequest, Unit, Window
+from antiphon.tasks import Model
 from benchmarks.gpu.driver import converse, running
 from benchmarks.harness.report import print_table, progress
 from benchmarks.inputs.minicpm_cases import Cases

@@ -28,7 +28,7 @@ async def compare(config: EngineConfig, rounds: int) -> None:
         for title, question in WORK.items():
             seconds, answers = {False: [], True: []}, set()
             for guesses in (False, True) * rounds:
-                model.reader._guesses, start = guesses, time.perf_counter()
+                model.llm._guesses, start = guesses, time.perf_counter()
                 messages = (Message("user", (question,)),)
                 request = ChatRequest(messages=messages, sampling=sampling, cache_salt=uuid.uuid4().hex)
                 answers.add(tuple((await ask(model, request)).tokens))

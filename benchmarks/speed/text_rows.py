@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
-from antiphon.generation.language_model import decoder_footprint
 from antiphon.kernels.weights import GROUP
+from antiphon.loader.footprint import decoder_footprint
 from benchmarks.inputs import texts
 from benchmarks.peers import convert, llama
 from benchmarks.speed.bandwidth import read_bandwidth

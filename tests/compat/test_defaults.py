@@ -9,9 +9,10 @@ import pytest
 from antiphon.cli.flags import values_for
 from antiphon.compat.deploy.settings import resolve
 from antiphon.executor.defaults import with_configured
-from antiphon.protocol.config import EngineConfig, ModelInfo, Sight
+from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import LimitExceeded
+from antiphon.protocol.info import ModelInfo, Sight
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
 from tests.compat.test_flags import FILES
@@ -55,9 +56,8 @@ def test_a_copy_of_sampling_leaves_open_what_the_original_did():
 def test_defaults_for_pictures():
     flags = {"deploy_config": FILES / "drawing.yaml", "max_generated_image_size": 4096}
     request = filled(flags, drawing=Drawing(num_inference_steps=9))
-    assert request.drawing == Drawing(num_inference_steps=9, cfg_text_scale=2.5)
-    assert (request.sampling.seed, request.reasoning_effort) == (11, "medium")
-    assert (filled(flags).sampling.seed, filled(flags).reasoning_effort) == (3, None)
+    assert request.drawing == Drawing(num_inference_steps=9, guidance_scale=2.5)
+    assert (request.sampling.seed, filled(flags).sampling.seed) == (11, 3)
     with pytest.raises(LimitExceeded, match="4,096 pixels"):
         filled(flags, drawing=Drawing(width=64, height=80))
 

@@ -121,7 +121,7 @@ def test_other_spellings_of_values(tmp_path):
         "x-common: &common {max_model_len: 32K, devices: '2,3'}\n"
         "stages: [{<<: *common, stage_id: 0, default_sampling_params: {guidance_scale: 4}}]"
     )
-    expected = {"max_model_len": 32_768, "default_sampling_params": {0: {"cfg_text_scale": 4}}}
+    expected = {"max_model_len": 32_768, "default_sampling_params": {0: {"guidance_scale": 4}}}
     assert resolve({"deploy_config": path}) == expected | {"devices": {0: (2, 3)}}
     assert resolve({"deploy_config": path, "device": "cuda:1"}) == expected | {"device": "cuda:1"}
 

@@ -29,7 +29,7 @@ def test_a_trace_shows_each_step_and_is_valid_without_being_closed(tiny_llama, t
 def test_a_step_that_checks_guesses_is_still_decoding(tiny_llama, tmp_path):
     path = tmp_path / "trace.json"
     with Served(tiny_llama, trace=str(path)) as served:
-        served.model.reader._guesses = True
+        served.model.llm._guesses = True
         served.one(chat("aaaaaa", max_tokens=12, logit_bias={67: 100.0}))
     first, *later = (event for event in json.loads(path.read_text()) if event["ph"] == "X")
     assert (first["name"], {step["name"] for step in later}) == ("prefill", {"decode"})

@@ -31,7 +31,7 @@ from tests.server.served import wait_until
 
 SPLIT = {"devices": {0: (0,), 1: (1,)}}
 NARROW = """
-from antiphon import worker
+from antiphon.worker import __main__ as worker
 from antiphon.executor import host, stages
 host.WINDOW = host.MAX_CHOICES = stages.WINDOW = 4
 worker.main()

@@ -14,10 +14,11 @@ from antiphon.executor.client import SOURCE, WorkerClient
 from antiphon.executor.messages import Emitted
 from antiphon.executor.placement import placed, placements
 from antiphon.loader import hardware
-from antiphon.protocol.config import EngineConfig, ModelInfo, Pins, Placement, Precision
+from antiphon.protocol.config import EngineConfig, Pins, Placement, Precision
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import LoadError, Unavailable
 from antiphon.protocol.events import AudioDelta, Finished, Started
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.parts import Message, Picture
 from antiphon.protocol.requests import ChatRequest, SpeechRequest
 from tests.executor.test_supervision import folder, workers  # noqa: F401
@@ -49,7 +50,10 @@ def test_placement(gpus, flags, expected, monkeypatch):
     monkeypatch.setattr("antiphon.executor.placement.gpu_count", lambda: gpus)
     written = [
         "{}>{}@{}".format(
-            *("".join(map(str, each)) for each in (placement.stages, placement.routed, placement.devices))
+            *(
+                "".join(map(str, each))
+                for each in (filter(placement.holds, range(3)), placement.routed, placement.devices)
+            )
         )
         + (f"/{placement.sharers}" if placement.sharers > 1 else "")
         for placement in placements(EngineConfig(**flags))

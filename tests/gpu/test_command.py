@@ -106,7 +106,7 @@ def test_every_family_with_layers_of_its_own_has_their_sizes_listed():
     from benchmarks.gpu.networks import NETWORKS
 
     families = {family for part in PARTS for family in part.families}
-    assert {network.family for network in NETWORKS} == families - {"borrowed", "cascade", "piper"}
+    assert {network.family for network in NETWORKS} == families - {"transformers_backend", "piper"}
 
 
 def test_no_part_that_hangs_can_use_up_its_group():

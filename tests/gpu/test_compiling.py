@@ -15,9 +15,9 @@ from antiphon.kernels.gpu.step import Step  # noqa: E402
 from antiphon.kernels.ops import private_store  # noqa: E402
 from antiphon.kernels.paged import Layout, Run, pages_for  # noqa: E402
 from antiphon.kernels.weights import Experts, Norm  # noqa: E402
+from antiphon.models import defaults  # noqa: E402
 from antiphon.nn.layer import Attention, Heads, Layer  # noqa: E402
 from antiphon.nn.stack import Stack  # noqa: E402
-from antiphon.worker.loading import DEFAULT_PARTS  # noqa: E402
 from benchmarks.gpu.full_size_memory import WRITERS  # noqa: E402
 from benchmarks.gpu.meta_card import META, meta_card  # noqa: E402
 from tests.gpu.ahead import SHARED_MEMORY, compile_for, noting_launches, one_of_each_kind, spilled_bytes  # noqa: E402
@@ -31,7 +31,7 @@ SERVED = [*((name, "int4") for name in (*WRITERS, "cascade")), ("qwen3-omni", "n
 def launched(shared, published, tmp_path_factory):
     def launched(name, **flags):
         if name == "cascade":
-            flags |= {role: str(published(DEFAULT_PARTS[role])) for role in ("asr_model", "vision_model")}
+            flags |= {role: str(published(defaults.PARTS[role])) for role in ("asr_model", "vision_model")}
             flags["tts_voice"] = "none"
         else:
             WRITERS[name](shared / "models" / name, folder := tmp_path_factory.mktemp(name))

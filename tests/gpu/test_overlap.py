@@ -31,7 +31,7 @@ def behind(tiny_llama):
 @pytest.fixture
 def log(behind, monkeypatch):
     """Launches with their counts of sequences, the sampler's launches, tokens that leave, and waits."""
-    entries, decoder = [], behind.model.reader.scheduler.decoder
+    entries, decoder = [], behind.model.llm.scheduler.decoder
 
     def watch(owner, name, describe):
         original = getattr(owner, name)

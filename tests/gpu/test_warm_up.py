@@ -14,7 +14,7 @@ from antiphon.engine.aside import Aside
 from antiphon.engine.scope import Scope
 from antiphon.loader import hardware
 from antiphon.media.voice_activity import FRAME, VoiceActivity
-from antiphon.models.piper import voices
+from antiphon.models.piper import model as piper
 from antiphon.protocol.parts import INPUT_RATE, Audio, Picture
 from antiphon.protocol.requests import SpeechRequest, TranscriptionRequest
 from tests.models.served import Served, chat
@@ -111,9 +111,9 @@ def test_no_request_compiles_a_kernel_after_the_warm_up(compiled, quantized, tmp
 @pytest.mark.parametrize("has_gpu", [False, True])
 def test_the_voice_leaves_the_loop_only_beside_a_gpu(published, tiny_llama, monkeypatch, has_gpu):
     published("HuggingFaceTB/SmolVLM-500M-Instruct")
-    threads, synthesize = set(), voices._synthesize
+    threads, synthesize = set(), piper._synthesize
     monkeypatch.setattr(
-        voices,
+        piper,
         "_synthesize",
         lambda utterance: threads.add(threading.current_thread()) or synthesize(utterance),
     )

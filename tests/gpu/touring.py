@@ -23,7 +23,7 @@ def pixels(height, width):
 
 def requests(model, speech):
     """Every read from the device gives zeros, so these ask for the tokens and the lengths that they need."""
-    info, writer = model.info, getattr(model, "thinker", None) or model.reader or model.viewer
+    info, writer = model.info, getattr(model, "thinker", None) or model.llm or model.vlm
     sampling = SamplingParams(max_tokens=2, min_tokens=2, logit_bias={writer.tokenizer.encode("a")[0]: 100})
 
     def chat(*parts, **fields):
@@ -50,7 +50,7 @@ def requests(model, speech):
     if info.drawing_side:
         drawing = Drawing(num_inference_steps=4, partial_images=1, step_cache=0.5)
         yield chat("A tree", drawing=drawing)
-        yield chat(*media, "In red", drawing=replace(drawing, cfg_renorm_type="channel"))
+        yield chat(*media, "In red", drawing=drawing, options={"cfg_renorm_type": "channel"})
 
 
 async def _tour(config, speech):

@@ -50,9 +50,10 @@ def chat(*parts, voice=None, cache_salt="", **sampling):
 class Served:
     def __init__(self, model=None, **flags):
         threads = torch.get_num_threads()
-        self.model, self.engine = load_model(EngineConfig(model and str(model), **{"device": "cpu"} | flags))
+        loaded = load_model(EngineConfig(model and str(model), **{"device": "cpu"} | flags))
+        self.model, self.engine, self.stages = loaded
         torch.set_num_threads(threads)  # The oracles want them back.
-        self.host = Host(self.model, self.engine, self._receive)
+        self.host = Host(loaded, self._receive)
         self._inboxes, self._ids = defaultdict(asyncio.Queue), itertools.count()
         self._runner = asyncio.Runner()
         self._computing = self._runner.get_loop().create_task(self.engine.run())

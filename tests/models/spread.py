@@ -12,7 +12,7 @@ from antiphon.executor.host import Host
 from antiphon.executor.messages import Cancel, Emitted, More, Submit
 from antiphon.executor.placement import placed
 from antiphon.executor.router import Line, Router
-from antiphon.protocol.config import STAGES, EngineConfig
+from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import Unavailable
 from antiphon.worker.loading import load_model
 from tests.models.served import Reply
@@ -26,13 +26,14 @@ class Spread:
     def __init__(self, model, **flags):
         self._runner, self._ids, threads = asyncio.Runner(), itertools.count(), torch.get_num_threads()
         configs, self._loop = placed(EngineConfig(model and str(model), **flags)), self._runner.get_loop()
-        copies = [sum(stage in each.placement.stages for each in configs) for stage in range(STAGES)]
+        stages = range(configs[0].placed_stages)
+        copies = [sum(stage in each.placement.stages for each in configs) for stage in stages]
         self.router = Router(copies, lambda stage: Unavailable(f"Stage {stage} is away."))
         self.hosts, self.engines, self.lines, self._computing = [], [], [], set()
         for index, config in enumerate(configs):
-            loaded, engine = load_model(config)
+            engine = (loaded := load_model(config)).engine
             self.engines.append(engine)
-            self.hosts.append(Host(loaded, engine, partial(self._from_worker, index)))
+            self.hosts.append(Host(loaded, partial(self._from_worker, index)))
             self.lines.append(Line(config.placement.stages, partial(self._to_worker, index)))
             self.router.add(self.lines[-1])
             self._computing.add(self._loop.create_task(engine.run()))
@@ -53,7 +54,7 @@ class Spread:
             self.router.receive(self.lines[index], message)
 
     def replace(self, index):
-        """As if that worker had died, and another had taken its placement."""
+        """As if that worker had died, and another had taken its place."""
         old = self.lines[index]
         for leg in old.legs:
             old.send(Cancel(leg.id))

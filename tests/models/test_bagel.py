@@ -16,7 +16,7 @@ from antiphon.models.bagel import flow, weights
 from antiphon.models.bagel.model import footprint
 from antiphon.models.bagel.prompts import PLAN_FIRST, REASON_FIRST
 from antiphon.models.bagel.sizes import Resize
-from antiphon.models.registry import open_source
+from antiphon.models.registry import find
 from antiphon.protocol.config import EngineConfig, Placement
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
@@ -25,7 +25,7 @@ from antiphon.protocol.parts import Message, Picture, Video
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.worker import loading
-from benchmarks.inputs.bagel_cases import Cases
+from benchmarks.inputs.bagel_cases import Cases, drawing_fields
 from tests.engine.rig import without_threads
 from tests.models.served import FLOAT32, Served, chat
 
@@ -49,9 +49,13 @@ def draw(*parts, system=None, think=False, seed=1, n=1, salt="", **drawing):
         messages=(*([Message("system", (system,))] if system else []), Message("user", parts)),
         sampling=SamplingParams(seed=seed, n=n, max_tokens=40),
         template_arguments={"enable_thinking": think},
-        drawing=Drawing(**{"height": 32, "width": 48, "num_inference_steps": 4} | drawing),
+        **drawing_fields({"height": 32, "width": 48, "num_inference_steps": 4} | drawing),
         cache_salt=salt,
     )
+
+
+def found(folder):
+    return find(str(folder), ["whole"], EngineConfig())
 
 
 def pictures(reply):
@@ -305,7 +309,7 @@ def test_an_early_copy_with_an_invalid_config_loads(cases, tmp_path):
         shutil.copy(cases.tiny / name, tmp_path)
     for text in ('{"name": ["BAGEL-7B-MoT"],}', '{"name": ["BAGEL-7B-MoT"]}'):
         (tmp_path / "config.json").write_text(text)
-        assert open_source(str(tmp_path)).kind == "bagel"
+        assert found(tmp_path).weights == ("ema.safetensors", "ae.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -321,7 +325,7 @@ def test_a_worker_reads_its_stages_of_the_published_layout_once(cases, tmp_path,
     published = {name: tuple(shape) for file in layout["shapes"].values() for name, shape in file.items()}
     folder = shutil.copytree(cases.tiny, tmp_path / "real", copy_function=shutil.copyfile)
     cases.write_config(folder)
-    assert weights.shapes(open_source(str(folder)).config) == published
+    assert weights.shapes(found(folder).config) == published
     reads = []
 
     class Meta:
@@ -340,8 +344,8 @@ def test_a_worker_reads_its_stages_of_the_published_layout_once(cases, tmp_path,
     monkeypatch.setattr(hardware, "_choose_device", lambda _: torch.device("meta"))
     for name in "total_memory", "free_memory":
         monkeypatch.setattr(hardware, name, lambda _: 40 * 10**9)
-    model, engine = loading.load_model(
-        EngineConfig(str(folder), kernels="torch", placement=Placement(stages))
+    model, engine, _ = loading.load_model(
+        EngineConfig(str(folder), kernels="torch", placement=Placement(stages, is_last=2 in stages))
     )
     assert 0 not in stages or (model.info.drawing_side, model.info.max_model_len) == (1024, 32768)
     assert sorted(reads) == sorted(name for name in published if not name.startswith(unread))
@@ -349,6 +353,6 @@ def test_a_worker_reads_its_stages_of_the_published_layout_once(cases, tmp_path,
     assert table == (152064 if 0 in stages else 2)
     held = sum(math.prod(published[name]) for name in reads) - (152064 - table) * 3584
     held += sum(math.prod(published[name]) for name in reads if name.startswith(("encoder.", "decoder.")))
-    needs = footprint(open_source(str(folder)).config, stages)
+    needs = footprint(found(folder).config, stages)
     counted = needs.multiplied_parameters + needs.embedding_parameters + needs.unquantised_parameters
     assert counted == pytest.approx(held, rel=1e-4)

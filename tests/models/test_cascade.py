@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from antiphon.loader.hub import Source
 from antiphon.media.audio import audio_from_array, decode_audio
-from antiphon.models.piper.voices import Catalogue, PiperVoice
+from antiphon.models.piper.model import Catalogue, PiperVoice
 from antiphon.protocol.events import AudioDelta, Finished, Segment, TextDelta
 from antiphon.protocol.parts import INPUT_RATE, Audio, Message, Picture, ToolCall
 from antiphon.protocol.requests import CompletionRequest, SpeechRequest, Tools, TranscriptionRequest
@@ -92,7 +93,7 @@ def test_each_language_has_its_best_voice(cascade):
 def test_a_local_voice_has_the_language_of_its_settings(tmp_path, settings, language):
     (tmp_path / "mine.onnx").touch()
     (tmp_path / "mine.onnx.json").write_text(json.dumps(settings))
-    assert Catalogue(str(tmp_path / "mine.onnx")).by_language == dict.fromkeys(language.split(), "mine")
+    assert Catalogue(Source(str(tmp_path / "mine.onnx"))).voices.languages == {"mine": {*language.split()}}
 
 
 def test_no_markup_is_shown_or_spoken_after_a_result_or_in_a_cut_call(cascade, clauses):
@@ -266,10 +267,10 @@ def test_words_that_outnumber_the_decoders_positions_are_all_heard(cascade, monk
     text = """The old keeper climbed the stairs every evening, and he lit the great lamp above the sea.
     Ships from many countries passed the rocks in safety, and nobody ever knew his name.
     When the winter came, he wrote long letters to his sister, who lived in the city."""
-    monkeypatch.setattr(cascade.model.audio_encoder, "_positions", 44)
+    monkeypatch.setattr(cascade.model.asr, "_positions", 44)
     reply = hear(cascade, say(cascade, text))
     assert words(reply.text) == words(text) and not any(each.is_cut for each in reply.only(Segment))
-    monkeypatch.setattr(cascade.model.audio_encoder, "_positions", 8)
+    monkeypatch.setattr(cascade.model.asr, "_positions", 8)
     assert hear(cascade, say(cascade, "The old keeper climbed the stairs every evening."))[-1].is_cut
 
 
@@ -282,5 +283,5 @@ def test_long_numbers_are_spoken_a_breath_at_a_time(cascade):
 def test_a_recording_beside_token_ids_is_heard(cascade):
     question = Audio(say(cascade, "Where is the station?"))
     request = CompletionRequest(prompt=(5, 6), media=(question,), sampling=SamplingParams(max_tokens=1))
-    spelled = b"".join(map(cascade.model.viewer.tokenizer.piece, cascade.one(request).prompt[2:]))
+    spelled = b"".join(map(cascade.model.vlm.tokenizer.piece, cascade.one(request).prompt[2:]))
     assert words(spelled.decode()) == ["where", "is", "the", "station"]

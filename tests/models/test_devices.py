@@ -11,7 +11,7 @@ from torch.nn import functional
 from antiphon.engine.span import Span
 from antiphon.kernels.filters import Filters
 from antiphon.kernels.reference import TorchBackend
-from antiphon.worker.loading import DEFAULT_PARTS
+from antiphon.models import defaults
 from tests.engine.rig import Rig, logits_alone
 from tests.gpu.one_device import AttentionOnOneDevice, OneDevice, TwoDevices, check_launch
 from tests.gpu.touring import H100_BYTES, tour
@@ -87,7 +87,7 @@ def test_an_omni_model_keeps_to_its_device(built, on_one_device, name, kind):
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
 def test_the_cascade_keeps_to_its_device(published, on_one_device, kind):
-    parts = {role: str(published(DEFAULT_PARTS[role])) for role in ("asr_model", "vision_model")}
+    parts = {role: str(published(defaults.PARTS[role])) for role in ("asr_model", "vision_model")}
     tour(**parts, tts_voice="none", **FLAGS[kind])
 
 

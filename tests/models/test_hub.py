@@ -1,6 +1,7 @@
 """One commit serves a whole start, whatever happens on the hub meanwhile."""
 
 import json
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import antiphon
 from antiphon.executor.client import WorkerClient
 from antiphon.loader import repository
 from antiphon.loader.hub import Source
-from antiphon.models.piper.voices import Catalogue
 from antiphon.models.registry import find
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
@@ -136,17 +136,20 @@ def test_voices_come_from_the_commit_that_listed_them(hub):
         files = {f"en/{name}.onnx{end}": content for name in "ab" for end in ("", ".json")}
         hub.push(VOICES, files | {"voices.json": json.dumps(voices).encode()})
 
+    def listed():
+        return find(VOICES, ["tts_model"], EngineConfig()).config
+
     push(b"[1]")
-    catalogue = Catalogue("a")
+    catalogue = listed()
     push(b"[2]")
     assert {path.read_bytes() for name in "ab" for path in catalogue.files(name)} == {b"[1]"}
     repository.begin({}, {})
     hub.failing = {"en/a.onnx"}
-    with pytest.raises(OSError):
-        Catalogue("a").files("a")
+    with pytest.raises(LoadError):
+        listed().files("a")
     repository.begin({}, {})
     constants.HF_HUB_OFFLINE = True
-    assert {path.read_bytes() for path in Catalogue("a").files("a")} == {b"[1]"}
+    assert {path.read_bytes() for path in listed().files("a")} == {b"[1]"}
 
 
 def test_a_gated_or_private_model_says_what_it_needs(hub, edition):
@@ -159,15 +162,14 @@ def test_a_gated_or_private_model_says_what_it_needs(hub, edition):
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
-def test_a_download_that_was_cut_short_is_fetched_again(hub, edition, name):
+def test_a_cached_file_that_was_cut_short_is_named(hub, edition, name):
     hub.push(NAME, files := edition(100))
     (path := downloaded() / name).resolve().chmod(0o600)
     path.write_bytes(files[name][:-10])
-    hub.failing = {name}
-    with pytest.raises(LoadError, match=f"{name} is damaged, and could not be downloaded again"):
-        downloaded()
-    hub.failing = set()
-    assert (downloaded() / name).read_bytes() == files[name]
+    with pytest.raises(LoadError, match=re.escape(str(path))):
+        started()
+    hf_hub_download(NAME, name, force_download=True)
+    assert started() == 100
 
 
 def test_named_templates_and_oddly_named_shards_are_downloaded_and_other_copies_are_not(hub, edition):
@@ -186,5 +188,5 @@ def test_named_templates_and_oddly_named_shards_are_downloaded_and_other_copies_
 def test_a_whole_model_downloads_every_file_that_its_folder_offers(hub, built, model):
     hub.push(NAME, files := contents(built(model)))
     found = find(NAME, ["whole"], EngineConfig())
-    folder = found.source.download(True, *(getattr(found.family, x, ()) for x in ("ASSETS", "WEIGHTS")))
+    folder = found.source.download(True, found.assets, found.weights)
     assert contents(folder).keys() == files.keys() and hub.resolved == [NAME]

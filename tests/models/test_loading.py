@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from antiphon.kernels.reference import TorchBackend
+from antiphon.loader.footprint import Footprint
 from antiphon.loader.hub import Source
-from antiphon.loader.materials import Footprint
+from antiphon.loader.materials import find_tokenizer
 from antiphon.loader.sizing import plan
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
-from antiphon.worker import loading
 from tests.models.served import Served
 
 OURS = {"model_impl": "antiphon"}
@@ -107,4 +107,4 @@ def test_a_tokenizer_beside_a_plug_ins_config_loads_without_a_warning(
     monkeypatch.setenv("ANTIPHON_CACHE_DIR", str(tmp_path / "cache"))
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     (folder / "config.json").write_text('{"model_type": "morse", "rope_scaling": null}')
-    assert loading._load_tokenizer(Source(str(folder)), folder).encode("Hi") and not recwarn.list
+    assert find_tokenizer(Source(str(folder)), folder).encode("Hi") and not recwarn.list

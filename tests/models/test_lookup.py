@@ -24,7 +24,7 @@ def served(tiny_llama):
     ],
 )
 def test_guessing_saves_steps_and_changes_no_bit(served, monkeypatch, sampling):
-    model, steps = served.model.reader, []
+    model, steps = served.model.llm, []
     step = model.scheduler.step
     monkeypatch.setattr(model.scheduler, "step", lambda *given: steps.append(None) or step(*given))
 

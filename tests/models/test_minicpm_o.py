@@ -27,7 +27,7 @@ from antiphon.models.minicpm_o.playing import Manner
 from antiphon.models.minicpm_o.shapes import shapes, token2wav_shapes
 from antiphon.models.minicpm_o.talker import Speech, settle
 from antiphon.models.minicpm_o.talking import Task
-from antiphon.models.minicpm_o.token2wav import _Call
+from antiphon.models.minicpm_o.token2wav import _Chunk
 from antiphon.models.minicpm_o.weights import Pickled
 from antiphon.models.minicpm_o.window import Forgetting
 from antiphon.nn.checkpoint import Files
@@ -279,7 +279,7 @@ def test_streams_that_are_vocoded_together_sound_as_they_do_alone(served):
     memories = [{}] * 3
     for count, last in enumerate([(False, False, False), (False, False, False), (True, True, False)]):
         codes = random.integers(6561, size=(3, 28)).tolist()
-        calls = list(map(_Call, voices, codes, last, memories, [count] * 3))
+        calls = list(map(_Chunk, voices, codes, last, memories, [count] * 3))
         memories, sounds = zip(*token2wav._run_calls(calls), strict=True)
         for call, sound in zip(calls, sounds, strict=True):
             np.testing.assert_allclose(sound, token2wav._run_calls([call])[0][1], rtol=0, atol=5e-3)

@@ -15,8 +15,8 @@ from antiphon.kernels import packing
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.reference import TorchBackend
 from antiphon.loader import hardware, sizing
+from antiphon.loader.footprint import Footprint
 from antiphon.loader.hub import Source, weight_files
-from antiphon.loader.materials import Footprint
 from antiphon.nn import weight_cache
 from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from antiphon.kernels.reference import TorchBackend
-from antiphon.loader.materials import Footprint
+from antiphon.loader.footprint import Footprint
 from antiphon.loader.sizing import plan
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError

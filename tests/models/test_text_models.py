@@ -173,7 +173,7 @@ def test_a_seeded_request_is_the_same_alone_batched_cached_and_preempted(tmp_pat
 
 def test_how_an_answer_ends(tiny_llama):
     with Served(tiny_llama, max_model_len=64) as served:
-        letter = served.model.reader.tokenizer.token_id("x")
+        letter = served.model.llm.tokenizer.token_id("x")
 
         def ending(**sampling):
             reply = served.one(chat("Hi", logit_bias={2: 100, letter: 50}, **sampling))

@@ -74,9 +74,7 @@ def test_tokens_and_prompt_scores_equal_those_of_transformers(tmp_path, kind, ca
     scored = CompletionRequest(prompt=long[:70], echo=True, sampling=SamplingParams(logprobs=0, max_tokens=1))
     with Served(tmp_path, **FLOAT32, max_num_seqs=1) as served:
         fed = []
-        served.model.reader._network.register_forward_pre_hook(
-            lambda _, inputs: fed.append(inputs[0].shape[1])
-        )
+        served.model.llm._network.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape[1]))
         requests = [chat(text, max_tokens=5, ignore_eos=True, n=n) for text, n in [(long, 1), ("Hi", 2)]]
         served.all([requests[1]] * 3, hang_up_after=TextDelta)  # Each gives its placement back.
         first, twice, echoed = served.all([*requests, scored])
@@ -96,7 +94,7 @@ def test_choices_keep_within_the_cache_by_taking_turns(tmp_path):
     oracle, held = save(tmp_path, "llama"), []
     token_bytes = 2 * 2 * 2 * 8 * 4
     with Served(tmp_path, **FLOAT32, max_model_len=60, kv_cache_memory_bytes=90 * token_bytes) as served:
-        model = served.model.reader
+        model = served.model.llm
         model._network.register_forward_hook(
             lambda *_: held.append(sum(each.computed for each in model.sequences))
         )

@@ -5,8 +5,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from antiphon.media.image import encode_image
-from antiphon.protocol.config import EngineConfig, ModelInfo, Sight
+from antiphon.models.bagel.flow import OPTIONS
+from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.events import Drawn, Finished, Progress, Started, TextDelta
+from antiphon.protocol.info import ModelInfo, Sight
 from antiphon.server.app import build_app
 from antiphon.server.service import Service
 from tests.server.served import HELLO, events, refusal, url_part
@@ -20,7 +22,9 @@ class Scripted:
 
     def __init__(self, drawing_side):
         sight = Sight(64, 64, 1, 1)
-        self.info = ModelInfo("m", 99, False, sight, (), reasons=True, drawing_side=drawing_side)
+        self.info = ModelInfo(
+            "m", 99, False, sight, (), reasons=True, drawing_side=drawing_side, options=OPTIONS
+        )
 
     def check(self):
         pass
@@ -89,7 +93,7 @@ def test_omni_draws_unless_told_not_to_and_streams_edits_its_own_way():
 def test_a_form_spells_lists_and_objects_in_several_ways(fields):
     client, worker = serve()
     edit(client, **fields).raise_for_status()
-    assert (worker.request.drawing.cfg_interval, worker.request.drawing.cfg_text_scale) == ((0, 0.5), 3)
+    assert (worker.request.options["cfg_interval"], worker.request.drawing.guidance_scale) == ((0, 0.5), 3)
 
 
 def test_an_encoded_form_is_told_from_json_sent_under_its_type():

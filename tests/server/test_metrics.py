@@ -125,7 +125,7 @@ def test_totals_outlive_a_worker(rig):
 
 
 def test_each_replica_has_series_of_its_own(monkeypatch):
-    thinkers = [Placement((0,), replica=replica) for replica in range(2)]
+    thinkers = [Placement((0,), replica=replica, is_last=False) for replica in range(2)]
     talkers = [Placement((1, 2), replica=replica) for replica in range(2)]
     rig = Rig(monkeypatch, thinkers + talkers)
     rig.play(SPOKEN, source=lambda event: talkers[1] if isinstance(event, AudioDelta) else thinkers[0])

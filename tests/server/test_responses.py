@@ -15,9 +15,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from PIL import Image
 
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.errors import NotFound, Unavailable
 from antiphon.protocol.events import Started, TextDelta
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.parts import Message, Picture
 from antiphon.server.app import build_app
 from antiphon.server.routes.responses.store import Store

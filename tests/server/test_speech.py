@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import AudioDelta, Finished
+from antiphon.protocol.info import ModelInfo
 from antiphon.server.routes.speech import SpeechOptions
 from antiphon.server.routes.voices import _Upload
 from antiphon.server.service import Service
@@ -81,7 +81,9 @@ def test_voices(cascade):
 
 def test_language_picks_a_voice_unless_one_is_named():
     by_language = {"en": "amy", "pt": "faber", "pt-pt": "rui", "portuguese": "faber"}
-    info = ModelInfo("m", 0, False, None, ("amy", "faber", "rui"), voices_by_language=by_language)
+    info = ModelInfo(
+        "m", 0, False, None, ("amy", "faber", "rui"), reads_aloud=True, voices_by_language=by_language
+    )
     service = Service(SimpleNamespace(info=info))
 
     def chosen(**fields):

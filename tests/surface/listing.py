@@ -15,6 +15,7 @@ from antiphon.cli.flags import build_parser
 from antiphon.cli.flags.vllm import _foreign_parser
 from antiphon.compat.deploy import files, keys
 from antiphon.compat.offline.outputs import CompletionOutput
+from antiphon.models.bagel.flow import OPTIONS
 from antiphon.server.app import build_app
 from antiphon.server.metrics.names import METRICS
 from antiphon.server.routes import openapi
@@ -103,7 +104,9 @@ def _bodies():
                 schema = content["schema"]
                 if "$ref" in schema:
                     schema = reduce(dict.get, schema["$ref"].split("/")[1:], document)
-                yield f"{method.upper()} {path}", schema.get("properties", ())
+                names = [*schema.get("properties", ())]
+                own = [option.name for option in OPTIONS] if "num_inference_steps" in names else []
+                yield f"{method.upper()} {path}", names + own
 
 
 def current():

@@ -40,8 +40,8 @@ def draw(flags: Namespace) -> None:
     if not flags.question.strip():
         raise InvalidRequest("Say what to draw.")
     named = {"prompt": flags.question, "output_format": flags.draw.suffix[1:], "image": None}
-    body = ImageBody.read(vars(flags) | named)
-    Drawing(**body.given_drawing())  # Refuses before the model loads.
+    Drawing(**ImageBody.read(vars(flags) | named).given_drawing())  # Refuses before the model loads.
     with closing(WorkerClient(EngineConfig(**values_for(EngineConfig, flags)))) as worker:
         worker.ready.result()
-        asyncio.run(_follow(Service(worker), body, flags))
+        service = Service(worker)
+        asyncio.run(_follow(service, ImageBody.of(service).read(vars(flags) | named), flags))

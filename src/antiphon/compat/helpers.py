@@ -16,8 +16,10 @@ from antiphon.compat.offline.engines import AsyncOmni, Omni
 from antiphon.compat.offline.outputs import OmniOutput
 from antiphon.compat.offline.stages import OmniDiffusionSamplingParams
 from antiphon.protocol.drawing import Drawing
+from antiphon.protocol.info import Task
 
-_PLANNING = ("think", "max_think_tokens", "do_sample", "text_temperature")
+_COMMON = frozenset([*(each.name for each in fields(Drawing)), "think", "max_think_tokens"])
+_FIELDS: dict[str | None, frozenset[str]] = {}  # By model: scripts ask for its name, and then for these.
 
 clone_sampling_params = deepcopy
 current_omni_platform = SimpleNamespace(
@@ -67,12 +69,14 @@ def get_x_to_text_model_family(model: str) -> str:
 
 def get_model_class_name(omni: Omni | AsyncOmni) -> str | None:
     """None for a model that does not draw."""
-    info = omni._service.info
-    return info.name if info.drawing_side else None
+    if not (info := omni._service.info).does(Task.DRAW):
+        return None
+    _FIELDS[info.name] = _COMMON | {option.name for option in info.options}
+    return info.name
 
 
 def get_extra_body_params(model_class_name: str | None) -> frozenset[str]:
-    return frozenset([*(each.name for each in fields(Drawing)), *_PLANNING] if model_class_name else ())
+    return _FIELDS.get(model_class_name, frozenset())
 
 
 def should_init_extra_args_for_non_diffusion_stages(model_class_name: str | None) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
@@ -15,17 +15,19 @@ from typing import Any, NamedTuple
 
 from antiphon.executor.affinity import Marks, marks_of
 from antiphon.executor.defaults import with_configured
-from antiphon.executor.messages import AskLoad, Cancel, Emitted, Ended, More, Submit
+from antiphon.executor.messages import AskLoad, Cancel, Emitted, Ended, More, NoMore, Submit
 from antiphon.executor.pins import Agreement
 from antiphon.executor.placement import placed
 from antiphon.executor.process import WorkerProcess
 from antiphon.executor.router import Line, Router
 from antiphon.executor.supervisor import Link, Supervisor
-from antiphon.protocol.config import STAGES, EngineConfig, Load, ModelInfo, Pins, Placement
+from antiphon.protocol.config import EngineConfig, Load, Pins, Placement
 from antiphon.protocol.duplex import DuplexRequest, Unit
 from antiphon.protocol.errors import AntiphonError, LoadError, Unavailable
 from antiphon.protocol.events import Event
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.limits import MAX_STEP_SECONDS
+from antiphon.protocol.parts import Audio
 from antiphon.protocol.requests import Request
 
 _LOAD_SECONDS = 3  # A worker answers between steps, and a scrape must not wait for a long one.
@@ -113,8 +115,9 @@ class WorkerClient:
         configs = placed(config)
         self.placements = [each.placement for each in configs]
         self._agreement = Agreement(self.placements)
+        stages = range(1 + max(each.stages[-1] for each in self.placements))
         self._replicas = [_Replica(self, index, each) for index, each in enumerate(configs)]
-        self._copies = [sum(stage in each.placement.stages for each in configs) for stage in range(STAGES)]
+        self._copies = [sum(stage in each.placement.stages for each in configs) for stage in stages]
         self._router = Router(self._copies, self._absence)
         self._cluster = None
         launches: list[_Begin] = [WorkerProcess] * len(configs)
@@ -130,7 +133,7 @@ class WorkerClient:
     def check(self) -> None:
         """Raises unless every stage has a worker."""
         with self._lock:
-            for stage in range(STAGES):
+            for stage in range(len(self._copies)):
                 if not (self._info and self._router.serves(stage)):
                     raise self._absence(stage)
 
@@ -155,10 +158,12 @@ class WorkerClient:
         abort: asyncio.Future[None] | None = None,
         next_unit: Callable[[], Awaitable[Unit]] | None = None,
         conversation: str | None = None,
+        sound: AsyncIterator[Audio] | None = None,
     ) -> AsyncGenerator[Event, None]:
         """The request's events. Closing the generator, or resolving `abort`, cancels the work.
 
-        After each event of a duplex conversation, the model is given `next_unit`.
+        After each event of a duplex conversation, the model is given `next_unit`. A live transcription is
+        given `sound` as it comes.
         """
         loop, request_id, router = asyncio.get_running_loop(), next(self._request_ids), self._router
         inbox: asyncio.Queue[tuple[Emitted | Ended, Placement | None]] = asyncio.Queue()
@@ -166,6 +171,11 @@ class WorkerClient:
         def deliver(message: Emitted | Ended) -> None:
             with contextlib.suppress(RuntimeError):  # The reader's event loop has closed.
                 loop.call_soon_threadsafe(inbox.put_nowait, (message, SOURCE.get()))
+
+        async def feed(pieces: AsyncIterator[Audio]) -> None:
+            async for piece in pieces:
+                self._locked(router.pass_on, More(request_id, piece))
+            self._locked(router.pass_on, NoMore(request_id))
 
         request = with_configured(request, self.config, self.info)
         if any(getattr(request, name, None) for name in ("voice", "drawing", "speaks")):
@@ -175,6 +185,7 @@ class WorkerClient:
         del request  # Its media may be large, and the worker has them now.
         if abort:
             abort.add_done_callback(lambda _: self._locked(router.pass_on, Cancel(request_id)))
+        feeding = sound and asyncio.create_task(feed(sound))
         try:
             while True:
                 message, source = await inbox.get()
@@ -188,6 +199,8 @@ class WorkerClient:
             if message.error:
                 raise message.error
         finally:
+            if feeding:
+                feeding.cancel()
             self._locked(router.cancel, request_id)
 
     async def loads(self) -> list[Report]:

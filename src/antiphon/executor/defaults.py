@@ -4,10 +4,11 @@ import uuid
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from antiphon.protocol.config import EngineConfig, ModelInfo
+from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import LimitExceeded
-from antiphon.protocol.requests import ChatRequest, GenerationRequest
+from antiphon.protocol.info import ModelInfo
+from antiphon.protocol.requests import ChatRequest, DrawRequest, GenerationRequest
 from antiphon.protocol.sampling import SamplingParams
 
 AnyRequest = TypeVar("AnyRequest")
@@ -29,31 +30,30 @@ def _drawing(given: Drawing, config: EngineConfig) -> Drawing:
 
 
 def with_configured(request: AnyRequest, config: EngineConfig, info: ModelInfo) -> AnyRequest:
-    if not isinstance(request, GenerationRequest):
+    if not isinstance(request, GenerationRequest | DrawRequest):
         return request
     # The model applies `max_tokens` itself, since a default must shrink to the room that the prompt leaves.
-    first, changes = _stage(config, 0, _SAMPLING - {"max_tokens"}), dict[str, Any]()
+    first, own = _stage(config, 0, _SAMPLING - {"max_tokens"}), {option.name for option in info.options}
+    options = _stage(config, 0, own) | _stage(config, 1, own)
+    options |= {name: value for name, value in config.mm_processor_kwargs.items() if name in own}
+    changes: dict[str, Any] = {"options": options | dict(request.options)}
     if request.drawing:
         changes["drawing"] = _drawing(request.drawing, config)
         first |= _stage(config, 1, {"seed"})
         if getattr(request, "thinking_budget", None) is None:  # A plan's limit always shrinks to fit.
             first |= _stage(config, 0, {"max_tokens"})
-    elif request.voice and not info.reads_aloud:
-        talking, *rest = request.later_stages or [SamplingParams()]
-        changes["later_stages"] = talking.with_defaults(_stage(config, 1, _SAMPLING)), *rest
     if not config.enable_prefix_caching:
         changes["cache_salt"] = uuid.uuid4().hex
-    for name, key in ("max_slices", "max_slice_nums"), ("numbers_pictures", "use_image_id"):
-        if getattr(request, name) is None:
-            changes[name] = config.mm_processor_kwargs.get(key)
+    arguments = dict(config.default_chat_template_kwargs)
+    if isinstance(request, DrawRequest):
+        changes["thinks"] = arguments.get("enable_thinking") if request.thinks is None else request.thinks
+    else:
+        changes["is_streamed"] = request.is_streamed and config.async_chunk
+        if request.voice and not info.reads_aloud:
+            talking, *rest = request.later_stages or [SamplingParams()]
+            changes["later_stages"] = talking.with_defaults(_stage(config, 1, _SAMPLING)), *rest
     if isinstance(request, ChatRequest):
-        arguments = dict(config.default_chat_template_kwargs)
         if request.reasoning_effort:
             arguments.pop("enable_thinking", None)
-        elif request.drawing and config.plans_pictures:
-            changes["reasoning_effort"] = "medium"
         changes["template_arguments"] = arguments | dict(request.template_arguments)
-    is_streamed = request.is_streamed and config.async_chunk
-    return replace(
-        request, sampling=request.sampling.with_defaults(first), is_streamed=is_streamed, **changes
-    )
+    return replace(request, sampling=request.sampling.with_defaults(first), **changes)

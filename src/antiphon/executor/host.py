@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Sink, Stream
@@ -27,57 +27,20 @@ from antiphon.executor.messages import (
     Taken,
 )
 from antiphon.executor.stages import Calls, Stages
-from antiphon.protocol.config import Load, ModelInfo
-from antiphon.protocol.duplex import DuplexRequest, Unit
+from antiphon.protocol.config import Load, Placement
+from antiphon.protocol.duplex import DuplexRequest
 from antiphon.protocol.events import Event, Started
+from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.lanes import Lane
 from antiphon.protocol.parts import INPUT_RATE
-from antiphon.protocol.requests import GenerationRequest, Request, TranscriptionRequest
+from antiphon.protocol.requests import DrawRequest, GenerationRequest, Request, TranscriptionRequest
 from antiphon.protocol.sampling import MAX_CHOICES
+from antiphon.tasks import Model, perform, task_of
 
 if TYPE_CHECKING:
     from antiphon.engine.engine import Engine
 
 _BRIEF_TOKENS, _BRIEF_SAMPLES = 32, 30 * INPUT_RATE
-
-
-class Model(Protocol):
-    info: ModelInfo
-
-    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None: ...
-
-    async def warm_up(self, scope: Scope) -> None: ...
-
-
-@runtime_checkable
-class DuplexModel(Protocol):
-    async def converse(
-        self, scope: Scope, request: DuplexRequest, units: AsyncIterator[Unit], out: Sink[Event]
-    ) -> None: ...
-
-
-class Share:
-    """As much of a model as one of several workers holds. Only those with its first stage get requests."""
-
-    def __init__(self, name: str, first: Model | None, stages: Stages) -> None:
-        self.first, self.stages = first, stages
-        self.info = first.info if first else ModelInfo(name, 0, False, None, ())
-
-    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
-        assert self.first
-        await self.first.run(scope, request, out)
-
-    async def converse(
-        self, scope: Scope, request: DuplexRequest, units: AsyncIterator[Unit], out: Sink[Event]
-    ) -> None:
-        assert isinstance(self.first, DuplexModel)
-        await self.first.converse(scope, request, units, out)
-
-    async def warm_up(self, scope: Scope) -> None:
-        if self.first:
-            await self.first.warm_up(scope)
-        for stage in self.stages.unrehearsed():
-            await stage.warm_up(scope)
 
 
 def _leave_if_the_gpu_is_broken() -> None:
@@ -93,7 +56,7 @@ def _leave_if_the_gpu_is_broken() -> None:
 def _is_brief(request: Request | DuplexRequest | None) -> bool:
     """Whether all of its answer is no more than another's start."""
     if isinstance(request, TranscriptionRequest):
-        return len(request.audio.samples) <= _BRIEF_SAMPLES
+        return len(request.audio.samples) <= _BRIEF_SAMPLES and not request.is_live
     if isinstance(request, GenerationRequest) and not request.drawing:
         return (
             request.sampling.max_tokens is not None
@@ -106,7 +69,7 @@ def _may_be_small(request: Request | DuplexRequest | None) -> bool:
     """Only the scheduler will know how much of a prompt is in the cache."""
     if isinstance(request, TranscriptionRequest):
         return _is_brief(request)
-    return not (isinstance(request, GenerationRequest) and request.drawing)
+    return not request or task_of(request) is not Task.DRAW
 
 
 class _Job:
@@ -122,10 +85,21 @@ class _Job:
             yield item
 
 
+class Loaded(NamedTuple):
+    """What one worker holds."""
+
+    model: Model | None  # Only a worker with the first stage gets requests.
+    engine: "Engine"
+    stages: Stages = Stages(Placement())
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.model.info if self.model else ModelInfo("", 0, False, None, ())
+
+
 class Host:
-    def __init__(self, model: Model, engine: "Engine", send: Callable[[list[object]], None]) -> None:
-        self._model = model
-        self._engine = engine
+    def __init__(self, loaded: Loaded, send: Callable[[list[object]], None]) -> None:
+        self._model, self._engine, self._stages = loaded
         self._send = send
         self._jobs: dict[int, _Job] = {}
         self._outbox: list[object] = []
@@ -134,7 +108,8 @@ class Host:
 
     async def warm_up(self) -> None:
         async with Scope("warm-up") as scope:
-            await self._model.warm_up(scope)
+            for each in filter(None, (self._model, *self._stages.unrehearsed())):
+                await each.warm_up(scope)
         for scheduler in self._engine.schedulers:
             scheduler.prefix_queries = scheduler.prefix_hits = 0
         trim()  # Loading a large model leaves a gigabyte of holes.
@@ -184,21 +159,17 @@ class Host:
             kind = type(request).__name__ if request else f"stage {submission.stage}"
             job.task.add_done_callback(lambda _: trace.request(request_id, kind, job.scope.arrival))
         async with job.scope as scope:
-            salt = request.cache_salt if isinstance(request, GenerationRequest) else ""
+            salt = request.cache_salt if isinstance(request, GenerationRequest | DrawRequest) else ""
             scope.cache_salt = f"{submission.tenant}:{salt}"
             scope.lane = Lane.LIVE if isinstance(request, DuplexRequest) else submission.lane
-            scope.is_small, is_brief = (
-                scope.lane is not Lane.BULK and _may_be_small(request),
-                _is_brief(request),
-            )
+            scope.is_small = scope.lane is not Lane.BULK and _may_be_small(request)
+            is_brief = _is_brief(request)
             self._engine.right_of_way.expect([scope])
             if request is None:
                 work = partial(self._run_stage, submission, job)
-            elif isinstance(request, DuplexRequest):
-                assert isinstance(self._model, DuplexModel)
-                work = partial(self._model.converse, scope, request, job.inputs())
             else:
-                work = partial(self._model.run, scope, request)
+                assert self._model
+                work = partial(perform, self._model, scope, request, job.inputs())
             # Room for a token of every choice, so that they stay in one batch.
             out: Stream[Any] = scope.stream(work, MAX_CHOICES)
             scope.call_elsewhere = partial(self._calls.make, request_id, out)
@@ -213,8 +184,7 @@ class Host:
     async def _run_stage(self, submission: Submit, job: _Job, out: Sink[Event]) -> None:
         from antiphon.executor.payloads import unpack_input  # Imports torch.
 
-        assert isinstance(self._model, Share)
-        stage, scope = self._model.stages.own[submission.stage], job.scope
+        stage, scope = self._stages.own[submission.stage], job.scope
         opening, scope.cache_salt, is_heard, scope.is_small = pickle.loads(submission.pickled)
         if is_heard:
             scope.plays(0)

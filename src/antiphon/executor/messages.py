@@ -14,6 +14,7 @@ from antiphon.protocol.duplex import DuplexRequest, Unit
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import Event
 from antiphon.protocol.lanes import Lane
+from antiphon.protocol.parts import Audio
 from antiphon.protocol.requests import Request
 
 WINDOW = 64  # Events of one request that a worker sends before it must hear that some were read.
@@ -48,10 +49,10 @@ class Submit:
 
 @dataclass(frozen=True)
 class More:
-    """A conversation's next unit, once the last has had its reaction; or a later stage's next input."""
+    """A conversation's next unit, more sound to transcribe, or a later stage's next input."""
 
     request_id: int
-    item: Unit | bytes
+    item: Unit | Audio | bytes
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count, cycle, islice
 
 from antiphon.executor.gpus import gpu_count
-from antiphon.protocol.config import STAGES, EngineConfig, Placement
+from antiphon.protocol.config import EngineConfig, Placement
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ def placements(config: EngineConfig) -> list[Placement]:
         config = _within(config, gpus)
     devices: dict[_Place, tuple[int, ...]] = {}
     hosts: list[list[_Place]] = []
-    for stage in range(STAGES):
+    stages = config.placed_stages
+    for stage in range(stages):
         if stage and stage not in config.devices and config.num_replicas.get(stage, 1) == 1:
             hosts.append(hosts[-1])
             continue
@@ -60,16 +61,17 @@ def placements(config: EngineConfig) -> list[Placement]:
     on_device = Counter(number for ranks in devices.values() for number in ranks)
     result: list[Placement] = []
     for place, ranks in devices.items():
-        own = tuple(stage for stage in range(STAGES) if place in hosts[stage])
+        own = tuple(stage for stage in range(stages) if place in hosts[stage])
         # A worker uses its own copy of a stage, unless that would leave another copy without work.
         local = [stage for stage in own if stage and {*hosts[stage]} <= {*hosts[stage - 1]}]
-        routed = tuple(stage + 1 for stage in own if stage + 1 < STAGES and stage + 1 not in local)
+        routed = tuple(stage + 1 for stage in own if stage + 1 < stages and stage + 1 not in local)
         sharers = max(on_device[number] for number in ranks) if gpus else on_device.total()
         result.append(Placement(own, routed, ranks, sharers, sum(own[0] in other.stages for other in result)))
     called = {stage for placement in result for stage in placement.routed}
     return [
         replace(
             placement,
+            is_last=stages - 1 in placement.stages,
             called=tuple(stage for stage in placement.stages if stage in called),
             colocated=sum(
                 placement.stages[0] in each.stages and placement.devices[0] in each.devices for each in result
@@ -89,7 +91,7 @@ def placed(config: EngineConfig) -> list[EngineConfig]:
         own = replace(own, tensor_parallel_size=len(placement.devices) or 1)
         if 0 not in placement.stages:
             own = replace(own, max_num_seqs=config.talker_max_num_seqs or config.max_num_seqs)
-        if len(placement.stages) < STAGES:
+        if len(placement.stages) < config.placed_stages and placement.devices:
             shares = [config.stage_shares.get(stage, {}) for stage in placement.stages]
             total = {name: sum(each.get(name, 0) for each in shares) for name in shares[0]}  # Or no limit
             part = min(1.0, total.get("gpu_memory_utilization", 0))

@@ -50,7 +50,7 @@ class _Leg:
 
 class Router:
     def __init__(self, copies: list[int], absence: Callable[[int], AntiphonError]) -> None:
-        """`copies` counts each stage's replicas, and `absence` says why a stage has none that is up."""
+        """`copies` counts each placed stage's replicas, and `absence` says why a stage has none up."""
         self._copies, self._absence = copies, absence
         self._lines: list[Line] = []
         self._legs: dict[int, _Leg] = {}
@@ -89,7 +89,7 @@ class Router:
         marks: Marks,
         caller: _Leg | None = None,
     ) -> None:
-        stage = submission.stage
+        stage = min(submission.stage, len(self._copies) - 1)  # Later ones go with the last that was placed.
         if not self.serves(stage):
             raise self._absence(stage)
         leg = _Leg(

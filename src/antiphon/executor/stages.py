@@ -123,8 +123,11 @@ class Stages:
 
     def reach(self, number: int, load: Callable[[], Stage[Opening, Input]]) -> Stage[Opening, Input]:
         """What to call for this stage. It is loaded only where it has been placed."""
-        if number in self._placement.stages and number not in self.own:
+        if self._placement.holds(number) and number not in self.own:
             self.own[number] = load()
+        return self.at(number)
+
+    def at(self, number: int) -> Stage[Any, Any]:
         is_here = number in self.own and number not in self._placement.routed
         return self.own[number] if is_here else Elsewhere(number)
 
@@ -132,5 +135,5 @@ class Stages:
         """Those that no stage of this worker calls directly."""
         placement = self._placement
         return [
-            each for at, each in self.own.items() if at - 1 not in placement.stages or at in placement.routed
+            each for at, each in self.own.items() if not placement.holds(at - 1) or at in placement.routed
         ]

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from antiphon.executor import watchdog
 from antiphon.executor.messages import Ping, Pulse
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.errors import AntiphonError, LoadError
+from antiphon.protocol.info import ModelInfo
 
 FIRST_DELAY_SECONDS = 0.5  # Before a restart. It doubles for as long as workers die young.
 _LONGEST_DELAY_SECONDS = 30

@@ -1,45 +1,47 @@
-"""A model that answers in text: its decoder, its tokenizer, and how it renders a prompt."""
+"""A model that answers in text: its decoder, its tokenizer, and the way from a request to its choices."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
+from antiphon.engine.draws import Scores
 from antiphon.engine.kv import Context, Kv
 from antiphon.engine.scope import Scope
 from antiphon.engine.span import Span
+from antiphon.engine.stream import Sink
 from antiphon.generation.chat_format import ChatFormat
-from antiphon.generation.loop import Prompt
+from antiphon.generation.loop import Generation, Prompt, fit, next_scores, score
 from antiphon.generation.parsers.markup import Start, Turn, start_after
 from antiphon.generation.speculation import Lookup, is_worth_guessing
 from antiphon.generation.structured_output.prepare import StructuredOutput
+from antiphon.generation.warm_up import rehearse_steps
 from antiphon.loader.hub import read_json
-from antiphon.loader.materials import Footprint, Materials
+from antiphon.loader.materials import Materials
 from antiphon.loader.ranks import decoder_of
-from antiphon.nn import llama
 from antiphon.nn.decoder import DecoderWeights
-from antiphon.protocol.config import Sight
-from antiphon.protocol.errors import InvalidRequest, LoadError
-from antiphon.protocol.parts import Media, Part
-from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.events import Echo, Event, Finished, Logprob, Started, TextDelta
+from antiphon.protocol.info import ModelInfo, Sight
+from antiphon.protocol.parts import Media, Message, Part, Picture
+from antiphon.protocol.requests import ChatRequest, CompletionRequest, Request
+
+# Reads one choice's text to its end, and sends its audio. True if the speech was stopped short.
+Narrator = Callable[[int, AsyncIterator[TextDelta]], Awaitable[bool]]
 
 
-def decoder_footprint(config: Any, other_parameters: int = 0) -> Footprint:
-    if feature := llama.unsupported_feature(config):
-        raise LoadError(f"This checkpoint uses {feature}, which is not supported.")
-    heads, rope, positions = llama.heads_of(config), config.rope_parameters, config.max_position_embeddings
-    if rope["rope_type"] == "yarn":  # Qwen's instructions for it leave the stated length as it was.
-        positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    return Footprint(
-        llama.multiplied_parameters(config) + other_parameters,
-        config.vocab_size * config.hidden_size,
-        2 * config.num_hidden_layers * heads.keys * heads.size,
-        positions,
-        int4_parameters=llama.layer_parameters(config),
-        expert_parameters=llama.expert_parameters(config),
-        decoders=(config,),
-    )
+def answerable(request: Request) -> ChatRequest | CompletionRequest:
+    """Refuses what only a cascade can do."""
+    if not isinstance(request, ChatRequest | CompletionRequest):
+        raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", "model")
+    if request.language:
+        raise InvalidRequest("This model takes no `language`: say it in the prompt.", "language")
+    return request
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
 
 
 class LanguageModel:
-    """Reads text only. A family that takes media overrides `content` and `spans`."""
+    """Does Generate, from text alone. A family that takes media overrides `content` and `spans`."""
 
     sight: Sight | None = None
     _guesses = False
@@ -63,6 +65,7 @@ class LanguageModel:
 
     def set_up_text(self, materials: Materials, vocabulary: int) -> None:
         """All that needs no decoder. A model that runs elsewhere calls only this, and overrides `begin`."""
+        self._name = materials.name
         self.tokenizer, self.context, self.vocabulary = materials.tokenizer, materials.context, vocabulary
         self.chat = ChatFormat(self.tokenizer, materials.config.model_type, materials.flags)
         generation = read_json(materials.folder / "generation_config.json")
@@ -75,6 +78,25 @@ class LanguageModel:
     @cached_property
     def structured_output(self) -> StructuredOutput:
         return StructuredOutput(self.tokenizer, self.vocabulary, self.eos)
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        return ModelInfo(self._name, self.context, False, self.sight, (), **self.abilities())
+
+    async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
+        await answer(scope, self, answerable(request), out, None)
+
+    async def warm_up(self, scope: Scope) -> None:
+        """A CPU's kernels were all compiled as the model loaded, so there a token is enough."""
+        with closing(self.begin(scope)) as kv:
+            await kv.feed(*self.render(scope, CompletionRequest(prompt=(0,))).spans)
+            if self.compiles_on_use:
+                await rehearse_steps(kv, self.context - 1)
+        if self.compiles_on_use and self.sight:
+            shown = Message("user", (Picture(np.zeros((64, 64, 3), np.uint8)),))
+            if len((prompt := self.render(scope, ChatRequest(messages=(shown,)))).tokens) < self.context:
+                with closing(self.begin(scope)) as kv:
+                    await kv.feed(*prompt.spans)
 
     def begin(self, scope: Scope) -> Context:
         return Kv(self.scheduler, scope)
@@ -137,3 +159,65 @@ class LanguageModel:
         if media and not self.sight:
             raise InvalidRequest("This model cannot see pictures or video.", "messages")
         return media
+
+
+async def _read_prompt(
+    kv: Context,
+    model: LanguageModel,
+    prompt: Prompt,
+    request: ChatRequest | CompletionRequest,
+    out: Sink[Event],
+) -> Scores:
+    if not (isinstance(request, CompletionRequest) and request.echo):
+        return await next_scores(kv, *prompt.spans)
+    logprobs: list[Logprob] = []
+    if request.sampling.logprobs is None:
+        logits = await next_scores(kv, *prompt.spans)
+    else:
+        logprobs, logits = await score(kv, model.tokenizer, prompt.tokens, request.sampling.logprobs)
+    spelled = b"".join(map(model.tokenizer.piece, prompt.tokens)).decode(errors="replace")
+    await out.send(Echo(request.prompt if isinstance(request.prompt, str) else spelled, tuple(logprobs)))
+    return logits
+
+
+async def _stay_silent(choice: int, deltas: AsyncIterator[TextDelta]) -> bool:
+    async for _ in deltas:
+        pass
+    return False
+
+
+async def answer(
+    scope: Scope,
+    model: LanguageModel,
+    request: ChatRequest | CompletionRequest,
+    out: Sink[Event],
+    prepare_narrator: Callable[[Context, Prompt], Awaitable[Narrator]] | None,
+) -> None:
+    """`prepare_narrator` is called once the cache holds the prompt, before any answer."""
+    prompt = await asyncio.to_thread(model.render, scope, request)
+    params = request.sampling.with_defaults(model.sampling_defaults)
+    params = fit(params, prompt.tokens, model.context, model.vocabulary, model.default_max_tokens)
+    params, new_constraint = await model.structured_output.prepare(
+        request, prompt.turn, prompt.drop_first_space, params
+    )
+    await out.send(Started(tuple(prompt.tokens)))
+    first = model.begin(scope)
+    logits = await _read_prompt(first, model, prompt, request, out)
+    narrate = await prepare_narrator(first, prompt) if prepare_narrator else _stay_silent
+
+    async def sending(generation: Generation) -> AsyncIterator[TextDelta]:
+        async for delta in generation.deltas(logits):
+            await out.send(delta)
+            yield delta if delta.spoken is None else replace(delta, text=delta.spoken)
+
+    async def choose(choice: int, kv: Context) -> None:
+        generation = Generation(
+            kv, model.tokenizer, prompt, params, model.eos, choice, new_constraint(), model.lookup(kv, prompt)
+        )
+        was_stopped = await narrate(choice, sending(generation))
+        reason, thought = "length" if was_stopped else generation.reason, generation.parser.reasoning_tokens
+        await out.send(Finished(choice, reason, kv.cached_rows, was_stopped, thought, scope.queued_seconds))
+
+    async with asyncio.TaskGroup() as choices:
+        for choice, kv in enumerate([first, *(first.fork() for _ in range(params.n - 1))]):
+            choices.create_task(choose(choice, kv))

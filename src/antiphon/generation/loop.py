@@ -1,9 +1,10 @@
 """Writes text with a decoder: the loop that every language model shares."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,14 @@ def fit(
     if params.max_tokens is None:
         return replace(params, max_tokens=min(context - prompt_tokens, max(most or context, asked)))
     return params
+
+
+def talker_params(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    plain = SamplingParams()
+    for name in ("n", "logit_bias", "ignore_eos", "logprobs", "stops"):
+        if getattr(params, name) != getattr(plain, name):
+            raise InvalidRequest(f"The talker does not take `{name}`.", "sampling_params_list")
+    return params.with_defaults(defaults)
 
 
 def _logprob(tokenizer: Tokenizer, choice: Choice) -> Logprob:
@@ -118,8 +127,7 @@ class Generation:
         self._end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self._sampler = Sampler(params, prompt.tokens, self._end_tokens, choice)
 
-    async def deltas(self, scores: Scores) -> AsyncIterator[tuple[TextDelta, str]]:
-        """Each delta, with as much of its text as may be spoken."""
+    async def deltas(self, scores: Scores) -> AsyncIterator[TextDelta]:
         params, constraint = self._params, self._constraint
         assert params.max_tokens is not None
         (draw, must_end), runs_behind = await self._draw(scores, 1), False
@@ -149,10 +157,10 @@ class Generation:
             if is_last:
                 self._kv.close()
             logprobs = () if params.logprobs is None else read.logprobs
-            delta = TextDelta(
-                self._choice, token, read.text, logprobs, heard.spoken_ids, read.reasoning, read.calls
+            spoken = None if heard.spoken == read.text else heard.spoken
+            yield TextDelta(
+                self._choice, token, read.text, logprobs, heard.spoken_ids, read.reasoning, read.calls, spoken
             )
-            yield delta, heard.spoken
             if is_last:
                 return
             if self._lookup:

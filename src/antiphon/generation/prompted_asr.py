@@ -1,9 +1,9 @@
-"""Transcripts, by asking the thinker for one of each stretch of a recording."""
+"""Transcripts, by asking a language model that hears for one of each stretch of a recording."""
 
 import asyncio
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -11,11 +11,10 @@ from statistics import fmean
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Sink, Stream
-from antiphon.generation.answer import answer
-from antiphon.generation.language_model import LanguageModel
+from antiphon.generation.language_model import LanguageModel, answer
 from antiphon.media.pauses import middle_pause, quietest
 from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.events import Event, Finished, Segment, Started, TextDelta
+from antiphon.protocol.events import Event, Finished, Segment, TextDelta
 from antiphon.protocol.parts import INPUT_RATE, Audio, Message, Samples
 from antiphon.protocol.requests import ChatRequest, TranscriptionRequest
 from antiphon.protocol.sampling import SamplingParams
@@ -57,7 +56,17 @@ class _Transcriber:
             reasoning_effort="none" if self.may_think else None,  # It adds an empty thought to the prompt.
         )
 
-    async def hear(self, start: int, stop: int, out: Sink[Started | Segment]) -> None:
+    async def segments(self) -> AsyncIterator[Segment]:
+        stretches = _stretches(self.request.audio.samples)
+        streams = (self.scope.stream(partial(self.hear, *stretch)) for stretch in stretches)
+        under_way = deque(islice(streams, _STRETCHES_AT_ONCE))
+        while under_way:
+            async for segment in under_way.popleft():
+                if segment.text.strip() or segment.is_cut:
+                    yield segment
+            under_way += islice(streams, 1)
+
+    async def hear(self, start: int, stop: int, out: Sink[Segment]) -> None:
         """A stretch whose words do not fit, or that sends the model into a loop, is heard in halves."""
         scope, thinker, request = self.scope, self.thinker, self.request
         audio = Audio(request.audio.samples[start:stop])
@@ -67,22 +76,20 @@ class _Transcriber:
             most = max(1, min(room, _SPARE_TOKENS + int(_TOKENS_A_SECOND * audio.seconds)))
             sampling = SamplingParams(temperature=request.temperature, seed=request.seed, max_tokens=most)
             sampling = replace(sampling, logprobs=0) if request.timestamps else sampling
-            deltas, is_cut = await self._ask(replace(question, sampling=sampling), out)
+            deltas, is_cut = await self._ask(replace(question, sampling=sampling))
             if not (is_cut and may_divide):
                 return await out.send(self._segment(start, stop, deltas, is_cut))
         middle = start + middle_pause(audio.samples)
         await self.hear(start, middle, out)
         await self.hear(middle, stop, out)
 
-    async def _ask(self, question: ChatRequest, out: Sink[Started]) -> tuple[list[TextDelta], bool]:
+    async def _ask(self, question: ChatRequest) -> tuple[list[TextDelta], bool]:
         deltas, is_cut = list[TextDelta](), False
         events: Stream[Event] = self.scope.stream(
             lambda sink: answer(self.scope, self.thinker, question, sink, None)
         )
         async for event in events:
             match event:
-                case Started():
-                    await out.send(event)
                 case TextDelta():
                     deltas.append(event)
                 case Finished():
@@ -103,23 +110,11 @@ class _Transcriber:
         )
 
 
-async def transcribe(
-    scope: Scope,
-    thinker: LanguageModel,
-    request: TranscriptionRequest,
-    out: Sink[Event],
-    may_think: bool = False,
-) -> None:
+def transcribe_by_prompt(
+    scope: Scope, thinker: LanguageModel, request: TranscriptionRequest, may_think: bool = False
+) -> AsyncIterator[Segment]:
     if request.subtitles:
         message = "This model times nothing as short as a subtitle: use json, verbose_json or text."
         raise InvalidRequest(message, "response_format")
     languages = [LANGUAGES[code] for code in language_codes(request)]
-    hear = _Transcriber(scope, thinker, request, languages, may_think).hear
-    streams = (scope.stream(partial(hear, *stretch)) for stretch in _stretches(request.audio.samples))
-    under_way, has_started = deque(islice(streams, _STRETCHES_AT_ONCE)), False
-    while under_way:
-        async for event in under_way.popleft():
-            if not has_started or (isinstance(event, Segment) and (event.text.strip() or event.is_cut)):
-                await out.send(event)
-            has_started = True
-        under_way += islice(streams, 1)
+    return _Transcriber(scope, thinker, request, languages, may_think).segments()

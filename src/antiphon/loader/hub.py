@@ -2,21 +2,18 @@
 
 import glob
 import json
-import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from antiphon.loader.configs import full_config, plain_config
 from antiphon.loader.repository import MAIN, repository
 from antiphon.protocol.errors import LoadError
 
-UNKNOWN_KIND = "unknown"
+_CONFIG, _UNKNOWN_KIND = "config.json", "unknown"
 _SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "tokenizer.model.*"]
 # A star also matches a slash. Only templates have a folder of their own.
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model"]
@@ -47,52 +44,45 @@ def read_json(path: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes(), object_hook=_unwrap_float) if path.exists() else {}
 
 
-def _is_whole(path: Path) -> bool:
-    """Quick, and enough to notice a file that was cut short."""
-    if path.suffix == ".safetensors":
-        with suppress(SafetensorError), safe_open(path, "numpy"):
-            return True
-        return False
-    if path.suffix != ".json":
-        return True
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 1024))
-        return file.read().rstrip().endswith((b"}", b"]"))
-
-
-def _mend(name: str, file: str, path: Path) -> Path:
-    if _is_whole(path):
-        return path
-    logging.getLogger(__name__).warning("%s is damaged, and is being downloaded again", path)
-    with explaining(f"{path} is damaged, and could not be downloaded again"):
-        return repository(name).file(file, again=True)
-
-
-def download_file(name: str, file: str) -> Path:
-    """From a repository that is used a file at a time. A network should come after its settings."""
-    path = _mend(name, file, repository(name).file(file))
-    if path.suffix != ".json":
-        repository(name).mark(has_weights=True)
-    return path
-
-
 def _shards(folder: Path) -> list[str]:
     return sorted({*read_json(folder / _INDEX).get("weight_map", {}).values()})
 
 
 class Source:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._folder = Path(name).expanduser()
-        self.is_local = self._folder.is_dir()
+    """A checkpoint: a folder, a single file, or a repository on the hub."""
+
+    def __init__(self, name: str, markers: Collection[str] = ()) -> None:
+        """Its kind is its `model_type`. With none, it is whichever of these files it has, or its suffix."""
+        self.name, self.path = name, Path(name).expanduser()
+        self.is_local = self.path.exists()
         if self.is_local and repository(name).revision != MAIN:
             raise LoadError(f"--revision is for a model on Hugging Face, and {name} is a folder.")
-        self.kind, self.settings = self._describe()
-        self.quantization = self.settings.pop("quantization_config", None)
+        self.describe({})
+        self.kind = self.path.suffix if self.path.is_file() else self._identify(markers)
 
-    def _describe(self) -> tuple[str, dict[str, Any]]:
-        settings = self.read("config.json")
-        return str(settings.get("model_type", UNKNOWN_KIND)), settings
+    def _identify(self, markers: Collection[str]) -> str:
+        failure = None
+        # What is on disk spares the hub a question at each start, which it may be slow to answer.
+        with self._reaching():
+            at_hand = [file for file in (_CONFIG, *markers) if (self.folder / file).exists()]
+        if not at_hand or _CONFIG in at_hand:
+            try:
+                self.describe(self.read(_CONFIG))
+            except LoadError as error:
+                failure = error
+        if "model_type" in self.settings:
+            return str(self.settings["model_type"])
+        for marker in sorted(markers, key=lambda file: file not in at_hand):
+            with suppress(LoadError):
+                self.file(marker)
+                return marker
+        if failure:
+            raise failure
+        return _UNKNOWN_KIND
+
+    def describe(self, settings: dict[str, Any]) -> None:
+        self.settings: dict[str, Any] = settings
+        self.quantization = settings.pop("quantization_config", None)
 
     @cached_property
     def config(self) -> Any:
@@ -104,36 +94,45 @@ class Source:
         with explaining(f"The config.json of {self.name} is not valid"):
             return plain_config(self.settings)
 
-    def read(self, file: str) -> dict[str, Any]:
-        """One JSON file, which is fetched alone."""
-        path = self._folder / file
+    @property
+    def folder(self) -> Path:
+        """Where its files are, once they have been fetched."""
         if not self.is_local:
-            with explaining(
-                f"{self.name} is neither a folder nor a model that Hugging Face lets us download"
-            ):
-                path = _mend(self.name, file, repository(self.name).file(file))
-        if not path.exists():
-            raise LoadError(f"The folder {self.name} holds no {file}.")
-        return read_json(path)
+            return repository(self.name).snapshot
+        return self.path.parent if self.path.is_file() else self.path
 
-    def download(self, weights: bool = True, assets: Sequence[str] = (), named: Sequence[str] = ()) -> Path:
-        """Of the files in subfolders, only those that match `assets`. Weights may be `named` unusually."""
-        if self.is_local:
-            return self._folder
-        remote = repository(self.name)
+    def file(self, name: str) -> Path:
+        """One file, which is fetched alone. Fetch a network after its settings."""
+        if not self.is_local:
+            with self._reaching():
+                path = repository(self.name).file(name)
+            if path.suffix != ".json":
+                repository(self.name).mark(has_weights=True)
+        elif not (path := self.folder / name).exists():
+            raise LoadError(f"The folder {self.folder} holds no {name}.")
+        return path
+
+    def read(self, file: str) -> dict[str, Any]:
+        return read_json(self.file(file))
+
+    def download(
+        self, weights: bool = True, assets: Sequence[str] = (), named: Sequence[str] | None = ()
+    ) -> Path:
+        """Of the files in subfolders, only those that match `assets`, which is all if `named` is None."""
+        if self.is_local or (named is None and not assets):
+            return self.folder
+        remote, large = repository(self.name), [*assets]
         with explaining(f"{self.name} could not be downloaded"):
-            folder = remote.files(_SETTINGS, _IN_SUBFOLDERS)
-            self._check(folder, _SETTINGS)
-            large = [*assets, *map(glob.escape, named or _shards(folder) or [_UNSHARDED])]
+            if named is not None:
+                folder = remote.files(_SETTINGS, _IN_SUBFOLDERS)
+                large += map(glob.escape, named or _shards(folder) or [_UNSHARDED])
             if weights or assets:
                 remote.files(large, [] if weights else ["*.safetensors", "*.pt", "*.onnx"])
-                self._check(folder, large)
         remote.mark(weights)
-        return folder
+        return self.folder
 
-    def _check(self, folder: Path, patterns: Sequence[str]) -> None:
-        for path in {path for pattern in patterns for path in folder.glob(pattern)}:
-            _mend(self.name, path.relative_to(folder).as_posix(), path)
+    def _reaching(self) -> AbstractContextManager[None]:
+        return explaining(f"{self.name} is neither a folder nor a model that Hugging Face lets us download")
 
 
 def weight_files(folder: Path, named: Sequence[str] = ()) -> list[Path]:

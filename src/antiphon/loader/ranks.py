@@ -9,7 +9,8 @@ import torch
 
 from antiphon.executor.heap import trim
 from antiphon.loader import hardware
-from antiphon.loader.materials import Footprint, Materials
+from antiphon.loader.footprint import Footprint
+from antiphon.loader.materials import Materials
 from antiphon.nn import llama
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.parallel.leader import Leader
@@ -79,7 +80,7 @@ def shares(
         return footprints
     if sys.platform != "linux":
         raise _refusal(config, "needs Linux")
-    if not all(each.multiplied_parameters for each in footprints):
+    if any(each.cache_values_per_token and not each.multiplied_parameters for each in footprints):
         raise _refusal(config, "cannot split a model that transformers runs")
     if not any(each.decoders for each in footprints):
         raise _refusal(config, "splits a language model, and none is being served")

@@ -44,9 +44,14 @@ class Repository:
     def _cache(self) -> Path:
         return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model"))
 
-    def file(self, name: str, again: bool = False) -> Path:
+    @property
+    def snapshot(self) -> Path:
         with self._asking() as commit:
-            return Path(hf_hub_download(self.name, name, revision=commit, force_download=again))
+            return self._cache / "snapshots" / commit
+
+    def file(self, name: str) -> Path:
+        with self._asking() as commit:
+            return Path(hf_hub_download(self.name, name, revision=commit))
 
     def files(self, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
         with self._asking() as commit:

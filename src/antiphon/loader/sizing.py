@@ -13,7 +13,7 @@ from antiphon.kernels.ops import Backend
 from antiphon.kernels.packing import bytes_a_weight
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, GROUP
 from antiphon.loader import hardware, ranks
-from antiphon.loader.materials import Footprint
+from antiphon.loader.footprint import Footprint
 from antiphon.protocol.config import EngineConfig, Precision
 from antiphon.protocol.errors import LoadError
 
@@ -78,11 +78,11 @@ def _own_memory(config: EngineConfig, device: torch.device) -> int:
     return total // (placement.colocated if device.type == "cuda" else on_cpu)
 
 
-def _candidates(config: EngineConfig, published_groups: Sequence[int | None]) -> list[Precision]:
+def _candidates(config: EngineConfig, came_as_int4: bool, has_others: bool) -> list[Precision]:
     if config.pins.precision:
         return [config.pins.precision]
-    allowed = hardware.precisions(config, came_as_int4=any(published_groups))
-    is_mixed = config.quantization == "auto" and allowed == ["int4"] and not all(published_groups)
+    allowed = hardware.precisions(config, came_as_int4)
+    is_mixed = config.quantization == "auto" and allowed == ["int4"] and has_others
     return [Precision("int4", spares_others=True)] * is_mixed + [*map(Precision, allowed)]
 
 
@@ -94,10 +94,14 @@ def choose(
 
     What happens to be free decides whether the model starts, and never its precision.
     """
-    candidates, note = _candidates(config, published_groups), ""
+    may_stay = [
+        not group and bool(each.multiplied_parameters)
+        for each, group in zip(footprints, published_groups, strict=True)
+    ]
+    candidates, note = _candidates(config, any(published_groups), any(may_stay)), ""
     while True:
         precision = candidates.pop(0)
-        narrow = [bool(group) or not precision.spares_others for group in published_groups]
+        narrow = [not (stays and precision.spares_others) for stays in may_stay]
         backend = hardware.choose_backend(replace(config, quantization=precision.quantization), threads)
         parts = [
             each if may_narrow else replace(each, int4_parameters=0, expert_parameters=0)
@@ -154,7 +158,7 @@ def plan(
 
     fixed = _WORKING_BYTES + _all_weight_bytes(footprints, backend, published_groups)
     fixed += sum(cache_bytes(each, each.fixed_cache_tokens) for each in footprints)
-    flexible = [each for each in footprints if not each.fixed_cache_tokens]
+    flexible = [each for each in footprints if each.cache_values_per_token and not each.fixed_cache_tokens]
     least = sum(
         cache_bytes(each, min(each.positions, config.max_model_len or _SHORTEST_CONTEXT)) for each in flexible
     )
@@ -186,7 +190,7 @@ def plan(
     def size(footprint: Footprint) -> Size:
         if footprint.fixed_cache_tokens:
             return Size(footprint.positions, footprint.fixed_cache_tokens)
-        if not footprint.cache_values_per_token:  # A vocoder, on a worker of its own
+        if not footprint.cache_values_per_token:  # A voice, or a vocoder on a worker of its own
             return Size(footprint.positions, 0)
         tokens = int(room // cache_bytes(footprint, 1))
         context = config.max_model_len or min(footprint.positions, tokens)

@@ -1,1 +1,1 @@
-"""One folder a model family. No family imports another: `loading` puts them together."""
+"""One folder a family. Its `__init__` gives its `ROLE` and `KINDS`, and its `model` is as a plug-in's."""

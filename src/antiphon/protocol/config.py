@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from antiphon.protocol.errors import LoadError
+from antiphon.protocol.info import ModelInfo as ModelInfo
+from antiphon.protocol.info import Sight
 
 ContentFormat = Literal["auto", "string", "openai"]
 Executor = Literal["mp", "uni", "ray"]
@@ -12,20 +14,9 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["auto", "torch"]
 LoadFormat = Literal["auto", "dummy"]
 ModelImpl = Literal["auto", "antiphon", "transformers"]
-Pipeline = Literal[
-    "auto",
-    "qwen3_omni_moe",
-    "qwen3_omni_moe_thinker_only",
-    "minicpmo_4_5",
-    "bagel",
-    "bagel_think",
-    "bagel_single_stage",
-]
 Quantization = Literal["auto", "int8", "int4", "fp8", "none"]
-ReasoningParser = Literal["auto", "none", "qwen3", "mimo", "nemotron_v3", "deepseek_r1", "gemma4"]
-ToolCallParser = Literal["auto", "none", "hermes", "qwen3_coder", "qwen3_xml", "mimo", "gemma4"]
 
-STAGES = 3  # The most that a model has: one that writes text, one that talks or draws, and a vocoder
+MAX_STAGES = 8  # That a deploy file or a request may name
 
 
 class Precision(NamedTuple):
@@ -37,13 +28,17 @@ class Precision(NamedTuple):
 class Placement:
     """One worker's place among the others."""
 
-    stages: tuple[int, ...] = tuple(range(STAGES))
+    stages: tuple[int, ...] = (0,)
     routed: tuple[int, ...] = ()  # The stages that it calls by way of the API process
     devices: tuple[int, ...] = ()  # One for each tensor-parallel rank; none leaves it to `device`.
     sharers: int = 1  # Workers on its GPU, itself too. On a CPU: processes that compute on its machine.
     replica: int = 0  # Its number among the workers that hold its first stage
     called: tuple[int, ...] = ()  # Those of its stages that are called by way of the API process
     colocated: int = 1  # Workers that hold its first stage on its device, itself too
+    is_last: bool = True  # It holds the last stage that was placed, and so any that the model has after that.
+
+    def holds(self, stage: int) -> bool:
+        return stage in self.stages or (self.is_last and stage > self.stages[-1])
 
     @property
     def name(self) -> str:
@@ -61,12 +56,13 @@ class Pins:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """But for `placement` and `pins`, a field is the flag of its name in docs/serving.md or migration.md."""
+    """But for `placement` and `pins`, a field is the flag of its name."""
 
     model: str | None = None
     text_model: str | None = None
     vision_model: str | None = None
     asr_model: str | None = None
+    tts_model: str | None = None
     tts_voice: str | None = None
     dtype: Dtype = "auto"
     quantization: Quantization = "auto"
@@ -80,8 +76,8 @@ class EngineConfig:
     model_impl: ModelImpl = "auto"
     chat_template: str | None = None
     chat_template_content_format: ContentFormat = "auto"
-    reasoning_parser: ReasoningParser = "auto"
-    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: str = "auto"
+    tool_call_parser: str = "auto"
     enable_auto_tool_choice: bool = False
     omni: bool = False
     step_cache: float = 0.0
@@ -91,7 +87,7 @@ class EngineConfig:
     talker_max_num_seqs: int | None = None
     enable_prefix_caching: bool = True
     async_chunk: bool = True
-    pipeline: Pipeline = "auto"
+    pipeline: str = "auto"  # One of the forms in which a family can be served
     session_mode: Literal["turn", "duplex"] = "turn"
     default_sampling_params: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)  # By stage
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -115,14 +111,15 @@ class EngineConfig:
         return self.default_sampling_params.get(0, {}).get("max_tokens")
 
     @property
-    def plans_pictures(self) -> bool:
-        return self.pipeline == "bagel_think"
+    def placed_stages(self) -> int:
+        """How many are told apart in placing. Only the model knows how many it has."""
+        return 1 + max([0, *self.devices, *self.num_replicas, *self.stage_shares])
 
     @property
     def sequences_at_once(self) -> int:
         return self.max_num_seqs * self.num_replicas.get(0, 1)
 
-    def narrow(self, sight: "Sight") -> "Sight":
+    def narrow(self, sight: Sight) -> Sight:
         """What `media_io_kwargs` leave of a model's sight."""
         video = self.media_io_kwargs.get("video", {})
         fps, frames = video.get("fps", -1), video.get("num_frames", -1)  # vLLM takes -1 for no limit.
@@ -153,36 +150,6 @@ class EngineConfig:
             raise LoadError(
                 f"With a tensor_parallel_size of {width}, stage 0's `devices` must come {width} a replica."
             )
-
-
-@dataclass(frozen=True)
-class Sight:
-    """How much of a picture or video a model can use, so that no more is decoded."""
-
-    image_side: int
-    video_side: int
-    video_fps: float
-    video_frames: int
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    name: str
-    max_model_len: int  # 0 if the model writes no answers
-    hears: bool
-    sight: Sight | None
-    voices: tuple[str, ...]  # The default comes first; none if the model does not speak
-    hears_by_transcript: bool = False  # A recording's transcript can stand in for it, with no loss.
-    reads_aloud: bool = False  # It speaks any text, and not only its own answers.
-    reasons: bool = False
-    calls_functions: bool = False
-    clones_voices: bool = False
-    slices_pictures: bool = False
-    is_duplex: bool = False  # It can listen while it speaks, and decides for itself when to.
-    drawing_side: int = 0  # The longest side of a picture that it draws; 0 if it draws none
-    drawing_stride: int = 1  # Sides are rounded down to a multiple of this.
-    # For each tag ("en-us"), code and English name, in lower case. Empty if its voices speak many.
-    voices_by_language: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

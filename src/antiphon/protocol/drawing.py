@@ -1,20 +1,16 @@
-"""How a picture is drawn."""
+"""How a picture is drawn, as far as all models agree."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 from antiphon.protocol.errors import InvalidRequest
 
-Renorm = Literal["global", "channel", "text_channel"]
 MAX_PICTURES = 10
 _RANGES: dict[str, tuple[float, float]] = {
-    "num_inference_steps": (2, 200),
-    "cfg_text_scale": (0, 100),
-    "cfg_img_scale": (0, 100),
-    "cfg_renorm_min": (0, 1),
-    "timestep_shift": (0.01, 100),
+    "num_inference_steps": (1, 200),
+    "guidance_scale": (0, 100),
+    "flow_shift": (0.01, 100),
     "partial_images": (0, 10),  # Each takes megabytes until a slow client has read it.
     "step_cache": (0, 1),
 }
@@ -22,18 +18,14 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Drawing:
-    """A field left at None takes the model's default for the task. docs/drawing.md describes them."""
+    """A field left at None takes the model's default."""
 
     width: int | None = None
     height: int | None = None
     num_inference_steps: int | None = None
     negative_prompt: str | None = None
-    cfg_text_scale: float | None = None
-    cfg_img_scale: float | None = None
-    cfg_interval: tuple[float, float] | None = None
-    cfg_renorm_type: Renorm | None = None
-    cfg_renorm_min: float | None = None
-    timestep_shift: float | None = None
+    guidance_scale: float | None = None
+    flow_shift: float | None = None
     partial_images: int = 0  # Previews, evenly spread over the steps
     step_cache: float | None = None  # How far the velocity may drift before it is computed again
 
@@ -42,12 +34,6 @@ class Drawing:
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
                 raise InvalidRequest(f"`{name}` must be between {low} and {high}, not {value}.", name)
-        if self.cfg_renorm_type not in (None, *get_args(Renorm)):
-            message = f"`cfg_renorm_type` must be one of {', '.join(get_args(Renorm))}."
-            raise InvalidRequest(message, "cfg_renorm_type")
-        ends = self.cfg_interval
-        if ends is not None and not (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf):
-            raise InvalidRequest("`cfg_interval` must be two numbers, the lower first.", "cfg_interval")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Drawing":
         return replace(

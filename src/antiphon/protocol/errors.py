@@ -1,8 +1,7 @@
 """Errors whose message is meant for the user."""
 
-# The API refuses these early, and the model refuses them too.
 NO_EARS = "This model cannot hear: start the server with --asr-model."
-NO_VOICE = "This model cannot speak: start the server with --tts-voice."
+NO_VOICE = "This model cannot speak: start the server with --tts-model or --tts-voice."
 NO_ANSWERS = "This model writes no answers: start the server with --text-model."
 
 
@@ -66,3 +65,11 @@ class Overloaded(AntiphonError):
 
 class LoadError(AntiphonError):
     """The model cannot be served: it is missing, unsupported or too large."""
+
+
+class Unsupported(LoadError):
+    """A checkpoint has a feature that its family lacks. transformers may still run it."""
+
+    def __init__(self, message: str, feature: str = "") -> None:
+        super().__init__(message)
+        self.feature = feature

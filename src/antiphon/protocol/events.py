@@ -49,6 +49,14 @@ class TextDelta:
     returned_ids: tuple[int, ...] = ()  # Tokens that spell `text`, less any call that it only shows
     reasoning: str = ""
     calls: tuple[CallDelta, ...] = ()
+    spoken: str | None = field(default=None, compare=False)  # What a voice may say, if that is not `text`
+
+
+@dataclass(frozen=True)
+class Word:
+    start: float
+    end: float
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +65,7 @@ class AudioDelta:
     samples: Samples
     rate: int
     says: str | None = None  # The answer's text that this sound completes, if the model knows
+    words: tuple[Word, ...] = ()  # Timed from the start of these samples
 
 
 @dataclass(frozen=True)
@@ -94,11 +103,12 @@ class Segment:
     start: float
     end: float
     text: str
-    token_ids: tuple[int, ...]
-    language: str  # Empty if the model does not say
-    mean_logprob: float
-    no_speech_probability: float | None
+    token_ids: tuple[int, ...] = ()
+    language: str = ""  # Empty if the model does not say
+    mean_logprob: float = 0.0
+    no_speech_probability: float | None = None
     is_cut: bool = False  # The model never came to its end, so words may be missing.
+    words: tuple[Word, ...] = ()  # Timed from the start of the recording
 
 
 Event = Started | Echo | TextDelta | AudioDelta | Progress | Drawn | Finished | Segment | Reaction

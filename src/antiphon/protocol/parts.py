@@ -40,6 +40,10 @@ class Video:
     sound: Audio | None = None
 
 
+class Transcript(str):
+    """A recording's words, which stand in for it. To all but the cascade they are plain text."""
+
+
 Media = Audio | Picture | Video
 Part = str | Media
 

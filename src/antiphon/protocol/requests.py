@@ -13,9 +13,7 @@ from antiphon.protocol.sampling import SamplingParams
 class Tools:
     """Functions that the model may call."""
 
-    definitions: tuple[
-        Mapping[str, Any], ...
-    ]  # Each {"type": "function", "function": {...}}, as templates read it
+    definitions: tuple[Mapping[str, Any], ...]  # Each {"type": "function", "function": {...}}
     choice: Literal["none", "auto", "required"] = "auto"
     named: str | None = None  # The one function that a required call must name
     parallel: bool = True
@@ -37,8 +35,7 @@ class GenerationRequest:
     voice: str | None = None  # Speak the answer in this voice
     voice_sample: Audio | None = None  # A recording to imitate, in the place of `voice`
     is_streamed: bool = False  # Someone listens as it comes, so speech may begin before its text is whole.
-    max_slices: int | None = None  # Of each picture, for a model that slices them
-    numbers_pictures: bool | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # See `Option`.
     language: str | None = None  # Of the speech that comes in
     cache_salt: str = ""  # Only requests with equal salts share cached prefixes
     grammar: Grammar | None = None
@@ -52,9 +49,7 @@ class ChatRequest(GenerationRequest):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: Tools | None = None
-    reasoning_effort: str | None = (
-        None  # "none" turns thinking off, and any other on; a template argument wins.
-    )
+    reasoning_effort: str | None = None  # "none" turns thinking off; a template argument wins.
     thinking_budget: int | None = None  # Tokens
 
 
@@ -69,9 +64,27 @@ class CompletionRequest(GenerationRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DrawRequest:
+    prompt: str
+    pictures: tuple[Picture, ...] = ()  # To edit
+    drawing: Drawing = field(default_factory=Drawing)
+    sampling: SamplingParams = field(
+        default_factory=SamplingParams
+    )  # `n` and `seed`; the rest is for a plan.
+    thinks: bool | None = None  # Write a plan first.
+    thinking_budget: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SpeechRequest:
-    text: str
+    text: str = ""  # Empty if it is still being written
     voice: str
+    language: str | None = None
+    instructions: str = ""  # On the manner, for a model that can follow them
+    voice_sample: Audio | None = None  # A recording to imitate, in the place of `voice`
+    voice_sample_text: str = ""  # What is said in it
     seed: int | None = None
 
 
@@ -84,8 +97,10 @@ class TranscriptionRequest:
     translate: bool = False
     timestamps: bool = False  # Segments are timed as finely as the model can.
     subtitles: bool = False  # And it is refused unless that is about a sentence.
+    words: bool = False  # Each word is timed too.
     temperature: float = 0.0
     seed: int | None = None
+    is_live: bool = False  # `audio` is only the beginning, and the rest follows as it comes.
 
 
-Request = ChatRequest | CompletionRequest | SpeechRequest | TranscriptionRequest
+Request = ChatRequest | CompletionRequest | DrawRequest | SpeechRequest | TranscriptionRequest

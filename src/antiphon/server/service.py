@@ -13,15 +13,14 @@ from typing import Any, TypeVar
 from antiphon.executor.client import WorkerClient
 from antiphon.executor.tenant import tenant_of
 from antiphon.media.yielding import SMALL_BYTES
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.errors import (
-    NO_ANSWERS,
     NO_VOICE,
     InvalidRequest,
     LimitExceeded,
     NotFound,
     Unavailable,
 )
+from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
 from antiphon.protocol.parts import Audio
 from antiphon.server.admission import Admission
@@ -30,6 +29,7 @@ from antiphon.server.stores.transcripts import MAX_CHARS, Transcripts
 from antiphon.server.stores.voices import SavedVoices
 
 Result = TypeVar("Result")
+_DRAWING_TOKENS = 1000  # For a model that only draws: about OpenAI's 32,000 characters
 
 # The names that OpenAI's clients send when nobody has changed them.
 _STOCK_MODEL = re.compile(r"(chat)?gpt-.+|o\d(-.+)?|whisper-1|tts-1(-.+)?|dall-e-\d")
@@ -127,9 +127,9 @@ class Service:
 
     def check_prompt_size(self, param: str, chars: int = 0, tokens: int = 0) -> None:
         """Refuse what cannot fit without tokenising it. The exact count is checked later."""
-        context = self.info.max_model_len
-        if not context:
-            raise InvalidRequest(NO_ANSWERS, "model")
+        if not self.info.does(Task.DRAW):
+            self.info.require(Task.GENERATE)
+        context = self.info.max_model_len or _DRAWING_TOKENS
         if chars > CHARS_PER_TOKEN * context or tokens > context:
             size = f"{chars:,} characters" if chars else f"{tokens:,} tokens"
             raise LimitExceeded(

@@ -51,14 +51,14 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
     gc.freeze()
     gc.enable()
     ANNOUNCE.set(lambda pins: send([pins]))
-    model, engine = load_model(config)
-    host = Host(model, engine, send)
+    loaded = load_model(config)
+    host, engine = Host(loaded, send), loaded.engine
     computing = asyncio.create_task(engine.run())
     logging.getLogger("antiphon").info("Warming up")
     await host.warm_up()
     gc.collect()
     gc.freeze()  # Otherwise each full collection walks torch and transformers, and a stream stutters.
-    send([model.info])
+    send([loaded.info])
     await computing
 
 

@@ -1,12 +1,10 @@
 """From a configuration to a model that is ready to serve."""
 
 import logging
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -14,93 +12,72 @@ from tqdm import tqdm
 
 from antiphon.engine.engine import Engine
 from antiphon.engine.trace import Trace
-from antiphon.executor.host import Model, Share
+from antiphon.executor.host import Loaded
 from antiphon.executor.pins import ANNOUNCE
 from antiphon.executor.stages import Stages
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.loader import hardware, repository, sizing
 from antiphon.loader.dummy import RandomTensors
-from antiphon.loader.hub import Source, explaining, read_json, weight_files
-from antiphon.loader.materials import Footprint, Materials
-from antiphon.models.registry import PARTS, ROLES, Found, find
+from antiphon.loader.family import Role
+from antiphon.loader.footprint import Footprint
+from antiphon.loader.hub import weight_files
+from antiphon.loader.materials import Materials, find_tokenizer
+from antiphon.models import defaults
+from antiphon.models.registry import ROLES, Found, find
 from antiphon.nn.checkpoint import Checkpoint, Files, Tensors
 from antiphon.nn.prequantised import int4_group
 from antiphon.pipelines.cascade.pipeline import Cascade
-from antiphon.pipelines.cascade.tts import SPEAKING, Speaking
+from antiphon.pipelines.cascade.tts import SPEAKING, Speaking, Tts, with_default
 from antiphon.protocol.config import EngineConfig, Pins
 from antiphon.protocol.errors import LoadError
-from antiphon.text.tokenizer import Tokenizer
+from antiphon.tasks import Speak
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_NAME = "antiphon"
-DEFAULT_PARTS = {
-    "asr_model": "openai/whisper-base",
-    "vision_model": "HuggingFaceTB/SmolVLM-500M-Instruct",
-    "tts_voice": "en_US-ljspeech-medium",
-}
-# A model this small wanders at OpenAI's temperature of 1, and a loop should not talk for 8,000 tokens.
-_DEFAULT_SAMPLING, _DEFAULT_MAX_TOKENS = {"temperature": 0.2}, 1024
 _CHUNK_ROWS = {"cpu": 256, "cuda": sizing.GPU_CHUNK_ROWS}
 
 
-def _choose_part(config: EngineConfig, role: str) -> str | None:
-    name = getattr(config, role) or (None if config.model else DEFAULT_PARTS.get(role))
-    return None if name == "none" else name
+def _find_parts(config: EngineConfig) -> dict[Role, Found]:
+    parts: dict[Role, Found] = {}
 
+    def add(name: str | None, *roles: Role) -> None:
+        if name and name != "none":
+            found = find(name, roles, config)
+            if found.role in parts:
+                raise LoadError(f"{name} already fills the place of --{found.role.replace('_', '-')}.")
+            parts[found.role] = found
 
-def _find_parts(config: EngineConfig) -> dict[str, Found]:
-    asked = [(name, [role]) for role in PARTS if (name := _choose_part(config, role))]
-    parts: dict[str, Found] = {}
-    for name, roles in asked + ([(config.model, list(ROLES))] if config.model else []):
-        found = find(name, roles, config)
-        if found.role in parts:
-            raise LoadError(f"{name} already fills the place of --{found.role.replace('_', '-')}.")
-        parts[found.role] = found
+    for role in ROLES:
+        if role != "whole":
+            add(getattr(config, role) or (None if config.model else defaults.PARTS.get(role)), role)
+    add(config.model, *ROLES)
+    if config.tts_voice and "tts_model" not in parts:
+        add(config.tts_model or defaults.PARTS["tts_model"], "tts_model")
+    if "whole" in parts and len(parts) > 1:
+        raise LoadError(f"{config.model} has its own senses and voice, and takes no other parts.")
+    if not parts:
+        raise LoadError("Every part is set to none, which leaves nothing to serve.")
     return parts
 
 
-def _load_tokenizer(source: Source, folder: Path) -> Tokenizer:
-    with explaining(f"The tokenizer in {folder} could not be loaded"):
-        try:
-            # For a kind that it does not know, transformers frets about the keys of config.json.
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                return Tokenizer(folder, lambda: source.config, "" if source.is_local else source.name)
-        except Exception as error:
-            for pattern in ("*token*.json", "vocab.json", "chat_template.json"):
-                for path in folder.glob(pattern):
-                    read_json(path)  # Names the damaged file, which transformers does not.
-            forms = ("tokenizer.json",), ("vocab.json", "merges.txt"), ("*.model",)
-            if not any(all(any(folder.glob(name)) for name in form) for form in forms):
-                raise LoadError(
-                    f"{folder} has no tokenizer.json, nor both vocab.json and merges.txt."
-                ) from error
-            raise
-
-
-def _later_stages(found: Found, flags: EngineConfig) -> dict[int, Callable[[Materials], Any]]:
-    """Those that this worker runs."""
-    every = found.family.stages(found.config, flags) if hasattr(found.family, "stages") else {}
-    return {number: load for number, load in every.items() if number in flags.placement.stages}
-
-
-def _footprint(found: Found, flags: EngineConfig) -> Footprint:
-    if not hasattr(found.family, "stages"):
-        return found.family.footprint(found.config)
-    return found.family.footprint(found.config, {*flags.placement.stages} & {0, *_later_stages(found, flags)})
+def _own_stages(found: Found, flags: EngineConfig) -> set[int]:
+    """Those that this worker runs. In a cascade, the voice is a stage after the one that writes."""
+    first = SPEAKING if found.voices else 0
+    return {number for number in (first, *found.stages) if flags.placement.holds(number)}
 
 
 def _choose_sizes(
     name: str, parts: Collection[Found], flags: EngineConfig, threads: int
 ) -> tuple[Backend, list[sizing.Size]]:
     """A stage is called once the answer has begun, which is too late to refuse a long prompt."""
+    footprints: list[Footprint] = [found.footprint(_own_stages(found, flags)) for found in parts]
     groups = [int4_group(found.source.name, found.source.quantization) for found in parts]
-    choose = partial(sizing.choose, name, [_footprint(found, flags) for found in parts])
-    for found in parts:
-        for number in {*flags.placement.called} & {*_later_stages(found, flags)}:
-            if found.family.footprint(found.config, {number}).cache_values_per_token:
-                longest = flags.max_model_len or _footprint(found, flags).positions
+    choose = partial(sizing.choose, name, footprints)
+    for found, footprint in zip(parts, footprints, strict=True):
+        for number in {*flags.placement.called} & found.stages.keys():
+            if found.footprint({number}).cache_values_per_token:
+                longest = flags.max_model_len or footprint.positions
                 try:
                     return choose(replace(flags, max_model_len=longest), threads, groups)
                 except LoadError as error:
@@ -112,18 +89,18 @@ def _choose_sizes(
 def _load_part(
     found: Found, size: sizing.Size, backend: Backend, engine: Engine, flags: EngineConfig, stages: Stages
 ) -> Any:
-    source, family = found.source, found.family
-    is_dummy = flags.load_format == "dummy"
-    named, shapes = getattr(family, "WEIGHTS", ()), getattr(family, "shapes", None)
-    folder = source.download(not is_dummy, getattr(family, "ASSETS", ()), named)
-    paths = [] if is_dummy else weight_files(folder, named)
-    tokenizer = _load_tokenizer(source, folder)
+    """Its first stage, unless that is a voice or is elsewhere. `stages` gets the others."""
+    source, is_dummy = found.source, flags.load_format == "dummy" and found.weights is not None
+    folder = source.download(not is_dummy, found.assets, found.weights)
+    paths = [] if is_dummy or found.weights is None else weight_files(folder, found.weights)
+    tokenizer = find_tokenizer(source, folder)
     total = sum(path.stat().st_size for path in paths)
     named_as = source.name if source.is_local else f"{source.name} at {folder.name:.12}"
-    logger.info("Loading %s (context %d tokens, cache %d)", named_as, size.context, size.cache_tokens)
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    sized = f" (context {size.context} tokens, cache {size.cache_tokens})" if size.context else ""
+    logger.info("Loading %s%s", named_as, sized)
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None if total else True) as bar:
         if is_dummy:
-            tensors: Tensors = RandomTensors(source.config or found.config, backend, shapes)
+            tensors: Tensors = RandomTensors(source.config or found.config, backend, found.shapes)
         else:
             tensors = Files(paths, bar.update)
         checkpoint = Checkpoint(tensors, backend, size.may_narrow, flags.tensor_parallel_size > 1)
@@ -140,30 +117,28 @@ def _load_part(
             stages,
             size.speakers_bytes,
         )
-        first = family.load(materials) if 0 in flags.placement.stages else None
-        for number, load in _later_stages(found, flags).items():
+        first: Any = None
+        if found.voices:
+            stages.reach(SPEAKING, lambda: Speaking(cast(Speak, found.load(materials)), str(flags.tts_voice)))
+        elif flags.placement.holds(0):
+            first = found.load(materials)
+        for number, load in found.stages.items():
             stages.reach(number, partial(load, materials))
         return first
 
 
-def load_model(config: EngineConfig) -> tuple[Model, Engine]:
+def load_model(config: EngineConfig) -> Loaded:
     transformers.logging.set_verbosity_error()
-    config, placement, stages = hardware.placed(config), config.placement, Stages(config.placement)
+    config, placement = defaults.with_voice_settled(hardware.placed(config)), config.placement
     repository.begin({config.model: config.revision} if config.model else {}, config.pins.commits)
-    name, sources = config.model or DEFAULT_NAME, _find_parts(config)
-    voice, catalogue = _choose_part(config, "tts_voice"), None
-    if "whole" in sources and (voice or len(sources) > 1):
-        raise LoadError(f"{name} has its own senses and voice, and takes no other parts.")
-    if not (voice or sources):
-        raise LoadError("Every part is set to none, which leaves nothing to serve.")
-    if 0 not in placement.stages:
-        sources = {role: found for role, found in sources.items() if _later_stages(found, config)}
+    name, every, stages = config.model or defaults.NAME, _find_parts(config), Stages(placement)
+    voices = None
+    if (found := every.get("tts_model")) and found.voices:
+        voices = with_default(found.voices, config.tts_voice, found.source.name)
+        config = replace(config, tts_voice=voices.names[0])
+    own = {role: found for role, found in every.items() if _own_stages(found, config)}
     threads = hardware.own_threads(config)
-    if voice:
-        from antiphon.models.piper import voices as piper  # GPL code stays out of a process with no voice.
-
-        catalogue = piper.Catalogue(voice)
-    backend, sizes = _choose_sizes(name, sources.values(), config, threads)
+    backend, sizes = _choose_sizes(name, own.values(), config, threads)
     ANNOUNCE.get()(Pins(repository.commits(), backend.device.type, sizing.precision_of(backend, sizes)))
 
     torch.set_num_threads(threads)
@@ -173,27 +148,26 @@ def load_model(config: EngineConfig) -> tuple[Model, Engine]:
         config.max_num_seqs,
         min(rows, config.max_num_batched_tokens or rows),
         sizing.CPU_CACHE_BYTES if is_frugal else None,
-        config.talker_max_num_seqs if "whole" in sources else None,
+        config.talker_max_num_seqs if "whole" in own else None,
         Trace(config.trace) if config.trace else None,
     )
     parts = {
         role: _load_part(found, size, backend, engine, config, stages)
-        for (role, found), size in zip(sources.items(), sizes, strict=True)
+        for (role, found), size in zip(own.items(), sizes, strict=True)
     }
     engine.allocate()
-    if parts and not config.model and not config.vision_model:
-        parts["vision_model"].sampling_defaults |= _DEFAULT_SAMPLING
-        parts["vision_model"].default_max_tokens = config.default_max_tokens or _DEFAULT_MAX_TOKENS
-    speaking = None
-    if catalogue and {0, SPEAKING} & {*placement.stages}:
-        speaking = stages.reach(SPEAKING, lambda: Speaking(piper.PiperVoices(catalogue, engine, threads)))
     if isinstance(backend, CpuBackend):
         torch.set_num_threads(1)  # Its idle threads would spin against the kernels'.
-    model = parts.get("whole")
-    if 0 in placement.stages and not model:
-        ears, reader, viewer = map(parts.get, PARTS)
-        names, by_language = (catalogue.names, catalogue.by_language) if catalogue else ((), {})
-        model = Cascade(name, ears, reader, viewer, names, by_language, speaking)
-    if not (model or stages.own):
-        logger.warning("%s has no stage %d, so the worker for it will be idle.", name, placement.stages[0])
-    return model if model and not placement.devices else Share(name, model, stages), engine
+    if not placement.holds(0):
+        if not stages.own:
+            logger.warning(
+                "%s has no stage %d, so the worker for it will be idle.", name, placement.stages[0]
+            )
+        return Loaded(None, engine, stages)
+    if not config.model and not config.vision_model:
+        parts["vision_model"].sampling_defaults |= defaults.SAMPLING
+        parts["vision_model"].default_max_tokens = config.default_max_tokens or defaults.MAX_TOKENS
+    tts = Tts(voices, stages.at(SPEAKING)) if voices else None
+    asr, llm, vlm = (parts.get(role) for role in ROLES[:3])
+    model = parts.get("whole") or Cascade(name, asr, llm, vlm, tts)
+    return Loaded(model, engine, stages)

@@ -58,7 +58,10 @@ def add_flags(bench: ArgumentParser) -> None:
     load("--max-concurrency", type=positive, nargs="+", metavar="N", help="(1, or no limit with a rate)")
     load("--request-rate", type=positive_number, nargs="+", metavar="R", help="random arrivals a second")
     load(
-        "--num-prompts", type=positive, metavar="N", help="requests in a run (4 a placement, and at least 16)"
+        "--num-prompts",
+        type=positive,
+        metavar="N",
+        help="requests in a run (4 for each at once, and at least 16)",
     )
     load("--num-warmups", type=whole_number, default=1, metavar="N", help="untimed requests (%(default)s)")
     load("--timeout", type=positive_number, default=600, metavar="SECONDS", help="for each (%(default)s)")

@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from typing import get_args
 
-from antiphon.compat.deploy.keys import STORED_QUANTIZATIONS, VALUE_ALIASES, amount
+from antiphon.compat.deploy.keys import CHOICES, STORED_QUANTIZATIONS, VALUE_ALIASES, amount
 from antiphon.protocol.config import (
     ContentFormat,
     Dtype,
@@ -13,8 +13,6 @@ from antiphon.protocol.config import (
     LoadFormat,
     ModelImpl,
     Quantization,
-    ReasoningParser,
-    ToolCallParser,
 )
 
 MODEL_HELP = "a Hugging Face name or a folder; by default, Whisper, SmolVLM and Piper together"
@@ -76,12 +74,13 @@ def add_model_flags(parser: ArgumentParser) -> None:
         "Without MODEL, each replaces a part of the default cascade, and `none` removes it. "
         "With MODEL, each adds one.",
     )
-    parts.add_argument("--asr-model", metavar="NAME", help="a Whisper checkpoint, to hear with")
+    parts.add_argument("--asr-model", metavar="NAME", help="a speech recogniser, such as Whisper")
     parts.add_argument("--text-model", metavar="NAME", help="an LLM, for conversations with nothing to see")
-    parts.add_argument("--vision-model", metavar="NAME", help="a SmolVLM checkpoint, to see with")
+    parts.add_argument("--vision-model", metavar="NAME", help="a VLM, such as SmolVLM")
     parts.add_argument(
-        "--tts-voice", metavar="NAME", help="a Piper voice's name or .onnx file, to speak with"
+        "--tts-model", metavar="NAME", help="a text-to-speech model; by default, Piper's voices"
     )
+    parts.add_argument("--tts-voice", metavar="NAME", help="its default voice, or a Piper voice's .onnx file")
     engine = parser.add_argument_group("engine")
     engine.add_argument("--revision", metavar="NAME", help="MODEL's branch, tag or commit on the hub (main)")
     engine.add_argument(
@@ -135,8 +134,8 @@ def add_model_flags(parser: ArgumentParser) -> None:
         choices=get_args(ContentFormat),
         help="whether the template takes a string or a list of parts",
     )
-    chat.add_argument("--reasoning-parser", choices=get_args(ReasoningParser))
-    chat.add_argument("--tool-call-parser", choices=get_args(ToolCallParser))
+    chat.add_argument("--reasoning-parser", choices=CHOICES["reasoning_parser"])
+    chat.add_argument("--tool-call-parser", choices=CHOICES["tool_call_parser"])
     chat.add_argument(
         "--enable-auto-tool-choice",
         action="store_true",

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import yaml
 
-from antiphon.compat.deploy.keys import KNOWN, REFUSED, nearest
-from antiphon.protocol.config import STAGES, Pipeline
+from antiphon.compat.deploy.keys import KNOWN, PIPELINES, REFUSED, nearest
+from antiphon.protocol.config import MAX_STAGES
 from antiphon.protocol.errors import LoadError
 
 _LIKENESS = 0.55
@@ -79,7 +79,7 @@ def _load(path: Path, named_by: Key) -> dict[Key, Any]:
         # vLLM-Omni also looks a bare name up among its own files.
         is_bare = named_by != "base_config" and len(path.parts) == 1
         is_theirs = isinstance(error, FileNotFoundError) and (is_bare or path.parent.parts[-2:] == _BUNDLE)
-        if is_theirs and path.stem in get_args(Pipeline):
+        if is_theirs and path.stem in PIPELINES:
             logging.getLogger(__name__).warning("There is no %s, so the model's own defaults apply.", path)
             return named_by.entries({"pipeline": path.stem})
         advice = ". If it is one of vLLM-Omni's own, copy it from there, with its base" if is_theirs else ""
@@ -97,8 +97,8 @@ def _load(path: Path, named_by: Key) -> dict[Key, Any]:
 
 
 def stage_number(key: Key, value: Any) -> int:
-    if str(value) not in map(str, range(STAGES)):
-        raise key.fault(f"must be a stage's id, from 0 to {STAGES - 1}")
+    if str(value) not in map(str, range(MAX_STAGES)):
+        raise key.fault(f"must be a stage's id, from 0 to {MAX_STAGES - 1}")
     return int(value)
 
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any, Literal
 
+from antiphon.generation.parsers.markup import CALLS, REASONING
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.limits import Limits, MediaAccess
 
@@ -18,7 +19,16 @@ OURS: dict[str, Any] = {
     field.name: field.type for kind in (EngineConfig, Limits, MediaAccess) for field in fields(kind)
 }
 del OURS["placement"], OURS["pins"], OURS["stage_shares"]  # Worked out, never given
-OURS["max_step_seconds"] = int
+PIPELINES = (
+    *("qwen3_omni_moe", "qwen3_omni_moe_thinker_only", "minicpmo_4_5"),
+    *("bagel", "bagel_think", "bagel_single_stage"),
+)
+CHOICES = {
+    "pipeline": ("auto", *PIPELINES),
+    "reasoning_parser": ("auto", "none", *REASONING),
+    "tool_call_parser": ("auto", "none", *CALLS),
+}
+OURS |= {"max_step_seconds": int} | {name: Literal[each] for name, each in CHOICES.items()}
 # The flags that only `antiphon serve` has
 SERVER: dict[str, Any] = {
     **dict.fromkeys(("api_key", "served_model_name", "allowed_origins"), list[str]),

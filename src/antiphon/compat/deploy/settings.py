@@ -24,7 +24,7 @@ from antiphon.compat.deploy.keys import (
 )
 from antiphon.compat.deploy.values import api_keys, checked, sampling
 from antiphon.executor import gpus
-from antiphon.protocol.config import STAGES
+from antiphon.protocol.config import MAX_STAGES
 from antiphon.protocol.errors import LoadError
 from antiphon.protocol.limits import Limits
 
@@ -75,7 +75,7 @@ def _is_by_stage(name: str, value: Any) -> bool:
 class _Stages:
     def __init__(self, is_server: bool) -> None:
         self._is_server = is_server
-        self.values: list[dict[str, Any]] = [{} for _ in range(STAGES)]
+        self.values: list[dict[str, Any]] = [{} for _ in range(MAX_STAGES)]
         self.sampling: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self.needless: defaultdict[str, dict[str, None]] = defaultdict(dict)  # Names, by their reason
 
@@ -113,7 +113,7 @@ class _Stages:
                 own[name] = value
 
     def joined(self) -> dict[str, Any]:
-        flags, talker, _ = self.values
+        flags, talker, *_ = self.values
         self._gather_placement()
         if "max_num_seqs" in talker:
             flags["talker_max_num_seqs"] = talker.pop("max_num_seqs")
@@ -125,8 +125,9 @@ class _Stages:
                     self.needless["stages after the first follow it, or size themselves"][name] = None
         if "gpu_memory_utilization" in flags:
             flags["gpu_memory_utilization"] = min(1.0, round(flags["gpu_memory_utilization"], 6))
-        if self.sampling.pop(2, None):
-            self.needless["a vocoder samples nothing"]["stage 2's default_sampling_params"] = None
+        for stage in range(2, MAX_STAGES):
+            if self.sampling.pop(stage, None):
+                self.needless["a vocoder samples nothing"][f"stage {stage}'s default_sampling_params"] = None
         if self.sampling:
             flags["default_sampling_params"] = dict(self.sampling)
         return flags

@@ -7,7 +7,15 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import (
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from antiphon.compat.deploy.files import Key
 from antiphon.compat.deploy.keys import OURS, SERVER, VALUE_ALIASES, amount
@@ -18,8 +26,16 @@ from antiphon.protocol.sampling import SamplingParams
 _SAMPLING = {field.name: (kind, field.type) for kind in (SamplingParams, Drawing) for field in fields(kind)}
 _SYNONYMS = {
     "max_new_tokens": "max_tokens",
-    "guidance_scale": "cfg_text_scale",
-    "true_cfg_scale": "cfg_text_scale",
+    "cfg_text_scale": "guidance_scale",
+    "true_cfg_scale": "guidance_scale",
+    "timestep_shift": "flow_shift",
+}
+# Single models' fields, which a file is checked for before any model is known
+_EXTRA_ARGS: dict[str, Any] = {
+    "cfg_img_scale": Annotated[float, Field(ge=0, le=100)],
+    "cfg_interval": tuple[FiniteFloat, FiniteFloat],
+    "cfg_renorm_type": Literal["global", "channel", "text_channel"],
+    "cfg_renorm_min": Annotated[float, Field(ge=0, le=1)],
 }
 _AMOUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _LISTS = ("served_model_name", "allowed_origins", "allowed_media_domains")
@@ -99,13 +115,15 @@ def sampling(stage: int, section: Key, given: Any) -> dict[str, Any]:
     """A stage's `default_sampling_params`."""
     values: dict[str, Any] = {}
     for key, value in section.entries(given).items():
-        key = Key.of(_SYNONYMS.get(key, key), key.where)
         if key == "extra_args":
             values |= sampling(stage, key, value)
             continue
-        key.check(_SAMPLING)
-        kind, value_type = _SAMPLING[key]
-        name, plain = str(key), getattr(kind(), key)
+        key.check({*_SAMPLING, *_SYNONYMS, *_EXTRA_ARGS})
+        if (name := _SYNONYMS.get(key, str(key))) in _EXTRA_ARGS:
+            values[name] = checked(key, value, _EXTRA_ARGS[name] | None)
+            continue
+        kind, value_type = _SAMPLING[name]
+        plain = getattr(kind(), name)
         values[name] = plain if value is None else checked(key, value, value_type)
         try:
             is_plain = kind(**{name: values[name]}) == kind()

@@ -11,6 +11,7 @@ from antiphon.compat.offline.stages import OmniDiffusionSamplingParams, Stage
 from antiphon.models.bagel.plans import asking_for_a_plan
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import Task
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.schemas.attachments import Attachments
@@ -56,7 +57,7 @@ class _Prompt(ChatFields, DrawingFields):
         """By default, a picture from a model that draws, and otherwise all that the model makes."""
         if self.modalities:
             return [kind.replace("img2img", "image") for kind in self.modalities]
-        if service.info.drawing_side:
+        if service.info.does(Task.DRAW):
             return ["image"]
         return ["text", "audio"] if service.info.voices or self.speaker else ["text"]
 
@@ -72,8 +73,8 @@ class _Diffusion(DrawingFields, SamplingSwitch):
     think: bool | None = None
     max_think_tokens: int | None = Field(None, ge=1)
 
-    def sampling(self, service: Service, first: SamplingParams, draws: bool) -> SamplingParams:
-        values: dict[str, Any] = self.switched_sampling(service) | {"max_tokens": self.max_think_tokens}
+    def sampling(self, first: SamplingParams, draws: bool) -> SamplingParams:
+        values: dict[str, Any] = self.switched_sampling() | {"max_tokens": self.max_think_tokens}
         if draws:
             values |= {"seed": self.seed, "n": self.num_outputs_per_prompt and self.picture_count()}
         values = {name: value for name, value in values.items() if value is not None}
@@ -85,7 +86,8 @@ def _settings(
 ) -> tuple[dict[str, Any], bool]:
     """A request's fields for sampling and drawing, and whether the stage that draws asks for a plan."""
     first, *later = [stage for stage in stages if isinstance(stage, SamplingParams)] or [SamplingParams()]
-    values = given.model_dump(include=given.model_fields_set & DrawingFields.model_fields.keys())
+    names = DrawingFields.taking(service.info.options, "drawing").model_fields.keys()
+    values = given.model_dump(include=given.model_fields_set & names)
     for stage in stages:
         if isinstance(stage, OmniDiffusionSamplingParams):
             check_draws(service, "sampling_params_list")
@@ -94,11 +96,12 @@ def _settings(
         check_draws(service, "modalities" if draws else given.drawing_field or "multi_modal_data.img2img")
     if draws and later:  # A plain `SamplingParams` in the place of the stage that draws
         values.setdefault("seed", later.pop(0).seed)
-    diffusion = _Diffusion.read(values)
+    diffusion = _Diffusion.taking(service.info.options, "drawing", "sampling").read(values)
     return {
-        "sampling": diffusion.sampling(service, first, draws),
+        "sampling": diffusion.sampling(first, draws),
         "later_stages": tuple(later),
         "drawing": Drawing(**diffusion.given_drawing()) if draws else None,
+        "options": diffusion.given_options() | given.mm_processor_kwargs.for_model(service),
     }, bool(diffusion.think)
 
 
@@ -118,7 +121,9 @@ async def read_prompt(
     if not isinstance(prompt, str | Mapping):
         raise InvalidRequest(f"A prompt must be a string or a dict, not {type(prompt).__name__}.", "prompt")
     values = {"prompt": prompt} if isinstance(prompt, str) else _with_targets_lifted(prompt)
-    given = _Prompt.read(values | ({"modalities": modalities} if modalities else {}))
+    given = _Prompt.taking(service.info.options, "drawing").read(
+        values | ({"modalities": modalities} if modalities else {})
+    )
     if len(given.model_fields_set & {"prompt", "prompt_token_ids", "messages"}) != 1:
         raise InvalidRequest(
             "A prompt needs exactly one of `prompt`, `prompt_token_ids` and `messages`.", "prompt"
@@ -131,7 +136,7 @@ async def read_prompt(
     if len(samples) > 1:
         raise InvalidRequest("`ref_audio` is one recording.", "ref_audio")
     shared["voice_sample"] = samples[0] if samples else service.voice_sample(voice)
-    shared |= options.slicing(service) | {"language": given.additional_information.language}
+    shared["language"] = given.additional_information.language
     if "messages" in given.model_fields_set:
         given.think = thinks if thinks and given.think is None else given.think
         shared |= given.shaping(service)

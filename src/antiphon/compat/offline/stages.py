@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from antiphon.protocol.config import EngineConfig, ModelInfo
+from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.sampling import SamplingParams
 
 _GUIDANCE = ("cfg_text_scale", "true_cfg_scale", "guidance_scale")  # Scripts set them all; the first counts.
@@ -53,14 +54,15 @@ def as_stages(sampling: Sampling) -> Sequence[Stage]:
 
 def default_stages(config: EngineConfig, info: ModelInfo) -> list[Stage]:
     kinds: list[type[Stage]] = [SamplingParams]
-    if info.drawing_side:
+    if info.does(Task.DRAW):
         kinds = [*([] if config.pipeline == "bagel_single_stage" else kinds), OmniDiffusionSamplingParams]
     elif info.voices and not info.reads_aloud:
         kinds *= 3  # Thinker, talker and vocoder
     stages = []
     for index, kind in enumerate(kinds):
         # The first `max_tokens` stays open, so that it can shrink to the room that a prompt leaves.
-        names = {each.name for each in fields(kind)} - ({"max_tokens"} if index == 0 else set())
+        # So does `guidance_scale`, which would outrank a prompt's own under another name.
+        names = {each.name for each in fields(kind)} - {"guidance_scale", "max_tokens" if index == 0 else ""}
         defaults = config.default_sampling_params.get(index, {})
         stages.append(kind(**{name: value for name, value in defaults.items() if name in names}))
     return stages

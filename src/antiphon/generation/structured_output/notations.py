@@ -36,7 +36,7 @@ def literal(text: str) -> str:
 def json_rule(schema: Schema, is_strict: bool) -> str:
     if schema is False:
         raise ValueError("no value satisfies it")
-    options = {"x-structured_output": _LAYOUT | {"lenient": not is_strict}}
+    options = {"x-guidance": _LAYOUT | {"lenient": not is_strict}}
     return f"%json {json.dumps(({} if schema is True else schema) | options)}"
 
 

@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from antiphon.generation.chat_format import template_arguments
-from antiphon.generation.loop import Prompt
-from antiphon.generation.parsers.markup import Start
+from antiphon.generation.parsers.markup import Start, Turn
 from antiphon.generation.parsers.schemas import binds_calls
 from antiphon.generation.structured_output.constraint import Constraint
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
@@ -31,17 +30,20 @@ class StructuredOutput:
 
     @cached_property
     def _compiler(self) -> "Compiler":
-        from antiphon.generation.structured_output.compiler import (
-            Compiler,  # Only a request with a grammar needs llguidance.
-        )
+        # Only a request with a grammar needs llguidance.
+        from antiphon.generation.structured_output.compiler import Compiler
 
         return Compiler(self._tokenizer, self._size, self._eos)
 
     async def prepare(
-        self, request: ChatRequest | CompletionRequest, prompt: Prompt, params: SamplingParams
+        self,
+        request: ChatRequest | CompletionRequest,
+        turn: Turn,
+        drop_first_space: bool,
+        params: SamplingParams,
     ) -> tuple[SamplingParams, Callable[[], Constraint | None]]:
         """The settings to sample with, and a maker of each choice's constraint."""
-        turn, tools, budget, binding = prompt.turn, None, None, None
+        tools, budget, binding = None, None, None
         if isinstance(request, ChatRequest):
             tools, budget = request.tools, request.thinking_budget if turn.reasoning else None
             is_off = template_arguments(request).get("enable_thinking") is False
@@ -53,7 +55,7 @@ class StructuredOutput:
         tools = tools if binds_calls(tools, request.grammar) else None
         if tools or request.grammar:
             binding = await asyncio.get_running_loop().run_in_executor(
-                _COMPILERS, self._compiler.compile, request.grammar, tools, turn, prompt.drop_first_space
+                _COMPILERS, self._compiler.compile, request.grammar, tools, turn, drop_first_space
             )
             binding.check_copies(params.n)
         if not binding and budget is None:

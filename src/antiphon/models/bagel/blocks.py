@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from antiphon.engine.span import Embeds, Mask, Span
-from antiphon.loader.materials import Materials
 from antiphon.models.bagel.prompts import LATENT_MARK, PICTURE_MARK, token_of
 from antiphon.models.bagel.vae import STRIDE, Vae
 from antiphon.models.bagel.weights import DENOISING
-from antiphon.text.tokenizer import Tokenizer
+from antiphon.plugin import Embeds, Mask, Materials, Span, Tokenizer
 
 
 def square(table: Tensor) -> Tensor:
@@ -29,15 +27,15 @@ def marker_ids(tokenizer: Tokenizer) -> list[int]:
 class Blocks:
     def __init__(self, materials: Materials, markers: Tensor) -> None:
         """`markers` holds the embeddings of `marker_ids`."""
-        checkpoint, tokenizer, stages = (
+        checkpoint, tokenizer, holds = (
             materials.checkpoint,
             materials.tokenizer,
-            materials.flags.placement.stages,
+            materials.flags.placement.holds,
         )
         self.device, self._dtype = checkpoint.backend.device, checkpoint.backend.dtype
         self._marker_ids, self._markers = marker_ids(tokenizer), markers
         self._patch_id, self._latent_id = (token_of(tokenizer, name) for name in (PICTURE_MARK, LATENT_MARK))
-        self.vae = Vae(checkpoint, materials.engine, encodes=0 in stages, decodes=DENOISING in stages)
+        self.vae = Vae(checkpoint, materials.engine, encodes=holds(0), decodes=holds(DENOISING))
         self._latent_places = square(checkpoint.tensor("latent_pos_embed.pos_embed"))
         self.longest_side = STRIDE * len(self._latent_places)
         # Every denoising step adds their error to the picture, and they are small, so they stay in float32.

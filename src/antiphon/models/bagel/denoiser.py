@@ -8,19 +8,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from antiphon.engine.kv import Kv
-from antiphon.engine.scheduler import Scheduler
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.executor.stages import given
-from antiphon.generation.whole import Discard
 from antiphon.kernels.transfer import upload
-from antiphon.loader.materials import Materials
 from antiphon.models.bagel.blocks import Blocks, marker_ids
 from antiphon.models.bagel.flow import NEW_PICTURE, Flow, StepCache
 from antiphon.models.bagel.weights import load_decoder
 from antiphon.nn.decoder import Decoder
-from antiphon.protocol.events import Drawn, Event, Progress
+from antiphon.plugin import Discard, Drawn, Event, Kv, Materials, Progress, Scheduler, Scope, Sink, given
 
 
 @dataclass(frozen=True)

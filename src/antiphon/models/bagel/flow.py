@@ -1,16 +1,30 @@
 """The arithmetic of denoising: its schedule, guidance, and the steps that may be skipped."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from antiphon.protocol.drawing import Drawing, Renorm
+from antiphon.plugin import Drawing, InvalidRequest, Option
+
+Renorm = Literal["global", "channel", "text_channel"]
+OPTIONS = (
+    Option("cfg_text_scale", float, 0, 100, means="guidance_scale"),
+    Option("timestep_shift", float, 0.01, 100, means="flow_shift"),
+    Option("cfg_img_scale", float, 0, 100),
+    Option("cfg_interval", tuple[float, float]),
+    Option("cfg_renorm_type", Renorm),
+    Option("cfg_renorm_min", float, 0, 1),
+    Option("text_temperature", float, 0, 2, "sampling", means="temperature"),
+    Option("do_sample", bool, group="sampling"),
+)
 
 
 @dataclass(frozen=True)
 class Flow:
-    """The fields of a `Drawing` that steer it, with the authors' defaults for a new picture."""
+    """What steers it, with the authors' defaults for a new picture."""
 
     num_inference_steps: int = 50
     timestep_shift: float = 3.0
@@ -21,9 +35,18 @@ class Flow:
     cfg_renorm_min: float = 0.0
     step_cache: float = 0.0
 
-    def overridden(self, drawing: Drawing) -> "Flow":
-        settled = drawing.with_defaults(vars(self))
-        return Flow(**{field.name: getattr(settled, field.name) for field in fields(self)})
+    def __post_init__(self) -> None:
+        if self.num_inference_steps < 2:
+            raise InvalidRequest(
+                "`num_inference_steps` must be between 2 and 200, not 1.", "num_inference_steps"
+            )
+        if not self.cfg_interval[0] <= self.cfg_interval[1]:
+            raise InvalidRequest("`cfg_interval` must be two numbers, the lower first.", "cfg_interval")
+
+    def overridden(self, drawing: Drawing, options: Mapping[str, Any]) -> "Flow":
+        renamed = {"cfg_text_scale": drawing.guidance_scale, "timestep_shift": drawing.flow_shift}
+        given: dict[str, Any] = vars(drawing) | renamed | dict(options)
+        return replace(self, **{name: given[name] for name in vars(self) if given.get(name) is not None})
 
     def times(self) -> list[float]:
         """From 1, which is noise, to 0. There is one update fewer than there are times."""

@@ -8,26 +8,43 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.generation.answer import answer
-from antiphon.generation.language_model import decoder_footprint
-from antiphon.generation.whole import Discard, answerable, rehearse
-from antiphon.loader.materials import Footprint, Materials
 from antiphon.models.bagel.denoiser import Denoiser
+from antiphon.models.bagel.flow import OPTIONS
 from antiphon.models.bagel.painter import Painter, limited
 from antiphon.models.bagel.prompts import thinks, without_wrappers
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import DENOISING, VAE_WIDTHS, shapes
-from antiphon.protocol.config import EngineConfig, ModelInfo
-from antiphon.protocol.drawing import Drawing
-from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.events import Event
-from antiphon.protocol.parts import Message, Picture
-from antiphon.protocol.requests import ChatRequest, GenerationRequest, Request
+from antiphon.plugin import (
+    ChatRequest,
+    Discard,
+    Drawing,
+    DrawRequest,
+    EngineConfig,
+    Event,
+    Footprint,
+    InvalidRequest,
+    Materials,
+    Message,
+    ModelInfo,
+    Picture,
+    Request,
+    Scope,
+    Sink,
+    Source,
+    answer,
+    answerable,
+    decoder_footprint,
+    rehearse,
+)
 
 WEIGHTS = ("ema.safetensors", "ae.safetensors")
+_SAMPLED_TEMPERATURE = 0.3  # For `do_sample` alone: the model is otherwise greedy.
+
+
+def settings(source: Source) -> dict[str, Any]:
+    """Its config.json is misleading, and in early copies not even JSON."""
+    return source.read("llm_config.json") | {"vit_config": source.read("vit_config.json")}
 
 
 def stages(config: Any, flags: EngineConfig) -> dict[int, Callable[[Materials], Any]]:
@@ -61,7 +78,7 @@ class Bagel:
         beside = partial(Denoiser, self.thinker.scheduler, self.thinker.blocks)
         self.denoiser = materials.stages.reach(DENOISING, beside)
         self.painter = Painter(self.thinker, materials.flags, self.denoiser)
-        self._omni = materials.flags.omni
+        self._omni, self._always_plans = materials.flags.omni, materials.flags.pipeline == "bagel_think"
         self.info = ModelInfo(
             materials.name,
             materials.context,
@@ -70,15 +87,18 @@ class Bagel:
             (),
             drawing_side=self.painter.side,
             drawing_stride=STRIDE,
+            options=OPTIONS,
             **self.thinker.abilities(),
         )
 
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
-        if not isinstance(request, GenerationRequest) or request.voice:
-            raise InvalidRequest("This model neither hears nor speaks.", "model")
         request = answerable(request)
+        if request.voice:
+            raise InvalidRequest("This model neither hears nor speaks.", "model")
+        if request.options.get("do_sample") and request.sampling.temperature is None:
+            request = replace(request, sampling=replace(request.sampling, temperature=_SAMPLED_TEMPERATURE))
         if isinstance(request, ChatRequest) and (request.drawing or self._omni):
-            request = without_wrappers(request)
+            request = without_wrappers(request, self._always_plans)
         if request.drawing:
             return await self.painter.draw(scope, request, request.drawing, out)
         if isinstance(request, ChatRequest) and thinks(request) and not self.thinker.chat.turn.reasoning:
@@ -88,14 +108,24 @@ class Bagel:
                 request = replace(request, sampling=limited(request.sampling, budget))
         await answer(scope, self.thinker, request, out, None)
 
+    async def draw(self, scope: Scope, request: DrawRequest, out: Sink[Event]) -> None:
+        """To this model, a picture is one more kind of answer."""
+        chat = ChatRequest(
+            messages=(Message("user", (*request.pictures, request.prompt)),),
+            drawing=request.drawing,
+            sampling=request.sampling,
+            options=request.options,
+            template_arguments={} if request.thinks is None else {"enable_thinking": request.thinks},
+            thinking_budget=request.thinking_budget,
+        )
+        await self.run(scope, chat, out)
+
     async def warm_up(self, scope: Scope) -> None:
         await rehearse(self, scope, self.thinker.tokenizer, ("Hello",))
         # An edit compiles the other kernels.
         if self.thinker.blocks.device.type == "cuda" and self.info.max_model_len >= 4096:
-            message = Message("user", (Picture(np.zeros((STRIDE, STRIDE, 3), np.uint8)), "Hello"))
-            await self.run(
-                scope, ChatRequest(messages=(message,), drawing=Drawing(num_inference_steps=2)), Discard()
-            )
+            picture, brief = Picture(np.zeros((STRIDE, STRIDE, 3), np.uint8)), Drawing(num_inference_steps=2)
+            await self.draw(scope, DrawRequest(prompt="Hello", pictures=(picture,), drawing=brief), Discard())
 
 
 load = Bagel

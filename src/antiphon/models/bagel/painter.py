@@ -5,24 +5,35 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from antiphon.engine.kv import Kv
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.engine.stream import Sink
-from antiphon.executor.stages import Stage, given
-from antiphon.generation.loop import Generation, Prompt, fit, next_scores
-from antiphon.generation.parsers.markup import Turn
 from antiphon.models.bagel.denoiser import Canvas
 from antiphon.models.bagel.flow import EDIT, NEW_PICTURE, UNDER_OMNI, Flow
 from antiphon.models.bagel.prompts import CLOSER, OPENER, Commission, token_of, unwrapped
 from antiphon.models.bagel.thinker import Thinker
 from antiphon.models.bagel.vae import STRIDE
-from antiphon.protocol.config import EngineConfig
-from antiphon.protocol.drawing import MAX_PICTURES, Drawing
-from antiphon.protocol.errors import InvalidRequest, LimitExceeded
-from antiphon.protocol.events import Event, Finished, Started
-from antiphon.protocol.requests import ChatRequest, CompletionRequest
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import (
+    MAX_PICTURES,
+    ChatRequest,
+    CompletionRequest,
+    Drawing,
+    EngineConfig,
+    Event,
+    Finished,
+    Generation,
+    InvalidRequest,
+    Kv,
+    LimitExceeded,
+    Prompt,
+    SamplingParams,
+    Scope,
+    Sink,
+    Span,
+    Stage,
+    Started,
+    Turn,
+    fit,
+    given,
+    next_scores,
+)
 
 _PLAN_TOKENS = 1000
 
@@ -90,7 +101,7 @@ class Painter:
                 pictures.append(block(scope, picture.pixels, _rows(system) + len(pictures)))
         negative = [self._turn(unwrapped(drawing.negative_prompt))] if drawing.negative_prompt else []
         defaults = UNDER_OMNI if self._flags.omni else EDIT if pictures else NEW_PICTURE
-        flow = replace(defaults, step_cache=self._flags.step_cache).overridden(drawing)
+        flow = replace(defaults, step_cache=self._flags.step_cache).overridden(drawing, request.options)
         job = _Job(
             system, pictures, self._turn(commission.text), negative, None, flow, grid, drawing.partial_images
         )
@@ -149,7 +160,7 @@ class Painter:
         thinker, tokens = self._thinker, []
         with kv.fork() as draft:
             generation = Generation(draft, thinker.tokenizer, prompt, params, thinker.eos, finished.choice)
-            async for delta, _ in generation.deltas(await next_scores(draft, prompt.spans[-1])):
+            async for delta in generation.deltas(await next_scores(draft, prompt.spans[-1])):
                 tokens += [] if delta.token_id in thinker.eos else [delta.token_id]
                 await out.send(delta)
         await kv.feed(Span([self._opener, *tokens, self._closer]), outputs=0)

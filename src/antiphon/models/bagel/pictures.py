@@ -8,18 +8,14 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from antiphon.engine.encodings import Encodings
-from antiphon.engine.owner import Owner
-from antiphon.engine.span import Embeds, Span, content_hash
 from antiphon.kernels.transfer import upload
-from antiphon.loader.materials import Materials
 from antiphon.models.bagel.blocks import Blocks, square
 from antiphon.models.bagel.sizes import Resize
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import vision_config
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, mapped, products
-from antiphon.protocol.parts import Pixels
+from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, content_hash
 
 
 class Pictures:
@@ -36,18 +32,18 @@ class Pictures:
         self.for_vae = Resize(side, side // 2, STRIDE)
         self.for_vit = Resize(patch * patches, patch * (16 * patches // 70), patch)
 
-    def seen(self, owner: Owner, pixels: Pixels, position: int) -> Span:
+    def seen(self, scope: Scope, pixels: Pixels, position: int) -> Span:
         async def compute() -> Tensor:
-            return await self._see(owner, await asyncio.to_thread(lambda: self.for_vit(self.for_vae(pixels))))
+            return await self._see(scope, await asyncio.to_thread(lambda: self.for_vit(self.for_vae(pixels))))
 
         count = math.prod(self.for_vit.size(self.for_vae.size(pixels.shape[:2]))) // self.for_vit.stride**2
         return self._blocks.span(count, _lazy(pixels, compute), position, is_latent=False)
 
-    def clean(self, owner: Owner, pixels: Pixels, position: int) -> Span:
+    def clean(self, scope: Scope, pixels: Pixels, position: int) -> Span:
         """The latent of a picture to edit."""
 
         async def compute() -> Tensor:
-            latent = await self._blocks.vae.encode(owner, await asyncio.to_thread(self.for_vae, pixels))
+            latent = await self._blocks.vae.encode(scope, await asyncio.to_thread(self.for_vae, pixels))
             return self._blocks.latent_rows(latent, 0.0)
 
         count = math.prod(self.for_vae.size(pixels.shape[:2])) // STRIDE**2

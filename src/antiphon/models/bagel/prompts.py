@@ -3,13 +3,19 @@
 import re
 from dataclasses import dataclass, replace
 
-from antiphon.generation.chat_format import template_arguments
 from antiphon.models.bagel.plans import GEN_THINK_SYSTEM_PROMPT as PLAN_FIRST
 from antiphon.models.bagel.plans import VLM_THINK_SYSTEM_PROMPT as REASON_FIRST
-from antiphon.protocol.errors import InvalidRequest, LoadError
-from antiphon.protocol.parts import Message, Part, Picture
-from antiphon.protocol.requests import ChatRequest, CompletionRequest
-from antiphon.text.tokenizer import Tokenizer
+from antiphon.plugin import (
+    ChatRequest,
+    CompletionRequest,
+    InvalidRequest,
+    LoadError,
+    Message,
+    Part,
+    Picture,
+    Tokenizer,
+    template_arguments,
+)
 
 OPENER, CLOSER, PICTURE_MARK, LATENT_MARK = "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|fim_middle|>"
 # The checkpoint's own template would add Qwen's system message, which this model was not trained with.
@@ -60,7 +66,7 @@ def unwrapped(text: str) -> str:
     return match["text"] if (match := _WRAPPED.fullmatch(text)) else text
 
 
-def without_wrappers(request: ChatRequest) -> ChatRequest:
+def without_wrappers(request: ChatRequest, always_plans: bool) -> ChatRequest:
     """The think prompt, before a wrapper or as a system message, asks for thinking."""
     messages, prompts = list[Message](), list[Part]()
     for message in request.messages:
@@ -75,7 +81,8 @@ def without_wrappers(request: ChatRequest) -> ChatRequest:
             message = replace(message, parts=tuple(parts))
         messages.append(message)
     arguments = template_arguments(request)
-    if any(_is_prompt(each, PLAN_FIRST if request.drawing else REASON_FIRST) for each in prompts):
+    is_asked = any(_is_prompt(each, PLAN_FIRST if request.drawing else REASON_FIRST) for each in prompts)
+    if is_asked or (always_plans and request.drawing):
         arguments.setdefault("enable_thinking", True)
     return replace(request, messages=tuple(messages), template_arguments=arguments)
 

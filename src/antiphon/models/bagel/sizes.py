@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from antiphon.protocol.parts import Pixels
+from antiphon.plugin import Pixels
 
 Size = tuple[int, int]  # Height, width
 _MAX_AREA = 14 * 14 * 9 * 1024

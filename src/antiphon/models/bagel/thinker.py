@@ -4,11 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.generation.language_model import LanguageModel
-from antiphon.generation.loop import Prompt
-from antiphon.loader.materials import Materials
 from antiphon.models.bagel.blocks import Blocks, marker_ids
 from antiphon.models.bagel.pictures import Pictures
 from antiphon.models.bagel.prompts import (
@@ -20,10 +15,19 @@ from antiphon.models.bagel.prompts import (
     with_think_prompt,
 )
 from antiphon.models.bagel.weights import load_decoder
-from antiphon.protocol.config import Sight
-from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import Media, Part
-from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.plugin import (
+    ChatRequest,
+    CompletionRequest,
+    InvalidRequest,
+    LanguageModel,
+    Materials,
+    Media,
+    Part,
+    Prompt,
+    Scope,
+    Sight,
+    Span,
+)
 
 _DECODED_SIDE = 4096  # Up to this, a picture is resampled only once, as the authors do it.
 

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from antiphon.engine.engine import Engine
-from antiphon.engine.owner import Owner
 from antiphon.kernels.transfer import upload
-from antiphon.loader.hardware import on_all_cores
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.protocol.parts import Pixels
+from antiphon.plugin import Engine, Pixels, Scope, on_all_cores
 
 Stage = Callable[[Tensor], Tensor]
 STRIDE = 16  # Pixels along a patch: two latents of eight
@@ -104,25 +101,25 @@ class Vae:
     def _apply(work: list[tuple[Stage, Tensor]]) -> list[Tensor]:
         return [stage(x) for stage, x in work]
 
-    async def _run(self, owner: Owner, stages: list[Stage], x: Tensor) -> Tensor:
+    async def _run(self, scope: Scope, stages: list[Stage], x: Tensor) -> Tensor:
         """Both sides are shaped (height, width, channels)."""
         assert stages, "This half is on another worker."
         async with self._turn:
             x = x.to(self._dtype).permute(2, 0, 1).contiguous()[None]
             for stage in stages:
-                x = await self._advance(owner, (stage, x))
+                x = await self._advance(scope, (stage, x))
         return x[0].permute(1, 2, 0).float()
 
-    async def encode(self, owner: Owner, pixels: Pixels) -> Tensor:
+    async def encode(self, scope: Scope, pixels: Pixels) -> Tensor:
         """(rows, columns, values). The authors sample the latent; its mean can be repeated, and so cached."""
-        mean, _ = (await self._run(owner, self._encoder, upload(pixels, self._device) / 127.5 - 1)).chunk(
+        mean, _ = (await self._run(scope, self._encoder, upload(pixels, self._device) / 127.5 - 1)).chunk(
             2, -1
         )
         return (
             (_SCALE * (mean - _SHIFT)).unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).transpose(1, 2).flatten(2)
         )
 
-    async def decode(self, owner: Owner, patches: Tensor) -> Pixels:
+    async def decode(self, scope: Scope, patches: Tensor) -> Pixels:
         latent = patches.unflatten(2, (2, 2, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
-        picture = await self._run(owner, self._decoder, latent / _SCALE + _SHIFT)
+        picture = await self._run(scope, self._decoder, latent / _SCALE + _SHIFT)
         return ((picture / 2 + 0.5).clamp(0, 1) * 255).to(torch.uint8).contiguous().cpu().numpy()

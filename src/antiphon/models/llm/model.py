@@ -1,8 +1,7 @@
 """These families differ only in which tensors a layer has, so the shared loader covers them all."""
 
-from antiphon.generation.language_model import LanguageModel, decoder_footprint
-from antiphon.loader.materials import Materials
 from antiphon.nn.llama import load_decoder
+from antiphon.plugin import LanguageModel, Materials, decoder_footprint
 
 footprint = decoder_footprint
 

@@ -1,1 +1,4 @@
 """MiniCPM-o 4.5: chat with a cloned voice, and full duplex."""
+
+ROLE = "whole"
+KINDS = ("minicpmo",)

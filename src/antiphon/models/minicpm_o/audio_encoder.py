@@ -10,19 +10,26 @@ import torch
 from torch import Tensor
 from transformers import WhisperConfig
 
-from antiphon.engine.encodings import Encodings
-from antiphon.engine.kv import Kv
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Embeds, Mask, Span, content_hash
 from antiphon.kernels.ops import Ops, Rows
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import Linear
-from antiphon.loader.materials import Materials
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, Convolutions, LogMel, load_encoder_layers
 from antiphon.nn.work import Work, finish, mapped, products
-from antiphon.protocol.parts import INPUT_RATE, Audio, Samples
+from antiphon.plugin import (
+    INPUT_RATE,
+    Audio,
+    Embeds,
+    Encodings,
+    Kv,
+    Mask,
+    Materials,
+    Samples,
+    Scope,
+    Span,
+    content_hash,
+)
 
 _BLOCK = 50  # States a second
 _PIECE = 30 * INPUT_RATE

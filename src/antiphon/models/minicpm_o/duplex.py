@@ -8,20 +8,26 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from antiphon.engine.kv import Kv
-from antiphon.engine.sampler import Logits, Sampler
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.generation.loop import next_logits
 from antiphon.models.minicpm_o.audio_encoder import Listening
 from antiphon.models.minicpm_o.talking import Group
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.token2wav import NO_SOUND
 from antiphon.models.minicpm_o.window import Forgetting
-from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit
-from antiphon.protocol.errors import LimitExceeded
-from antiphon.protocol.parts import INPUT_RATE, Audio
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import (
+    INPUT_RATE,
+    Audio,
+    DuplexRequest,
+    Kv,
+    LimitExceeded,
+    Logits,
+    Reaction,
+    Sampler,
+    SamplingParams,
+    Scope,
+    Span,
+    Unit,
+    next_logits,
+)
 
 _INSTRUCTIONS = "Streaming Omni Conversation."
 _UNIT_TOKENS = 20

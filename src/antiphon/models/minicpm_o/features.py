@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import conv1d, pad
 
 from antiphon.nn.whisper_encoder import mel_filters
-from antiphon.protocol.parts import INPUT_RATE, OUTPUT_RATE, Audio
+from antiphon.plugin import INPUT_RATE, OUTPUT_RATE, Audio
 
 BANDS = 80
 CODES_A_SECOND = 25

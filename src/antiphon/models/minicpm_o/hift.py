@@ -10,7 +10,7 @@ from torch.nn.functional import conv1d, conv_transpose1d, elu, interpolate, leak
 from antiphon.kernels.filters import Filter
 from antiphon.models.minicpm_o.features import FRAME
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.protocol.parts import OUTPUT_RATE
+from antiphon.plugin import OUTPUT_RATE
 
 HARMONICS = 9
 FFT, _HOP = 16, 4

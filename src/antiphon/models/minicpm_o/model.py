@@ -15,14 +15,6 @@ from transformers import (
     WhisperConfig,
 )
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.generation.answer import answer
-from antiphon.generation.language_model import decoder_footprint
-from antiphon.generation.prompted_asr import transcribe
-from antiphon.generation.whole import answerable, rehearse
-from antiphon.loader.hub import Source
-from antiphon.loader.materials import Footprint, Materials
 from antiphon.models.minicpm_o.duplex import Duplex
 from antiphon.models.minicpm_o.narration import Narration
 from antiphon.models.minicpm_o.playing import PLAYING, Manner, Playing, rehearsed_codes, send_reaction
@@ -31,20 +23,42 @@ from antiphon.models.minicpm_o.talker import backbone, settle
 from antiphon.models.minicpm_o.talking import TALKING, Talking, Task, passage_tokens
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.voices import default_sample, imitable
-from antiphon.protocol.config import EngineConfig, ModelInfo
-from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Unit
-from antiphon.protocol.errors import LoadError
-from antiphon.protocol.events import Event, Started
-from antiphon.protocol.parts import Audio, Part, Picture
-from antiphon.protocol.requests import (
+from antiphon.plugin import (
+    UNIT_SAMPLES,
+    Audio,
     ChatRequest,
     CompletionRequest,
+    DuplexRequest,
+    EngineConfig,
+    Event,
+    Footprint,
+    LoadError,
+    Materials,
+    ModelInfo,
+    Option,
+    Part,
+    Picture,
     Request,
+    SamplingParams,
+    Scope,
+    Segment,
+    Sink,
+    Source,
+    Started,
     TranscriptionRequest,
+    Unit,
+    answer,
+    answerable,
+    decoder_footprint,
+    rehearse,
+    transcribe_by_prompt,
 )
-from antiphon.protocol.sampling import SamplingParams
 
 ASSETS = ("assets/HT_ref_audio.wav", "assets/token2wav/*")
+_OPTIONS = (
+    Option("max_slice_nums", int, 1, 36, "mm_processor_kwargs"),
+    Option("use_image_id", bool, group="mm_processor_kwargs"),
+)
 # Token2wav's sizes are in a file that sizing comes before, so these go by the published talker's width.
 _PUBLISHED_WIDTH = 768
 _TOKEN2WAV_BYTES = 12 * 10**8
@@ -125,14 +139,15 @@ class MiniCpmO:
             self.thinker.sight,
             ("default",),
             clones_voices=True,
-            slices_pictures=True,
+            options=_OPTIONS,
             is_duplex=True,
             **self.thinker.abilities(),
         )
 
+    def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
+        return transcribe_by_prompt(scope, self.thinker, request)
+
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
-        if isinstance(request, TranscriptionRequest):
-            return await transcribe(scope, self.thinker, request, out)
         request = answerable(request)
         if not request.voice:
             return await answer(scope, self.thinker, request, out, None)

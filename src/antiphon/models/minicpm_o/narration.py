@@ -4,17 +4,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
-from antiphon.engine.kv import Context
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.engine.stream import Sink
-from antiphon.executor.stages import Stage
-from antiphon.generation.answer import Narrator
-from antiphon.generation.loop import Prompt
 from antiphon.models.minicpm_o.talking import Group, Task
 from antiphon.models.minicpm_o.thinker import Thinker
-from antiphon.protocol.events import Event, TextDelta
-from antiphon.text.passages import passages
+from antiphon.plugin import Context, Event, Narrator, Prompt, Scope, Sink, Span, Stage, TextDelta, passages
 
 _GROUP_TOKENS = 10
 _READ_ROWS = 64  # Each row comes with logits, which are large.

@@ -5,16 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.executor.stages import given
-from antiphon.generation.whole import Discard
-from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.features import CODES_A_SECOND
 from antiphon.models.minicpm_o.token2wav import Playout, Token2Wav
-from antiphon.protocol.duplex import Reaction
-from antiphon.protocol.events import AudioDelta, Event
-from antiphon.protocol.parts import OUTPUT_RATE, Audio
+from antiphon.plugin import (
+    OUTPUT_RATE,
+    Audio,
+    AudioDelta,
+    Discard,
+    Event,
+    Materials,
+    Reaction,
+    Scope,
+    Sink,
+    given,
+)
 
 PLAYING = 2
 

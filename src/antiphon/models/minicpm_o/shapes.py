@@ -6,10 +6,10 @@ from typing import Any
 from transformers import LlamaModel, Qwen3ForCausalLM, SiglipVisionConfig, SiglipVisionModel, WhisperConfig
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
-from antiphon.loader.dummy import Shapes, shapes_of
 from antiphon.models.minicpm_o.features import BANDS
 from antiphon.models.minicpm_o.hift import DILATIONS, FFT, HARMONICS, STRIDES
 from antiphon.models.minicpm_o.talker import backbone
+from antiphon.plugin import Shapes, shapes_of
 
 _Listed = dict[str, tuple[int, ...]]
 _TIME_FEATURES = 256

@@ -11,21 +11,23 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import LlamaConfig
 
-from antiphon.engine.kv import Kv
-from antiphon.engine.sampler import Sampler
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.generation.loop import next_logits
-from antiphon.generation.whole import talker_params
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
-from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.weights import unnormed
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.llama import heads_of, load_layer
 from antiphon.nn.rotary import Rotary
-from antiphon.protocol.errors import LoadError
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import (
+    Kv,
+    LoadError,
+    Materials,
+    Sampler,
+    SamplingParams,
+    Scope,
+    Span,
+    next_logits,
+    talker_params,
+)
 
 _SHAPE = {
     "hidden_size": 768,

@@ -9,17 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.executor.stages import given
-from antiphon.generation.whole import Discard
-from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.features import CODES_A_SECOND
 from antiphon.models.minicpm_o.playing import PLAYING, Codes, Manner, Playing, rehearsed_codes
 from antiphon.models.minicpm_o.talker import Speech, Talker, backbone, settle
-from antiphon.protocol.duplex import Reaction
-from antiphon.protocol.events import Event
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import Discard, Event, Materials, Reaction, SamplingParams, Scope, Sink, given
 
 logger = logging.getLogger(__name__)
 

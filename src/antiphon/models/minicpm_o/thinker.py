@@ -7,19 +7,27 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.generation.language_model import LanguageModel
-from antiphon.generation.loop import Prompt
-from antiphon.loader.hub import read_json
-from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.audio_encoder import AudioEncoder
 from antiphon.models.minicpm_o.vision_encoder import VisionEncoder
 from antiphon.nn.llama import load_decoder
-from antiphon.protocol.config import Sight
-from antiphon.protocol.errors import InvalidRequest, LoadError
-from antiphon.protocol.parts import Audio, Media, Part, Picture, Video
-from antiphon.protocol.requests import ChatRequest, CompletionRequest
+from antiphon.plugin import (
+    Audio,
+    ChatRequest,
+    CompletionRequest,
+    InvalidRequest,
+    LanguageModel,
+    LoadError,
+    Materials,
+    Media,
+    Part,
+    Picture,
+    Prompt,
+    Scope,
+    Sight,
+    Span,
+    Video,
+    read_json,
+)
 
 SIGHT = Sight(image_side=4096, video_side=1280, video_fps=1.0, video_frames=128)
 _MARKS: dict[type, str] = {Picture: "<|image_pad|>", Video: "<|video_pad|>", Audio: "<|audio|>"}
@@ -113,15 +121,9 @@ class Thinker(LanguageModel):
     def _expand(
         self, scope: Scope, messages: list[list[list[int] | Media]], request: ChatRequest | CompletionRequest
     ) -> list[Span]:
-        vision_encoder, spell, numbers, spans = (
-            self.vision_encoder,
-            self.tokenizer.encode,
-            count(),
-            list[Span](),
-        )
-        is_numbered = (
-            vision_encoder.numbers_pictures if request.numbers_pictures is None else request.numbers_pictures
-        )
+        vision, spell, numbers, spans = self.vision_encoder, self.tokenizer.encode, count(), list[Span]()
+        is_numbered = request.options.get("use_image_id", vision.numbers_pictures)
+        most_slices = request.options.get("max_slice_nums", vision.most_slices)
         for parts in messages:
             clips = [part for part in parts if isinstance(part, Audio)]
             sounds = iter(self.audio_encoder.spans(scope, clips) if clips else ())
@@ -129,12 +131,10 @@ class Thinker(LanguageModel):
                 if isinstance(part, Audio):
                     spans += [Span(spell("<|audio_start|>")), next(sounds), Span(spell("<|audio_end|>"))]
                 elif isinstance(part, Video):
-                    spans += [span for frame in part.frames for span in vision_encoder.spans(scope, frame, 1)]
+                    spans += [span for frame in part.frames for span in vision.spans(scope, frame, 1)]
                 elif isinstance(part, Picture):
                     spans.append(Span(spell(f"<image_id>{next(numbers)}</image_id>" * is_numbered)))
-                    spans += vision_encoder.spans(
-                        scope, part.pixels, request.max_slices or vision_encoder.most_slices, "\n"
-                    )
+                    spans += vision.spans(scope, part.pixels, most_slices, "\n")
                 else:
                     spans.append(Span(part))
         return [span for span in spans if span.tokens]

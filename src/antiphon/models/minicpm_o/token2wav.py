@@ -10,13 +10,8 @@ import yaml
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.engine.scope import Scope
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.transfer import upload
-from antiphon.loader import hardware
-from antiphon.loader.dummy import RandomTensors
-from antiphon.loader.hub import explaining
-from antiphon.loader.materials import Materials
 from antiphon.models.minicpm_o.conformer import LOOK_AHEAD
 from antiphon.models.minicpm_o.features import CODES_A_SECOND, FRAME
 from antiphon.models.minicpm_o.flow import MAX_STREAMS, Flow, cached_frames
@@ -27,8 +22,16 @@ from antiphon.models.minicpm_o.streams import Memory, Past
 from antiphon.models.minicpm_o.voices import Voice, Voices
 from antiphon.models.minicpm_o.weights import Pickled
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.protocol.parts import Samples
-from antiphon.protocol.voices import VOICE_SECONDS
+from antiphon.plugin import (
+    VOICE_SECONDS,
+    Materials,
+    RandomTensors,
+    Samples,
+    Scope,
+    choose_backend,
+    explaining,
+    on_all_cores,
+)
 
 NO_SOUND: Samples = np.zeros(0, np.float32)
 _SILENCE = [4218] * LOOK_AHEAD
@@ -55,7 +58,7 @@ class Token2Wav:
         if isinstance(backend := materials.checkpoint.backend, CpuBackend):
             backend = backend.unquantised()
         else:
-            backend = hardware.choose_backend(replace(flags, dtype="float32", quantization="none"), 1)
+            backend = choose_backend(replace(flags, dtype="float32", quantization="none"), 1)
         self._device = device = backend.device
         path, is_dummy = folder / "flow.yaml", flags.load_format == "dummy"
         with explaining(f"{path} could not be read"):
@@ -71,11 +74,11 @@ class Token2Wav:
         self.speakers = Speakers(budget, self._held_bytes)
         self._filter_usual = backend.replaying(self.hift.filter, MAX_STREAMS)
         self._fades = torch.hamming_window(2 * _OVERLAP, periodic=False, device=device).chunk(2)
-        self._whole = engine.add_network(hardware.on_all_cores(self._run_whole), name="vocoder")
+        self._whole = engine.add_network(on_all_cores(self._run_whole), name="vocoder")
         # On a CPU a batch is no faster, and its sums would depend on who else is speaking.
         most_streams = 1 if device.type == "cpu" else MAX_STREAMS
         self.advance = engine.add_network(
-            hardware.on_all_cores(self._run_calls), most_streams, name="streaming vocoder"
+            on_all_cores(self._run_calls), most_streams, name="streaming vocoder"
         )
 
     async def whole(self, scope: Scope, voice: Voice, codes: Sequence[int]) -> Samples:

@@ -12,16 +12,11 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, scaled_dot_product_attention
 from transformers import SiglipVisionConfig
 
-from antiphon.engine.encodings import Encodings
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Embeds, Span, content_hash
 from antiphon.kernels.transfer import upload
-from antiphon.loader.hub import read_json
-from antiphon.loader.materials import Materials
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, by_rows, mapped, products
-from antiphon.protocol.parts import Pixels
+from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, content_hash, read_json
 
 _WIDTH_A_HEAD = 128  # Heads are wider where this does not divide the width.
 Size = tuple[int, int]  # Width and height, or columns and rows

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.engine.span import content_hash
 from antiphon.kernels.transfer import upload
-from antiphon.loader.hub import explaining
 from antiphon.models.minicpm_o.features import prompt_mel, read_wave, speaker_bank
 from antiphon.models.minicpm_o.streams import Memory
 from antiphon.nn.whisper_encoder import LogMel
-from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import INPUT_RATE, Audio, Samples
-from antiphon.protocol.voices import VOICE_SECONDS
+from antiphon.plugin import (
+    INPUT_RATE,
+    VOICE_SECONDS,
+    Audio,
+    InvalidRequest,
+    Samples,
+    content_hash,
+    explaining,
+)
 
 _VOICES_KEPT = 3  # At full size, each holds 65 MB for each second of its recording.
 _FRAMES_A_CODE, _SPEAKER_WIDTH = 4, 192

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from antiphon.loader.hub import explaining
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.protocol.errors import LoadError
+from antiphon.plugin import LoadError, explaining
 
 _NORMED_NAMES = {
     "parametrizations.weight.original1": "parametrizations.weight.original0",

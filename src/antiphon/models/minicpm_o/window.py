@@ -4,9 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import takewhile
 
-from antiphon.engine.kv import Kv
-from antiphon.engine.span import Span
-from antiphon.protocol.duplex import Window
+from antiphon.plugin import Kv, Span, Window
 
 _RECOMPUTED_TOKENS = 64  # A longer memory would cost many units' work, each time that its start changed.
 

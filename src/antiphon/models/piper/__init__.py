@@ -1,1 +1,4 @@
 """Piper voices."""
+
+ROLE = "tts_model"
+KINDS = ("voices.json", ".onnx")

@@ -11,11 +11,11 @@ from torch.nn.functional import conv2d, gelu, pad
 from antiphon.kernels.paged import PAGE
 from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import round_up
-from antiphon.loader.hardware import on_all_cores
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.whisper_encoder import NORM_EPS, load_layer
 from antiphon.nn.work import Work, mapped, products
+from antiphon.plugin import on_all_cores
 
 _MAX_BATCH = 16
 _STRIDE = 8  # Three convolutions, each of stride 2

@@ -11,17 +11,22 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
-from antiphon.engine.encodings import Encodings
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import content_hash
 from antiphon.kernels.transfer import upload
-from antiphon.loader.hub import read_json
-from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.audio_encoder import AudioEncoder
 from antiphon.models.qwen3_omni.vision_encoder import Patches, VisionEncoder
 from antiphon.nn.whisper_encoder import HOP, LogMel
-from antiphon.protocol.config import Sight
-from antiphon.protocol.parts import Audio, Picture, Pixels, Video
+from antiphon.plugin import (
+    Audio,
+    Encodings,
+    Materials,
+    Picture,
+    Pixels,
+    Scope,
+    Sight,
+    Video,
+    content_hash,
+    read_json,
+)
 
 SIGHT = Sight(image_side=4096, video_side=1280, video_fps=2.0, video_frames=64)
 _VIDEO_AREAS = (131_072, 786_432)  # The processor's defaults, which the checkpoint's files leave out

@@ -1,30 +1,40 @@
 """Sizes and loads Qwen3-Omni."""
 
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.generation.answer import answer
-from antiphon.generation.language_model import decoder_footprint
-from antiphon.generation.prompted_asr import transcribe
-from antiphon.generation.whole import answerable, rehearse, talker_params
-from antiphon.loader.materials import Footprint, Materials
 from antiphon.models.qwen3_omni.encoders import LARGEST_PICTURE
 from antiphon.models.qwen3_omni.narration import Narration
 from antiphon.models.qwen3_omni.talker import REHEARSED_TOKENS, TALKING, Talker
 from antiphon.models.qwen3_omni.thinker import Thinker, speaks
 from antiphon.models.qwen3_omni.voice import REHEARSED_FRAMES, VOCODING, Voice
 from antiphon.nn.llama import multiplied_parameters
-from antiphon.protocol.config import EngineConfig, ModelInfo
-from antiphon.protocol.events import Event
-from antiphon.protocol.parts import INPUT_RATE, Audio, Picture
-from antiphon.protocol.requests import Request, TranscriptionRequest
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import (
+    INPUT_RATE,
+    Audio,
+    EngineConfig,
+    Event,
+    Footprint,
+    Materials,
+    ModelInfo,
+    Picture,
+    Request,
+    SamplingParams,
+    Scope,
+    Segment,
+    Sink,
+    TranscriptionRequest,
+    answer,
+    answerable,
+    decoder_footprint,
+    rehearse,
+    talker_params,
+    transcribe_by_prompt,
+)
 
 _DEFAULT_SPEAKER = "ethan"
 _VOCODER_WEIGHT = 8  # Its unquantised layers and convolutions, as a multiple of its transformer's count
@@ -85,9 +95,10 @@ class Qwen3Omni:
             **self.thinker.abilities(),
         )
 
+    def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
+        return transcribe_by_prompt(scope, self.thinker, request, may_think=not self.voice)
+
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
-        if isinstance(request, TranscriptionRequest):
-            return await transcribe(scope, self.thinker, request, out, may_think=not self.voice)
         request, narrator = answerable(request), None
         if request.voice and self.voice:
             # vLLM-Omni's clients also send values for a third stage, but a vocoder samples nothing.

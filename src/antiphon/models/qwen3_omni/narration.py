@@ -6,18 +6,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from antiphon.engine.kv import Context
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Position, shifted
-from antiphon.engine.stream import Sink
-from antiphon.generation.answer import Narrator
-from antiphon.generation.loop import Prompt
-from antiphon.loader.hub import read_json
-from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.talker import TALKING, Heard, Speech, Talker
 from antiphon.nn.decoder import Decoder
-from antiphon.protocol.events import Event, TextDelta
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import (
+    Context,
+    Event,
+    Materials,
+    Narrator,
+    Position,
+    Prompt,
+    SamplingParams,
+    Scope,
+    Sink,
+    TextDelta,
+    read_json,
+    shifted,
+)
 
 _SAMPLING = {"temperature": 0.9, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.05}
 

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.engine.batch import Output
-from antiphon.engine.sampler import Sampler, choose_on_device, choose_on_host
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, private_store
 from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.transfer import upload
@@ -18,6 +16,7 @@ from antiphon.nn.decoder import Decoder
 from antiphon.nn.llama import heads_of, load_layer
 from antiphon.nn.rotary import Rotary
 from antiphon.nn.stack import Stack
+from antiphon.plugin import Output, Sampler, choose_on_device, choose_on_host
 
 MAX_BATCH = MAX_REPLAYED_ROWS
 _CONTROL_CODES = 1024  # The last ids of the talker's vocabulary. Only the end may be chosen.

@@ -9,24 +9,27 @@ from functools import partial
 from torch import Tensor
 from torch.nn.functional import silu
 
-from antiphon.engine.kv import Kv
-from antiphon.engine.sampler import Sampler
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Position, Span
-from antiphon.engine.stream import Sink
-from antiphon.executor.stages import given
-from antiphon.generation.whole import Discard
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
-from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.predictor import MAX_BATCH, Frame, Opening, Predictor
 from antiphon.models.qwen3_omni.voice import REHEARSED_FRAMES, VOCODING, Voice
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import Decoder
 from antiphon.nn.llama import load_decoder
-from antiphon.protocol.events import Event
-from antiphon.protocol.sampling import SamplingParams
-from antiphon.text.passages import passages
+from antiphon.plugin import (
+    Discard,
+    Event,
+    Kv,
+    Materials,
+    Position,
+    Sampler,
+    SamplingParams,
+    Scope,
+    Sink,
+    Span,
+    given,
+    passages,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -5,15 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Embeds, Span
-from antiphon.generation.language_model import LanguageModel
-from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.encoders import SIGHT, Encoders
 from antiphon.nn.llama import load_decoder
-from antiphon.protocol.config import EngineConfig
-from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import Audio, Media, Part, Picture, Video
+from antiphon.plugin import (
+    Audio,
+    Embeds,
+    EngineConfig,
+    InvalidRequest,
+    LanguageModel,
+    Materials,
+    Media,
+    Part,
+    Picture,
+    Scope,
+    Span,
+    Video,
+)
 
 _TEMPLATE_TYPES = {Audio: "audio", Picture: "image", Video: "video"}
 

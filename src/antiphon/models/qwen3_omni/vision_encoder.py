@@ -13,7 +13,7 @@ from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.nn.rotary import Rotary
 from antiphon.nn.work import Work, by_rows, products, step_products
-from antiphon.protocol.parts import Pixels
+from antiphon.plugin import Pixels
 
 _EPS = 1e-6
 _UPLOADED_PATCHES = 8192  # In a step, since the host must copy them, however fast the device

@@ -20,7 +20,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.llama import heads_of
 from antiphon.nn.rotary import Rotary
-from antiphon.protocol.parts import Samples
+from antiphon.plugin import Samples
 
 MAX_CHUNK = 25  # Frames in one call
 MAX_BATCH = 4  # Its graphs keep a batch's memory, which a small card needs for the cache.

@@ -2,17 +2,20 @@
 
 from collections.abc import AsyncIterator
 
-from antiphon.engine.scope import Scope
-from antiphon.engine.stream import Sink
-from antiphon.executor.heap import trim
-from antiphon.executor.stages import given
-from antiphon.generation.whole import Discard
-from antiphon.loader.hardware import on_all_cores
-from antiphon.loader.materials import Materials
 from antiphon.models.qwen3_omni.predictor import Frame
 from antiphon.models.qwen3_omni.vocoder import MAX_BATCH, MAX_CHUNK, Vocoder
-from antiphon.protocol.events import AudioDelta, Event
-from antiphon.protocol.parts import OUTPUT_RATE
+from antiphon.plugin import (
+    OUTPUT_RATE,
+    AudioDelta,
+    Discard,
+    Event,
+    Materials,
+    Scope,
+    Sink,
+    given,
+    on_all_cores,
+    trim,
+)
 
 VOCODING = 2
 REHEARSED_FRAMES = 3 * MAX_CHUNK  # On a GPU, each length of chunk has graphs of its own to record.

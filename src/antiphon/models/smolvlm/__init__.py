@@ -1,1 +1,4 @@
 """SmolVLM: a SigLIP encoder in front of a Llama decoder."""
+
+ROLE = "vision_model"
+KINDS = ("idefics3", "smolvlm")

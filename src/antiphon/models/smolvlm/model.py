@@ -11,20 +11,30 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from antiphon.engine.encodings import Encodings
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Embeds, Span, content_hash
-from antiphon.generation.language_model import LanguageModel, decoder_footprint
 from antiphon.kernels.transfer import upload
-from antiphon.loader.hub import read_json
-from antiphon.loader.materials import Footprint, Materials
 from antiphon.models.smolvlm.tiling import Tiling
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, mapped
-from antiphon.protocol.config import Sight
-from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import Media, Part, Picture, Pixels, Video
+from antiphon.plugin import (
+    Embeds,
+    Encodings,
+    Footprint,
+    InvalidRequest,
+    LanguageModel,
+    Materials,
+    Media,
+    Part,
+    Picture,
+    Pixels,
+    Scope,
+    Sight,
+    Span,
+    Video,
+    content_hash,
+    decoder_footprint,
+    read_json,
+)
 
 _FENCE = "<fake_token_around_image>"
 _VIDEO_FPS, _VIDEO_FRAMES = 1.0, 8  # Each frame costs as much as a picture.

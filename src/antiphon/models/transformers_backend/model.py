@@ -13,16 +13,20 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from antiphon.engine.batch import Output
-from antiphon.engine.engine import Batcher
-from antiphon.engine.scheduler import STALLED_SECONDS
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Span
-from antiphon.generation.language_model import LanguageModel
-from antiphon.loader.hardware import on_all_cores
-from antiphon.loader.hub import Source, explaining
-from antiphon.loader.materials import Footprint, Materials
-from antiphon.protocol.errors import LoadError
+from antiphon.plugin import (
+    STALLED_SECONDS,
+    Batcher,
+    Footprint,
+    LanguageModel,
+    LoadError,
+    Materials,
+    Output,
+    Scope,
+    Source,
+    Span,
+    explaining,
+    on_all_cores,
+)
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # By model and by version
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)

@@ -1,1 +1,4 @@
 """Whisper: speech to text."""
+
+ROLE = "asr_model"
+KINDS = ("whisper",)

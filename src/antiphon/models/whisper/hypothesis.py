@@ -5,9 +5,7 @@ from itertools import groupby
 
 from antiphon.models.whisper.pieces import Piece
 from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP, Controls
-from antiphon.protocol.events import Segment
-from antiphon.protocol.parts import INPUT_RATE
-from antiphon.text.tokenizer import Tokenizer
+from antiphon.plugin import INPUT_RATE, Segment, Tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,26 +10,35 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from antiphon.engine.encodings import Encodings
-from antiphon.engine.kv import Kv
-from antiphon.engine.sampler import Sampler, log_softmax
-from antiphon.engine.scope import Scope
-from antiphon.engine.span import Embeds, Mask, Span, content_hash
-from antiphon.engine.stream import Sink, Stream
-from antiphon.generation.loop import next_logits
-from antiphon.generation.warm_up import rehearse_steps
-from antiphon.loader.materials import Footprint, Materials
-from antiphon.media.pauses import middle_pause
 from antiphon.models.whisper.hypothesis import Hypothesis
 from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
 from antiphon.models.whisper.tokens import Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
 from antiphon.nn.work import Work
-from antiphon.protocol.events import Segment
-from antiphon.protocol.parts import INPUT_RATE, Samples
-from antiphon.protocol.requests import TranscriptionRequest
-from antiphon.protocol.sampling import SamplingParams
+from antiphon.plugin import (
+    INPUT_RATE,
+    Embeds,
+    Encodings,
+    Footprint,
+    Kv,
+    Mask,
+    Materials,
+    Sampler,
+    Samples,
+    SamplingParams,
+    Scope,
+    Segment,
+    Sink,
+    Span,
+    Stream,
+    TranscriptionRequest,
+    content_hash,
+    log_softmax,
+    middle_pause,
+    next_logits,
+    rehearse_steps,
+)
 
 _WINDOWS_CACHED = 4  # As many pieces of one recording are read at once, and share the decoder's steps.
 _LONGEST_UNTIMED, _LONGEST_UNDIVIDED = 10 * INPUT_RATE, 8 * INPUT_RATE

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from antiphon.media.voice_activity import FRAME, VoiceActivity
-from antiphon.protocol.parts import INPUT_RATE, Samples
+from antiphon.plugin import INPUT_RATE, VAD_FRAME, Samples, VoiceActivity
 
 WINDOW = 30 * INPUT_RATE
 _SPEECH_CHANCE = 0.3
@@ -45,16 +44,16 @@ def _look(recording: Samples, start: int, trim: bool) -> Piece | int:
     if not len(speech):
         return len(recording) if is_last else start + WINDOW - _MARGIN
     if not trim and len(recording) <= WINDOW:
-        return Piece(start, samples, start + (speech[-1] + 1) * FRAME)
-    lead = max(0, int(speech[0] + 1 - _SHORTEST_SPEECH) * FRAME - _MARGIN)
+        return Piece(start, samples, start + (speech[-1] + 1) * VAD_FRAME)
+    lead = max(0, int(speech[0] + 1 - _SHORTEST_SPEECH) * VAD_FRAME - _MARGIN)
     if lead > INPUT_RATE and not is_last:
         return start + lead
     cut = len(samples)
     if not is_last:  # End at the clearest pause of the last third.
         calm = np.convolve(chances, np.hanning(11), "same")
         earliest = len(chances) * 2 // 3
-        cut = (earliest + int(calm[earliest:-5].argmin())) * FRAME
-    speech_end = min(cut, (speech[speech * FRAME < cut][-1] + 1) * FRAME)
+        cut = (earliest + int(calm[earliest:-5].argmin())) * VAD_FRAME
+    speech_end = min(cut, (speech[speech * VAD_FRAME < cut][-1] + 1) * VAD_FRAME)
     return Piece(start + lead, samples[lead : min(cut, speech_end + _MARGIN)], start + speech_end)
 
 

@@ -6,11 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from antiphon.engine.sampler import Logits
-from antiphon.loader.hub import read_json
-from antiphon.protocol.errors import LoadError
-from antiphon.protocol.requests import TranscriptionRequest
-from antiphon.text.languages import LANGUAGES, language_codes
+from antiphon.plugin import LANGUAGES, LoadError, Logits, TranscriptionRequest, language_codes, read_json
 
 SECONDS_A_TIMESTAMP = 0.02
 

@@ -1,1 +1,1 @@
-"""Ears, a language model and a voice, served as one model."""
+"""Any Transcribe, any Generate and any Speak, served as one model that hears and speaks."""

@@ -1,38 +1,39 @@
 """Puts the words of each recording into the prompt, in the recording's place."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 
 from antiphon.engine.scope import Scope
 from antiphon.generation.language_model import LanguageModel
-from antiphon.loader.materials import Ears
 from antiphon.protocol.errors import NO_EARS, InvalidRequest
-from antiphon.protocol.parts import Audio, Message, Part, Video
+from antiphon.protocol.parts import Audio, Message, Part, Transcript, Video
 from antiphon.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
-from antiphon.text.recordings import quote_recording
+from antiphon.tasks import Generate, Transcribe
 
 
-class Hearing:
-    def __init__(self, ears: Ears | None, scope: Scope, language: str | None) -> None:
-        self._ears = ears
-        self._scope = scope
-        self._language = language
+@dataclass(frozen=True)
+class Transcribing:
+    """A live conversation has its recordings' words already, and sends each as a `Transcript`."""
+
+    asr: Transcribe | None
+    scope: Scope
+    language: str | None
 
     async def _words(self, audio: Audio) -> str:
-        if not self._ears:
+        if not self.asr:
             raise InvalidRequest(NO_EARS, "messages")
-        segments = self._ears.transcribe(
-            self._scope, TranscriptionRequest(audio=audio, language=self._language)
-        )
+        segments = self.asr.transcribe(self.scope, TranscriptionRequest(audio=audio, language=self.language))
         return "".join([segment.text async for segment in segments]).strip()
 
     async def _parts(self, parts: tuple[Part, ...]) -> tuple[Part, ...]:
         """Speech alone is what the person says. Beside typed text, it is something that they show."""
-        is_typed = any(isinstance(part, str) and part.strip() for part in parts)
+        is_typed = any(
+            isinstance(part, str) and not isinstance(part, Transcript) and part.strip() for part in parts
+        )
         heard: list[Part] = []
         for part in parts:
-            if isinstance(part, Audio):
-                words = await self._words(part)
-                heard.append(quote_recording(words) if is_typed else words)
+            if isinstance(part, Audio | Transcript):
+                words = await self._words(part) if isinstance(part, Audio) else str(part)
+                heard.append(f'The recording says: "{words}"' if is_typed else words)
             else:
                 heard.append(part)
                 if isinstance(part, Video) and part.sound and (words := await self._words(part.sound)):
@@ -44,11 +45,12 @@ class Hearing:
         return replace(request, messages=tuple(messages))
 
     async def completion(
-        self, request: CompletionRequest, model: LanguageModel
+        self, request: CompletionRequest, model: Generate
     ) -> ChatRequest | CompletionRequest:
-        prompt, tokenizer = request.prompt, model.tokenizer
-        if not request.media:
+        prompt = request.prompt
+        if not (request.media and isinstance(model, LanguageModel)):
             return request
+        tokenizer = model.tokenizer
         if isinstance(prompt, str) and not tokenizer.has_special_token(prompt):
             # No template has been applied, and so none marks where the media go.
             message = Message("user", (*request.media, prompt) if prompt else request.media)

@@ -11,7 +11,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
 from antiphon.executor.client import SOURCE, Report
-from antiphon.protocol.config import STAGES, Placement
+from antiphon.protocol.config import Placement
 from antiphon.protocol.duplex import Reaction
 from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.events import AudioDelta, Drawn, Event, Finished, Progress, Started, TextDelta
@@ -20,6 +20,7 @@ from antiphon.server.metrics.names import METRICS
 from antiphon.server.service import Service
 
 _AUDIBLE_GAP = 0.1  # Seconds, as in the label threshold_ms
+_LABELLED_STAGES = 3  # vLLM-Omni's dashboards expect so many, of any model.
 
 
 @dataclass
@@ -39,9 +40,8 @@ class _Choice:
 
 class Metrics:
     def __init__(self, model_name: str, placements: Sequence[Placement]) -> None:
-        self._holders = [
-            [placement for placement in placements if stage in placement.stages] for stage in range(STAGES)
-        ]
+        self._placements = placements
+        self._stages = range(max([_LABELLED_STAGES, *(each.stages[-1] + 1 for each in placements)]))
         self._queues: defaultdict[Placement, int] = defaultdict(int)  # They show as empty while it is away.
         self._registry = CollectorRegistry()
         self._families: dict[str, tuple[Any, dict[str, Any]]] = {}
@@ -53,12 +53,15 @@ class Metrics:
             for name, meaning in meanings.items():
                 family = make(name, meaning, list(labels), registry=self._registry)
                 self._families[name] = family, labels
-                for placement in self._holders[int(stage)] if (stage := labels.get("stage")) else [None]:
+                for placement in self._holders(int(stage)) if (stage := labels.get("stage")) else [None]:
                     if None not in (known := self._placed(labels, placement)).values():
                         family.labels(**known)  # A rate needs the series to begin at 0.
 
+    def _holders(self, stage: int) -> list[Placement]:
+        return [each for each in self._placements if each.holds(stage)]
+
     def _labels(self, stage: int, placement: Placement) -> dict[str, str]:
-        holders = self._holders[stage] if stage < STAGES else []
+        holders = self._holders(stage)
         return {
             "stage": str(stage),
             "replica": str(holders.index(placement) if placement in holders else placement.replica),
@@ -198,7 +201,7 @@ class Metrics:
             (*load.waiting_by_stage, *[0] * queues)[:queues], placement.stages[0]
         ):
             self._set("vllm_omni:stage_waiting_requests", waiting, **self._labels(stage, placement))
-        for stage in placement.stages:
+        for stage in filter(placement.holds, self._stages):
             self._set("antiphon:replica_up", report.is_up, **self._labels(stage, placement))
         for name, total in (
             ("vllm:prefix_cache_queries", load.prefix_queries),

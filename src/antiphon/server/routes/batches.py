@@ -50,7 +50,7 @@ def _total(counts: list[Any]) -> Any:
 
 @router.post("/v1/chat/completions/batch")
 async def chat_batch(exchange: Current) -> Response:
-    body = ChatBody.read(read_json_body(await exchange.http.body()))
+    body = ChatBody.of(exchange.service).read(read_json_body(await exchange.http.body()))
     exchange.service.check_model(body.model)
     if not body.messages or not all(isinstance(each, list) for each in body.messages):
         raise InvalidRequest(
@@ -104,7 +104,7 @@ async def speech_batch(exchange: Current) -> Response:
             item = SpeechItem.read(
                 shared | ({"voice": None} if "speaker" in own else {}) | own, f"items.{index}"
             )
-            _, events = await exchange.start(item.typed(service, item.input))
+            _, events = await exchange.start(await item.typed(service, item.input))
             files[index] = exchange.cleanup.enter_context(await item.recorded(events))
         except AntiphonError as error:
             return {"index": index, "status": "error", "error": error.message}

@@ -77,6 +77,6 @@ class Reply:
 
 @router.post("/v1/chat/completions")
 async def chat_completions(exchange: Current) -> Response:
-    body = ChatBody.read(read_json_body(await exchange.http.body()))
+    body = ChatBody.of(exchange.service).read(read_json_body(await exchange.http.body()))
     reply = await Reply.start(exchange, body)
     return exchange.event_stream(reply.chunks()) if body.stream else JSONResponse(await reply.whole())

@@ -6,6 +6,7 @@ import time
 import zipfile
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from typing import get_origin
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
@@ -131,11 +132,13 @@ def _download(files: Sequence[bytes], format: str) -> Response:
 
 
 async def _read_body(exchange: Exchange) -> ImageBody:
+    kind = ImageBody.of(exchange.service)
     if not await is_form(exchange.http):
-        return ImageBody.read(read_json_body(await exchange.http.body()))
-    encoded = "cfg_interval", "chat_template_kwargs", "logit_bias", *ImageBody.nests
+        return kind.read(read_json_body(await exchange.http.body()))
+    own = (option.name for option in kind.options if get_origin(option.type) in (tuple, list, dict))
+    encoded = "chat_template_kwargs", "logit_bias", *kind.nests, *own
     most = exchange.service.limits.max_body_bytes
-    return ImageBody.read(await read_form(exchange.http, most, ("image", "url"), encoded))
+    return kind.read(await read_form(exchange.http, most, ("image", "url"), encoded))
 
 
 async def _draw(exchange: Exchange, is_edit: bool) -> Response:

@@ -12,10 +12,12 @@ from pydantic import Field
 from antiphon.media.encode import FORMATS
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded
 from antiphon.protocol.events import AudioDelta, Event, Finished
-from antiphon.protocol.parts import OUTPUT_RATE
+from antiphon.protocol.info import Task
+from antiphon.protocol.parts import OUTPUT_RATE, Audio
 from antiphon.protocol.requests import SpeechRequest
 from antiphon.server.exchange import ByteStream, Current
 from antiphon.server.replies.speech import Broadcast, read_out, record, to_base64
+from antiphon.server.schemas.attachments import Attachments
 from antiphon.server.schemas.fields import (
     AudioFormat,
     Fields,
@@ -44,7 +46,7 @@ class SpeechOptions(Fields):
     unsupported = {  # noqa: RUF012
         "task_type": ("CustomVoice",),  # A voice by its name
         **dict.fromkeys(
-            """ref_audio ref_text max_new_tokens speaker_embedding x_vector_only_mode
+            """max_new_tokens speaker_embedding x_vector_only_mode
             extra_params word_timestamps initial_codec_chunk_frames non_streaming_mode""".split(),  # noqa: SIM905
             (False, {}),
         ),
@@ -54,23 +56,45 @@ class SpeechOptions(Fields):
     voice: str | VoiceId | None = None
     speaker: str | None = None
     language: Language = None
+    instructions: str = ""  # A hint
+    ref_audio: str = ""
+    ref_text: str = Field("", max_length=4000)
     response_format: AudioFormat = "wav"
     speed: float = Field(1.0, ge=0.25, le=4)
     sample_rate: int = Field(OUTPUT_RATE, ge=8000, le=48_000)
     seed: int | None = None
+    _reference: Audio | None = None
 
     def known_voice(self, service: Service) -> str:
         service.check_model(self.model)
+        service.info.require(Task.SPEAK, "model" if service.info.voices else "voice")
+        for name in () if service.info.clones_voices else ("ref_audio", "ref_text"):
+            if getattr(self, name):
+                raise InvalidRequest(
+                    f"`{name}` is not supported: this model clones no voice.", name, "unsupported_parameter"
+                )
         if self.voice is None and self.speaker is not None:
             return service.voice(self.speaker, "speaker", self.language)
         return service.voice(voice_name(self.voice), "voice", self.language)
 
-    def typed(self, service: Service, text: str) -> SpeechRequest:
+    async def typed(self, service: Service, text: str) -> SpeechRequest:
         service.check_model(self.model)
         check_speech_size(service, text)
         if not text.strip():
             raise InvalidRequest("`input` is empty.", "input")
-        return SpeechRequest(text=text, voice=self.known_voice(service), seed=self.seed)
+        voice, attachments = self.known_voice(service), Attachments(service, video_sound=False)
+        check_speech_size(service, self.instructions, "instructions")
+        if self.ref_audio and not self._reference:  # A socket says many texts in it.
+            self._reference = await attachments.voice(self.ref_audio)
+        return SpeechRequest(
+            text=text,
+            voice=voice,
+            language=self.language,
+            instructions=self.instructions,
+            voice_sample=self._reference or service.voice_sample(voice),
+            voice_sample_text=self.ref_text,
+            seed=self.seed,
+        )
 
     async def pieces(self, events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
         broadcast = Broadcast(self.response_format, self.sample_rate, self.speed)
@@ -98,10 +122,10 @@ class _Body(SpeechItem):
     stream_format: Literal["sse", "audio"] | None = None
 
 
-def check_speech_size(service: Service, text: str) -> None:
+def check_speech_size(service: Service, text: str, param: str = "input") -> None:
     if len(text) > (most := service.limits.max_speech_chars):
         raise LimitExceeded(
-            f"`input` is over the limit of {most:,} characters (--max-speech-chars).", "input"
+            f"`{param}` is over the limit of {most:,} characters (--max-speech-chars).", param
         )
 
 
@@ -110,7 +134,7 @@ async def speech(exchange: Current) -> Response:
     service, body = exchange.service, _Body.read(read_json_body(await exchange.http.body()))
     if not service.omni and "response_format" not in body.model_fields_set:
         body.response_format = "mp3"
-    _, events = await exchange.start(body.typed(service, body.input))
+    _, events = await exchange.start(await body.typed(service, body.input))
 
     async def payloads() -> AsyncIterator[Json]:
         async for piece in body.pieces(events):

@@ -122,7 +122,7 @@ class _SpeechSocket:
                 if ticket:
                     ticket.is_live, self._is_admitted = config.stream_audio, True
                 events = self._socket.connection.app.state.metrics().watch(
-                    service.worker.run(config.typed(service, text))
+                    service.worker.run(await config.typed(service, text))
                 )
                 async with aclosing(service.admission.watch(events, ticket)) as events:
                     async for piece in config.pieces(events) if config.stream_audio else _one(config, events):

@@ -13,8 +13,9 @@ from pydantic import Field
 from starlette.datastructures import UploadFile
 
 from antiphon.media.audio import decode_audio
-from antiphon.protocol.errors import NO_EARS, AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded
 from antiphon.protocol.events import Segment
+from antiphon.protocol.info import Task
 from antiphon.protocol.limits import MAX_NAME_CHARS
 from antiphon.protocol.requests import TranscriptionRequest
 from antiphon.server.exchange import Current, Exchange
@@ -44,7 +45,7 @@ class _Form(Fields):
     temperature: float = Field(0.0, ge=0, le=2)
     seed: int | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
-    timestamp_granularities: list[Literal["segment"]] | None = None
+    timestamp_granularities: list[Literal["segment", "word"]] | None = None
     stream: bool = False
 
     @property
@@ -127,8 +128,7 @@ async def _stream(arriving: AsyncIterator[Segment]) -> AsyncIterator[Json]:
 async def _listen(exchange: Exchange, translate: bool) -> Response:
     service, (form, file) = exchange.service, await _read_form(exchange)
     service.check_model(form.model)
-    if not service.info.hears:
-        raise InvalidRequest(NO_EARS, "model")
+    service.info.require(Task.TRANSCRIBE)
     translate = translate or bool(form.to_language)
     timestamps = form.response_format not in ("json", "text")
     if form.stream and timestamps:
@@ -141,6 +141,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
     settings: Json = form.model_dump(include={"language", "temperature", "seed"}) | {
         "languages": tuple(form.languages),
         "prompt": form.whole_prompt,
+        "words": form.response_format == "verbose_json" and "word" in (form.timestamp_granularities or ()),
         "subtitles": form.response_format in ("srt", "vtt"),
     }
     _, events = await exchange.start(
@@ -175,6 +176,11 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
                 "duration": seconds,
                 "segments": [_describe(*pair, form.temperature) for pair in enumerate(segments)],
             }
+            if settings["words"]:
+                words = (word for segment in segments for word in segment.words)
+                reply["words"] = [
+                    {"word": each.text.strip(), "start": each.start, "end": each.end} for each in words
+                ]
     return JSONResponse(reply)
 
 

@@ -1,12 +1,13 @@
 """The body of POST /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import Task
 from antiphon.protocol.requests import ChatRequest
 from antiphon.server.schemas.attachments import Attachments
 from antiphon.server.schemas.drawing import UNSUPPORTED_DRAWING, DrawingFields, SamplingSwitch, check_draws
@@ -79,6 +80,10 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
+    @classmethod
+    def of(cls, service: Service) -> type[Self]:
+        return cls.taking(service.info.options, "drawing", "sampling")
+
     @property
     def wants_text(self) -> bool:
         return self.modalities is None or "text" in self.modalities
@@ -103,24 +108,27 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
         voice = service.voice(*(named or (None, "modalities"))) if speaks or named else None
         return voice if speaks else None
 
-    def _drawing(self, service: Service, speaks: bool) -> Drawing | None:
+    def _drawing(self, service: Service, speaks: bool) -> tuple[Drawing | None, dict[str, Any]]:
         """A model that draws takes its fields with a request for text too, as it takes a voice."""
         named = self.drawing_field
         if self.modalities is None:
-            draws = bool(named or (service.omni and service.info.drawing_side and not speaks))
+            draws = bool(named or (service.omni and service.info.does(Task.DRAW) and not speaks))
         else:
             draws = "image" in self.modalities
         if draws or named:
             check_draws(service, named or "modalities")
         if not draws:
-            return None
+            return None, self.given_options()
         if speaks:
             raise InvalidRequest("An answer cannot have both speech and a picture.", "modalities")
         service.check_prompt_size("negative_prompt", chars=len(self.negative_prompt or ""))
-        values = self.given_drawing()
+        values, options = self.given_drawing(), self.given_options()
         for stage in self.sampling_params_list[1:2]:
-            values |= DrawingFields.read(stage, "sampling_params_list.1").given_drawing()
-        return Drawing(**values)
+            second = DrawingFields.taking(service.info.options, "drawing").read(
+                stage, "sampling_params_list.1"
+            )
+            values, options = values | second.given_drawing(), options | second.given_options()
+        return Drawing(**values), options
 
     async def typed(self, service: Service) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
@@ -129,11 +137,11 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
             message = "`continue_final_message` and `add_generation_prompt` exclude each other."
             raise InvalidRequest(message, "continue_final_message")
         voice, shaping = self._voice(service), self.shaping(service)
-        drawing = self._drawing(service, bool(voice))
+        drawing, options = self._drawing(service, bool(voice))
         sampling, *later_stages = self.stages(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            **self.switched_sampling(service),
+            **self.switched_sampling(),
             **({"n": self.picture_count()} if drawing else {}),
         )
         if drawing and later_stages and (seed := later_stages.pop(0).seed) is not None:
@@ -152,6 +160,6 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
             cache_salt=self.cache_salt,
             add_generation_prompt=not self.continue_final_message and self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
+            options=options | self.mm_processor_kwargs.for_model(service),
             **shaping,
-            **self.mm_processor_kwargs.slicing(service),
         )

@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 
 from antiphon.media.image import ImageFormat, encode_image
-from antiphon.protocol.drawing import MAX_PICTURES, Drawing, Renorm
+from antiphon.protocol.drawing import MAX_PICTURES, Drawing
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import Task
 from antiphon.protocol.parts import Pixels
 from antiphon.server.schemas.fields import Fields, Name, Unsupported
 from antiphon.server.service import Service
@@ -25,11 +26,7 @@ UNSUPPORTED_DRAWING: Unsupported = {
         (False, {}),
     ),
 }
-_SYNONYMS = {
-    "cfg_text_scale": ("guidance_scale", "true_cfg_scale", "cfg_scale"),
-    "timestep_shift": ("flow_shift",),
-}
-_PLAN_TEMPERATURE = 0.3  # For `do_sample` alone: a model that draws is otherwise greedy.
+_SYNONYMS = {"guidance_scale": ("true_cfg_scale", "cfg_scale")}
 
 
 class DrawingFields(Fields):
@@ -42,15 +39,9 @@ class DrawingFields(Fields):
     num_outputs_per_prompt: int | None = None
     num_inference_steps: int | None = None
     negative_prompt: str | None = None
-    cfg_text_scale: float | None = None
     guidance_scale: float | None = None
     true_cfg_scale: float | None = None
     cfg_scale: float | None = None
-    cfg_img_scale: float | None = None
-    cfg_interval: tuple[float, float] | None = None
-    cfg_renorm_type: Renorm | None = None
-    cfg_renorm_min: float | None = None
-    timestep_shift: float | None = None
     flow_shift: float | None = None
     step_cache: float | None = None
     output_format: Annotated[
@@ -61,7 +52,8 @@ class DrawingFields(Fields):
     @property
     def drawing_field(self) -> str | None:
         """One of these fields that asks for something, if any does."""
-        given = self.model_fields_set & DrawingFields.model_fields.keys()
+        own = (option.name for option in self.options if option.group == "drawing")
+        given = self.model_fields_set & {*DrawingFields.model_fields, *own}
         return min((name for name in given if getattr(self, name)), default=None)
 
     def given_drawing(self) -> dict[str, Any]:
@@ -99,20 +91,15 @@ class DrawingFields(Fields):
 
 
 class SamplingSwitch(Fields):
-    """Sampling, as the authors of models that draw spell it."""
+    do_sample: bool | None = None  # As transformers spells it
 
-    do_sample: bool | None = None
-    text_temperature: float | None = Field(None, ge=0, le=2)
-
-    def switched_sampling(self, service: Service) -> dict[str, Any]:
+    def switched_sampling(self) -> dict[str, Any]:
         """For a body that also has `temperature`."""
-        temperature = 0.0 if self.do_sample is False else self.either("text_temperature", "temperature")
-        if temperature is None and self.do_sample and service.info.drawing_side:
-            temperature = _PLAN_TEMPERATURE
+        temperature = 0.0 if self.do_sample is False else self.either("temperature")
         return {} if temperature is None else {"temperature": temperature}
 
 
 def check_draws(service: Service, param: str) -> None:
-    if not service.info.drawing_side:
+    if not service.info.does(Task.DRAW):
         cause = "" if param == "model" else f", which `{param}` asks for"
         raise InvalidRequest(f"This model cannot draw pictures{cause}.", param, "unsupported_parameter")

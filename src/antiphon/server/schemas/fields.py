@@ -2,15 +2,26 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic_core
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
+from antiphon.protocol.config import MAX_STAGES
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.info import Option
 from antiphon.protocol.limits import MAX_NAME_CHARS
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.schemas.json_size import check_json_size
@@ -30,7 +41,6 @@ Languages = Annotated[
     AfterValidator(lambda names: [] if _ANY_LANGUAGE & {*map(str.lower, names)} else names),
 ]
 
-_MAX_STAGES = 8
 _UNSUPPORTED_SAMPLING: Unsupported = {
     "best_of": (1,),
     "length_penalty": (1,),
@@ -72,6 +82,12 @@ class Fields(BaseModel):
     unsupported: ClassVar[Unsupported] = {}
     # Objects whose fields count as the top level's. Some clients send the SDK's argument as a field.
     nests: ClassVar[tuple[str, ...]] = ("extra_body",)
+    options: ClassVar[tuple[Option, ...]] = ()
+
+    @classmethod
+    def taking(cls, options: Iterable[Option], *groups: str) -> type[Self]:
+        """With the served model's own fields of these groups."""
+        return _extended(cls, tuple(each for each in options if each.group in groups))
 
     @model_validator(mode="before")
     @classmethod
@@ -108,7 +124,24 @@ class Fields(BaseModel):
 
     def either(self, *names: str) -> Any:
         """Of fields that mean the same, the value of the first that is given."""
+        names = *(option.name for option in self.options if option.means == names[0]), *names
         return next((value for name in names if (value := getattr(self, name)) is not None), None)
+
+    def given_options(self) -> dict[str, Any]:
+        values = {option.name: getattr(self, option.name) for option in self.options if not option.means}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@cache
+def _extended(base: type[Fields], options: tuple[Option, ...]) -> Any:
+    if not options:
+        return base
+    added: Json = {
+        each.name: (each.type | None, Field(None, ge=each.least, le=each.most)) for each in options
+    }
+    extended = create_model(base.__name__, __base__=base, **added)
+    extended.options = options
+    return extended
 
 
 AudioFormat = Literal["wav", "mp3", "flac", "opus", "aac", "pcm", "pcm16"]
@@ -173,8 +206,8 @@ class GenerationFields(SamplingFields):
 
     def stages(self, **route_values: Any) -> list[SamplingParams]:
         """The first stage's own values win over the top level's, which later stages do not take."""
-        if len(self.sampling_params_list) > _MAX_STAGES:
-            raise LimitExceeded(f"The limit is {_MAX_STAGES} stages.", "sampling_params_list")
+        if len(self.sampling_params_list) > MAX_STAGES:
+            raise LimitExceeded(f"The limit is {MAX_STAGES} stages.", "sampling_params_list")
         if any(stage.get("logprobs") is not None for stage in self.sampling_params_list):
             raise InvalidRequest("Give `logprobs` at the top level.", "sampling_params_list")
         first, *later = (

@@ -1,12 +1,11 @@
 """The bodies of POST /v1/images/generations and /v1/images/edits."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import Message, Part
-from antiphon.protocol.requests import ChatRequest
+from antiphon.protocol.requests import DrawRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.schemas.attachments import Attachments
 from antiphon.server.schemas.drawing import UNSUPPORTED_DRAWING, DrawingFields, SamplingSwitch, check_draws
@@ -46,6 +45,10 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
     url: Items[str] | str = []  # noqa: RUF012
     images: Items[dict[str, object]] = []  # noqa: RUF012
 
+    @classmethod
+    def of(cls, service: Service) -> type[Self]:
+        return cls.taking(service.info.options, "drawing", "sampling")
+
     def sources(self, is_edit: bool) -> list[tuple[str, Source]]:
         """The pictures to edit, each with the field that it came in."""
         found: list[tuple[str, Source]] = []
@@ -60,7 +63,7 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
             raise InvalidRequest(f"`{found[0][0]}` belongs to /v1/images/edits.", found[0][0])
         return found
 
-    async def typed(self, service: Service, sources: list[tuple[str, Source]]) -> ChatRequest:
+    async def typed(self, service: Service, sources: list[tuple[str, Source]]) -> DrawRequest:
         check_draws(service, "model")
         if not self.prompt.strip():
             raise InvalidRequest("`prompt` is empty: say what to draw.", "prompt")
@@ -71,21 +74,24 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
             raise InvalidRequest("A stream's `response_format` can only be b64_json.", "response_format")
         for name in ("prompt", "negative_prompt"):
             service.check_prompt_size(name, chars=len(getattr(self, name) or ""))
-        values = self.given_sampling() | self.switched_sampling(service)
+        values = self.given_sampling() | self.switched_sampling()
         values["n"] = self.picture_count()
         sampling, drawing = SamplingParams(**values), Drawing(**self.given_drawing())
         thinking, attachments = self.thinking(service), Attachments(service, video_sound=False)
         with blaming("image"):
             attachments.expect(len(sources))
-        parts: list[Part] = []
+        pictures = []
         for name, source in sources:
             with blaming(name):
-                parts.append(await attachments.picture(source))
-        return ChatRequest(
-            messages=(Message("user", (*parts, self.prompt)),),
-            sampling=sampling,
+                pictures.append(await attachments.picture(source))
+        effort = thinking["reasoning_effort"]
+        return DrawRequest(
+            prompt=self.prompt,
+            pictures=tuple(pictures),
             drawing=drawing,
-            is_streamed=self.stream,
+            sampling=sampling,
+            thinks=thinking["template_arguments"].get("enable_thinking", effort and effort != "none"),
+            thinking_budget=thinking["thinking_budget"],
+            options=self.given_options(),
             cache_salt=self.cache_salt,
-            **thinking,
         )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
 from antiphon.media.audio import decode_pcm16
 from antiphon.media.fetch import decode_base64
@@ -79,19 +79,17 @@ class _Message(Fields):
 
 
 class ProcessorOptions(Fields):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     use_audio_in_video: bool | None = None
-    max_slice_nums: int | None = Field(default=None, ge=1, le=36)
-    use_image_id: bool | None = None
 
-    def slicing(self, service: Service) -> dict[str, Any]:
-        """Fields for a request."""
-        for name in sorted(self.model_fields_set - {"use_audio_in_video"}):
-            if not service.info.slices_pictures:
-                param = f"mm_processor_kwargs.{name}"
-                raise InvalidRequest(f"This model does not take `{param}`.", param, "unsupported_parameter")
-        return {"max_slices": self.max_slice_nums, "numbers_pictures": self.use_image_id}
+    def for_model(self, service: Service) -> dict[str, Any]:
+        """The others, which must be the model's own."""
+        given, own = self.model_extra or {}, Fields.taking(service.info.options, "mm_processor_kwargs")
+        for name in sorted(given.keys() - own.model_fields.keys()):
+            param = f"mm_processor_kwargs.{name[:100]}"
+            raise InvalidRequest(f"This model does not take `{param}`.", param, "unsupported_parameter")
+        return own.read(given, "mm_processor_kwargs").given_options()
 
 
 def check_part_count(content: Sequence[Any], where: str) -> None:
