@@ -10,6 +10,7 @@ from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.events import Drawn, Finished, Progress, Started, TextDelta
 from antiphon.protocol.info import ModelInfo, Sight
 from antiphon.server.app import build_app
+from antiphon.server.conventions import OPENAI, VLLM_OMNI
 from antiphon.server.service import Service
 from tests.server.served import HELLO, events, refusal, url_part
 
@@ -40,9 +41,9 @@ class Scripted:
         yield Finished(0, "stop")
 
 
-def serve(omni=False, drawing_side=64):
+def serve(conventions=OPENAI, drawing_side=64):
     worker = Scripted(drawing_side)
-    return TestClient(build_app(Service(worker, omni=omni))), worker
+    return TestClient(build_app(Service(worker, conventions=conventions))), worker
 
 
 def chat(client, **fields):
@@ -64,7 +65,7 @@ def test_a_plan_with_reasoning_is_split_in_chat_and_joined_elsewhere():
 
 
 def test_omni_draws_unless_told_not_to_and_streams_edits_its_own_way():
-    client, worker = serve(omni=True)
+    client, worker = serve(VLLM_OMNI)
     text, picture = (choice["message"]["content"] for choice in chat(client).json()["choices"])
     assert text == "An apple." and [part["type"] for part in picture] == ["image_url"]
     assert chat(client, modalities=["image"]).json()["choices"][0]["message"]["content"] == picture

@@ -75,6 +75,7 @@ def serve(flags: Namespace) -> None:
 
         from antiphon.cli.running import Server
         from antiphon.server.admission import Admission
+        from antiphon.server.conventions import OPENAI, VLLM_OMNI
         from antiphon.server.service import Service
         from antiphon.server.stores.voices import SavedVoices
         from antiphon.server.webrtc.peer import read_stun_server
@@ -86,7 +87,7 @@ def serve(flags: Namespace) -> None:
             limits,
             access,
             served_names=tuple(flags.served_model_name),
-            omni=flags.omni,
+            conventions=VLLM_OMNI if flags.omni else OPENAI,
             allowed_origins=origins,
             stun_server=flags.stun_server and read_stun_server(flags.stun_server),
             saved_voices=SavedVoices(flags.voices_dir),

@@ -77,7 +77,7 @@ def build_app(service: Service) -> FastAPI:
             status, kind = error.status_code, NotFound if error.status_code == 404 else InvalidRequest
             error = kind(f"{request.method} {request.url.path}: {error.detail.rstrip('.')}.")
             error.status = status
-        return error_response(error, service.omni)
+        return error_response(error, service.conventions)
 
     handlers = dict.fromkeys((AntiphonError, HTTPException), explain)
     app = FastAPI(title="Antiphon", openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]

@@ -15,12 +15,13 @@ from antiphon.protocol import requests
 from antiphon.protocol.errors import AntiphonError, Overloaded
 from antiphon.protocol.events import Event, Started
 from antiphon.server.admission import Ticket
+from antiphon.server.conventions import Conventions
 from antiphon.server.metrics.recorder import Metrics
 from antiphon.server.schemas.fields import Json
 from antiphon.server.service import Service
 
 
-def error_body(error: AntiphonError, omni: bool) -> Json:
+def error_body(error: AntiphonError, omni: bool = False) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
     code = error.status if omni else error.code
@@ -35,13 +36,13 @@ class _Refusal(JSONResponse):
         await super().__call__(scope, receive, send)
 
 
-def error_response(error: AntiphonError, omni: bool) -> Response:
+def error_response(error: AntiphonError, conventions: Conventions) -> Response:
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     if error.status == 408:
         headers["Connection"] = "close"
-    response = _Refusal(error_body(error, omni), error.status, headers)
+    response = _Refusal(error_body(error, conventions.status_as_error_code), error.status, headers)
     response.error = error
     return response
 
@@ -96,7 +97,7 @@ class Exchange(Work):
                 async for payload in payloads:
                     yield _event(payload, named)
             except Exception as error:
-                yield _event(error_body(explained(error), self.service.omni))
+                yield _event(error_body(explained(error), self.service.conventions.status_as_error_code))
             if ends_with_done:
                 yield "data: [DONE]\n\n"
 

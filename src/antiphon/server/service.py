@@ -24,6 +24,7 @@ from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
 from antiphon.protocol.parts import Audio
 from antiphon.server.admission import Admission
+from antiphon.server.conventions import OPENAI, VLLM_OMNI, Conventions
 from antiphon.server.stores.tenants import Shelves
 from antiphon.server.stores.transcripts import MAX_CHARS, Transcripts
 from antiphon.server.stores.voices import SavedVoices
@@ -50,7 +51,7 @@ class Service:
     limits: Limits = field(default_factory=Limits)
     access: MediaAccess = field(default_factory=MediaAccess)
     served_names: tuple[str, ...] = ()
-    omni: bool = False  # Where a request gives no clue, answer as vLLM-Omni would, not as OpenAI would.
+    conventions: Conventions = OPENAI
     allowed_origins: tuple[str, ...] = ()
     stun_server: str | None = None
     saved_voices: SavedVoices = field(default_factory=SavedVoices)
@@ -66,6 +67,10 @@ class Service:
     @property
     def info(self) -> ModelInfo:
         return self.worker.info
+
+    @property
+    def omni(self) -> bool:
+        return self.conventions is VLLM_OMNI
 
     @property
     def names(self) -> tuple[str, ...]:

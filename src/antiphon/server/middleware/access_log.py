@@ -53,7 +53,7 @@ class AccessLog:
         except ClientDisconnected:
             pass  # Before a socket's handshake was answered
         except Exception as error:
-            response = error_response(explained(error), self._service.omni)
+            response = error_response(explained(error), self._service.conventions)
             if status is None:
                 await response(scope, receive, labelling)
         finally:

@@ -57,7 +57,7 @@ class Auth:
         try:
             tenant = self._check(HTTPConnection(scope))
         except AntiphonError as error:
-            return await error_response(error, self._service.omni)(scope, receive, send)
+            return await error_response(error, self._service.conventions)(scope, receive, send)
         token = TENANT.set(tenant)
         try:
             await self._app(scope, receive, send)

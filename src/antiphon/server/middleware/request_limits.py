@@ -58,7 +58,7 @@ class RequestLimits:
                 async with admission.admit():
                     pass  # A conversation holds a place only while it is being answered.
         except (BodyTooLarge, BodyTooSlow, Overloaded, Unavailable) as error:
-            return await error_response(error, self._service.omni)(scope, receive, send)
+            return await error_response(error, self._service.conventions)(scope, receive, send)
         if not upload:
             return await self._app(scope, receive, send)
 
@@ -71,7 +71,7 @@ class RequestLimits:
                     if is_newcomer:
                         scope["ticket"] = await scope["cleanup"].enter_async_context(admission.admit())
                 except Overloaded as error:
-                    app = error_response(error, self._service.omni)
+                    app = error_response(error, self._service.conventions)
                 await app(scope, next_piece, noting_the_end)
             listening.cancel()  # A response that broke off has had no end.
 

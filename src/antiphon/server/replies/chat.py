@@ -109,8 +109,9 @@ class Answer:
         elif isinstance(event, Finished):
             if self._speaks:
                 yield from self._audio_parts(None)
-            # vLLM-Omni's clients print every text chunk's content.
-            delta = {"content": ""} if self._service.omni and not self._speaks else {}
+            delta = (
+                {"content": ""} if self._service.conventions.empty_last_content and not self._speaks else {}
+            )
             yield self._part(delta, "audio" if self._speaks else "text", event.reason)
 
     def _audio_parts(self, delta: AudioDelta | None) -> Iterator[Part]:
@@ -133,8 +134,7 @@ class DrawnAnswer(Answer):
     def __init__(self, index: int, body: ChatBody, service: Service) -> None:
         super().__init__(index, body, False, service)
         self.plan = Plan()
-        # vLLM-Omni's clients take every item of the list for a picture.
-        self._lists_text = not (body.wants_text or service.omni)
+        self._lists_text = service.conventions.text_beside_picture and not body.wants_text
         self._shows_text = True
 
     def add(self, event: Event) -> None:

@@ -152,7 +152,8 @@ async def _draw(exchange: Exchange, is_edit: bool) -> Response:
         async for _ in reply.follow(events):
             pass
         return await asyncio.to_thread(reply.whole)
-    if is_edit and service.omni and body.partial_images is None and not body.stream_progress:
+    asks_for_events = body.partial_images is not None or body.stream_progress
+    if is_edit and service.conventions.image_edit_chunks and not asks_for_events:
         return exchange.event_stream(reply.omni_chunks(events))
     family = "image_edit" if is_edit else "image_generation"
     told = (each | {"type": f"{family}.{each['type']}"} async for each in reply.follow(events))

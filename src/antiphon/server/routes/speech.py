@@ -132,8 +132,8 @@ def check_speech_size(service: Service, text: str, param: str = "input") -> None
 @router.post("/v1/audio/speech")
 async def speech(exchange: Current) -> Response:
     service, body = exchange.service, _Body.read(read_json_body(await exchange.http.body()))
-    if not service.omni and "response_format" not in body.model_fields_set:
-        body.response_format = "mp3"
+    if "response_format" not in body.model_fields_set:
+        body.response_format = service.conventions.speech_format
     _, events = await exchange.start(await body.typed(service, body.input))
 
     async def payloads() -> AsyncIterator[Json]:

@@ -101,7 +101,7 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
                 named
                 or self.ref_audio
                 or "audio" in self.model_fields_set
-                or (service.omni and service.info.voices)
+                or ("audio" in service.conventions.modalities and service.info.voices)
             )
         else:
             speaks = "audio" in self.modalities
@@ -112,7 +112,8 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
         """A model that draws takes its fields with a request for text too, as it takes a voice."""
         named = self.drawing_field
         if self.modalities is None:
-            draws = bool(named or (service.omni and service.info.does(Task.DRAW) and not speaks))
+            by_default = "image" in service.conventions.modalities and service.info.does(Task.DRAW)
+            draws = bool(named or (by_default and not speaks))
         else:
             draws = "image" in self.modalities
         if draws or named:
