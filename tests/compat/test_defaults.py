@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from antiphon.cli.flags import values_for
-from antiphon.compat.deploy.settings import resolve
+from antiphon.compat.deploy.resolve import resolve
 from antiphon.executor.defaults import with_configured
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.drawing import Drawing

@@ -9,7 +9,7 @@ import pytest
 from antiphon.cli.flags import build_parser, values_for
 from antiphon.cli.flags.vllm import read_flags
 from antiphon.compat.deploy.keys import HONOURED, NEEDLESS, OURS, REFUSED
-from antiphon.compat.deploy.settings import resolve
+from antiphon.compat.deploy.resolve import resolve
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
 
@@ -147,11 +147,8 @@ def test_vllm_omnis_own_files_by_name_and_of_an_earlier_release(tmp_path, monkey
     Path("mine.yaml").write_text("base_config: bagel_think.yaml")
     with pytest.raises(LoadError, match="cannot be read"):
         launch("--deploy-config mine.yaml")
-    Path("bagel_think.yaml").write_text(
-        "stages: [{stage_id: 1, hf_overrides: {tts_config: {attention_type: sliding_recompute}}}]"
-    )
+    Path("bagel_think.yaml").write_text("stages: [{stage_id: 1}]")
     assert configured("--deploy-config bagel_think.yaml") == EngineConfig()
-    assert "Not needed here: hf_overrides" in caplog.text
 
 
 def test_placement_by_flags():

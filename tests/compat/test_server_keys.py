@@ -6,7 +6,7 @@ import yaml
 from antiphon.cli.flags import build_parser
 from antiphon.cli.listening import read_keys
 from antiphon.compat.deploy.keys import HONOURED
-from antiphon.compat.deploy.settings import resolve
+from antiphon.compat.deploy.resolve import resolve
 from antiphon.protocol.errors import LoadError
 from tests.compat.test_flags import launch
 

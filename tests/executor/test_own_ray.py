@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from antiphon.compat.deploy.settings import resolve
+from antiphon.compat.deploy.resolve import resolve
 from antiphon.executor.client import WorkerClient
 from antiphon.executor.on_ray import connection
 from antiphon.executor.placement import placements

@@ -46,7 +46,7 @@ def test_one_output_for_each_prompt_and_modality(omni, cascade):
     kinds = [(each.request_id[:2], each.final_output_type, each.stage_id) for each in outputs]
     assert kinds == [("0_", "text", 0), ("0_", "audio", 1), ("1_", "text", 0), ("1_", "audio", 1)]
     assert all(each.finished and each.error is None for each in outputs)
-    text, speech = outputs[2].request_output.outputs[0].text, outputs[3].outputs[0].multimodal_output
+    text, speech = outputs[2].outputs[0].text, outputs[3].outputs[0].multimodal_output
     assert text.startswith(" four, five")
     assert speech["sr"] == 24_000 and speech["audio"].dtype == torch.float32
     served = np.frombuffer(cascade.say(text, "pcm"), "<i2") / 32768

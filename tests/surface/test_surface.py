@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from antiphon.compat.deploy.settings import resolve
+from antiphon.compat.deploy.resolve import resolve
 from antiphon.server.stores.voices import SavedVoices
 from tests.surface.listing import current, recorded
 

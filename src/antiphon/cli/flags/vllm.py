@@ -99,7 +99,7 @@ def read_flags(parser: ArgumentParser, arguments: Sequence[str] | None = None) -
         note_repeat("MODEL", flags.model or foreign.model, foreign.model)
     if "deploy_config" not in flags:
         return flags
-    from antiphon.compat.deploy.settings import resolve  # Not above, since --help needs no pydantic.
+    from antiphon.compat.deploy.resolve import resolve  # Not above, since --help needs no pydantic.
 
     # A flag's default must not outrank the file.
     typed = {name: value for name, value in vars(flags).items() if name in stated or value is True}

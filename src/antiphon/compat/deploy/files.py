@@ -1,58 +1,22 @@
 """Reads a deploy file, and those that it builds on, into a flat list of settings that know their lines."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
-from antiphon.compat.deploy.keys import KNOWN, PIPELINES, REFUSED, nearest
+from antiphon.compat.deploy.keys import KNOWN, PIPELINES
+from antiphon.compat.deploy.migration import migrated
+from antiphon.compat.deploy.setting import Key, Setting
 from antiphon.protocol.config import MAX_STAGES
 from antiphon.protocol.errors import LoadError
 
-_LIKENESS = 0.55
 _BUNDLE = ("vllm_omni", "deploy")
 _PLATFORMS = ("cpu", "cuda", "musa", "npu", "rocm", "xpu")
 _GROUPS = ("engine_args", "engine_extras", "runtime", "parallel_config")  # Their keys count as the stage's.
-_SECTIONS = ("base_config", "stages", "stage_args", "platforms", "duplex_session")
-
-
-class Key(str):
-    """A name, and where it was written."""
-
-    where: str
-
-    @classmethod
-    def of(cls, name: object, where: str) -> "Key":
-        if not isinstance(name, Key):
-            name = cls(name)
-            name.where = where
-        return name
-
-    def fault(self, problem: str) -> LoadError:
-        """A flag is its own place."""
-        is_flag = self.where == "--" + self.replace("_", "-")
-        return LoadError(f"{self.where if is_flag else f'{self.where}: `{self}`'} {problem.rstrip('.')}.")
-
-    def check(self, names: Iterable[str]) -> None:
-        if self not in (names := set(names)):
-            if self in REFUSED:
-                raise self.fault(f"is not supported: {REFUSED[self]}")
-            meant = nearest(self, names, _LIKENESS)
-            raise self.fault("is not a known key" + (f"; the nearest is `{meant}`" if meant else ""))
-
-    def entries(self, value: Any) -> dict["Key", Any]:
-        """Of this key's value."""
-        if not isinstance(value, Mapping | None):
-            raise self.fault("must hold keys and their values")
-        return {Key.of(name, self.where): each for name, each in (value or {}).items()}
-
-
-class Setting(NamedTuple):
-    stage: int | None  # None if it is for them all
-    key: Key
-    value: Any
+_SECTIONS = ("base_config", "stages", "platforms", "duplex_session")
 
 
 class _Loader(yaml.SafeLoader):
@@ -138,18 +102,14 @@ def _ranked(
     if path.resolve() in readers:
         raise named_by.fault(f"leads back to {path}")
     document = _load(path, named_by)
-    for key, value in sorted(document.items(), key=lambda entry: entry[0] != "base_config"):
+    for key, value in sorted(migrated(document), key=lambda entry: entry[0] != "base_config"):
         if key.startswith(("x-", "_", ".")):  # A place to keep anchors
             continue
         key.check({*KNOWN, *_SECTIONS})
         if key == "base_config" and value:
             yield from _ranked(path.parent / str(value), key, platform, (*readers, path.resolve()))
-        elif key in ("stages", "stage_args"):
-            settings = list(_stages(key, value))
-            yield from ((1, setting) for setting in settings)
-            parts = {str(each.value) for each in settings if each.key in ("model_stage", "model_arch")}
-            if parts == {"thinker", "Qwen3OmniMoeForConditionalGeneration"}:  # The older way to say so
-                yield 0, Setting(None, Key.of("pipeline", key.where), "qwen3_omni_moe_thinker_only")
+        elif key == "stages":
+            yield from ((1, setting) for setting in _stages(key, value))
         elif key == "platforms":
             for name, section in key.entries(value).items():
                 name.check(_PLATFORMS)

@@ -53,7 +53,6 @@ VALUE_ALIASES = {
     "model_impl": {"vllm": "antiphon"},
     "distributed_executor_backend": {"multi_process": "mp"},
 }
-TALKER_WINDOW = {"tts_config": {"attention_type": "sliding_recompute"}}  # `hf_overrides` in 0.28's own file
 STORED_QUANTIZATIONS = ("awq", "awq_marlin", "compressed-tensors")  # A checkpoint announces these itself.
 
 NEEDLESS = _by_name(

@@ -17,8 +17,8 @@ from pydantic import (
     ValidationError,
 )
 
-from antiphon.compat.deploy.files import Key
 from antiphon.compat.deploy.keys import OURS, SERVER, VALUE_ALIASES, amount
+from antiphon.compat.deploy.setting import Key
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.sampling import SamplingParams

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from antiphon.compat.deploy.settings import resolve
+from antiphon.compat.deploy.resolve import resolve
 from antiphon.compat.offline.outputs import Gatherer, OmniOutput, since
 from antiphon.compat.offline.prompts import Prompt, read_prompt
 from antiphon.compat.offline.stages import Sampling, Stage, as_stages, default_stages

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from PIL import Image
@@ -39,11 +39,6 @@ class OmniOutput:
     error: str | None = None
     prompt: str | None = None
     progress: tuple[int, int] | None = None  # Of the pictures: steps done, and steps in all
-
-    @property
-    def request_output(self) -> Self:
-        """Older vLLM-Omni scripts reach the same fields through this."""
-        return self
 
     @property
     def multimodal_output(self) -> dict[str, Any]:

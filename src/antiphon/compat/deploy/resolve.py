@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from antiphon.compat.deploy.files import Key, Setting, read_deploy_file, stage_number, stage_settings
+from antiphon.compat.deploy.files import read_deploy_file, stage_number, stage_settings
 from antiphon.compat.deploy.keys import (
     ALIASES,
     KNOWN,
@@ -19,9 +19,9 @@ from antiphon.compat.deploy.keys import (
     SERVER,
     SOURCES,
     STORED_QUANTIZATIONS,
-    TALKER_WINDOW,
     nearest,
 )
+from antiphon.compat.deploy.setting import Key, Setting
 from antiphon.compat.deploy.values import api_keys, checked, sampling
 from antiphon.executor import gpus
 from antiphon.protocol.config import MAX_STAGES
@@ -88,8 +88,6 @@ class _Stages:
             self.needless["they are for `antiphon serve`"][name] = None
         elif name == "api_key":
             self.values[0][name] = api_keys(key, value)
-        elif name == "hf_overrides" and value == TALKER_WINDOW:
-            self.needless["the talker attends as its checkpoint says"][name] = None
         elif name == "revision" and value in _ASKS_NOTHING:
             self.values[0][name] = "main"
         elif name in REFUSED:
