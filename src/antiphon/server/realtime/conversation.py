@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
@@ -33,6 +33,7 @@ from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Player, Session
 from antiphon.server.realtime.settings import Rate, Settings
 from antiphon.server.schemas.fields import Fields, Json, Name, blaming
+from antiphon.server.sockets import read_event
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
 _CHANGES_HISTORY = {f"conversation.item.{verb}" for verb in ("create", "delete", "truncate")}
@@ -152,11 +153,13 @@ class Conversation:
             return True
         return False
 
-    async def keep_up(self) -> None:
-        """Await it before reading each event."""
+    async def take(self, obey: Callable[[Json], Awaitable[object]], message: str | bytes) -> None:
+        """Reads a client's message once there is room for it. `obey` passes its event on to `receive`."""
         await asyncio.sleep(0)  # A flood of events must not keep the event loop.
         await self._session.outbox.room(_UNREAD_BYTES)
         await self._transcriber.keep_up()
+        with self.reporting():
+            await obey(read_event(message))
 
     @property
     def settings(self) -> Settings:

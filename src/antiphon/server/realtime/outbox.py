@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -36,9 +35,9 @@ class Outbox:
 
     def __init__(self, withheld: frozenset[str] = frozenset()) -> None:
         self._withheld = withheld  # Types of event that this client does not know
-        self._events: deque[tuple[Json, int]] = deque()
+        self._events: asyncio.Queue[tuple[Json, int]] = asyncio.Queue()
         self.size = 0
-        self._added, self._taken = asyncio.Event(), asyncio.Event()
+        self._taken = asyncio.Event()
 
     def emit(self, kind: str, /, **fields: Any) -> None:
         if kind not in self._withheld:
@@ -47,9 +46,8 @@ class Outbox:
     def add(self, event: Json) -> None:
         delta = event.get("delta")
         size = len(str(event)) + (delta.samples.nbytes if isinstance(delta, AudioChunk) else 0)
-        self._events.append((event, size))
+        self._events.put_nowait((event, size))
         self.size += size
-        self._added.set()
 
     async def room(self, most_bytes: int) -> None:
         while self.size > most_bytes:
@@ -60,10 +58,7 @@ class Outbox:
         return self
 
     async def __anext__(self) -> Json:
-        while not self._events:
-            self._added.clear()
-            await self._added.wait()
-        event, size = self._events.popleft()
+        event, size = await self._events.get()
         self.size -= size
         self._taken.set()
         return event

@@ -21,7 +21,7 @@ from antiphon.server.webrtc.peer import PeerCall
 router = APIRouter(prefix="/v1/realtime")
 _MAX_OFFER_BYTES = 64 * 1024
 _MAX_SETTINGS_BYTES = 512 * 1024
-_calls: dict[tuple[str, str], tuple[PeerCall, asyncio.Task[None]]] = {}  # By tenant and id
+_calls: dict[tuple[str, str], PeerCall] = {}  # By tenant and id
 
 
 class _Expiry(Fields):
@@ -34,24 +34,15 @@ class ClientSecretBody(Fields):
     session: Json = Field(default_factory=dict)
 
 
-def _find(call_id: str) -> tuple[PeerCall, asyncio.Task[None]]:
-    if not (found := _calls.get((TENANT.get(), call_id))) or found[0].over.is_set():
-        raise NotFound(f"There is no call {call_id[:100]!r} under way.", "call_id", "call_id_not_found")
-    return found
-
-
-async def _end(call: PeerCall, running: asyncio.Task[None]) -> None:
-    call.over.set()
-    await asyncio.wait([running])
-
-
 def find_call(call_id: str) -> PeerCall:
-    return _find(call_id)[0]
+    if not (call := _calls.get((TENANT.get(), call_id))) or call.over.is_set():
+        raise NotFound(f"There is no call {call_id[:100]!r} under way.", "call_id", "call_id_not_found")
+    return call
 
 
 async def hang_up_all() -> None:
     """Otherwise, callers would take half a minute to notice that the server had stopped."""
-    await asyncio.gather(*(_end(*each) for each in _calls.values()))
+    await asyncio.gather(*(call.hang_up() for call in _calls.values()))
 
 
 async def _read_form(http: Request) -> dict[str, bytes]:
@@ -88,16 +79,15 @@ async def create_call(exchange: Current) -> Response:
     except BaseException:
         await call.close()
         raise
-    # This task has the caller's tenant in its context, and aiortc's callbacks only queue work for it.
-    running, name = asyncio.create_task(call.run()), (TENANT.get(), call_id)
-    _calls[name] = call, running
-    running.add_done_callback(lambda _: _calls.pop(name))
+    name = TENANT.get(), call_id
+    _calls[name] = call
+    call.start().add_done_callback(lambda _: _calls.pop(name))
     return Response(answer, 201, {"Location": f"/v1/realtime/calls/{call_id}"}, "application/sdp")
 
 
 @router.post("/calls/{call_id}/hangup")
 async def hang_up(call_id: str) -> Response:
-    await _end(*_find(call_id))
+    await find_call(call_id).hang_up()
     return Response()
 
 

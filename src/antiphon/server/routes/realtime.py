@@ -1,5 +1,7 @@
 """The WebSocket at `/v1/realtime`. Its handshake chooses the dialect."""
 
+from functools import partial
+
 from fastapi import APIRouter, WebSocket
 
 from antiphon.protocol.errors import AntiphonError
@@ -11,7 +13,7 @@ from antiphon.server.realtime.dialects.resumable import serve_duplex
 from antiphon.server.realtime.outbox import error_event
 from antiphon.server.routes.calls import find_call
 from antiphon.server.schemas.fields import Json
-from antiphon.server.sockets import Socket, accepted, first_of, read_event
+from antiphon.server.sockets import Socket, accepted, first_of
 from antiphon.server.stores.client_secrets import settings_for
 from antiphon.server.webrtc.sideband import Sideband
 
@@ -47,22 +49,19 @@ async def _carry(socket: Socket, conversation: Conversation | Sideband) -> str |
     """Returns the reason to hang up."""
     dialect = Beta() if _is_beta(socket.connection) else Dialect()
 
-    async def obey(message: str | bytes) -> None:
+    async def obey(event: Json) -> None:
         nonlocal dialect
-        await conversation.keep_up()
-        with conversation.reporting():
-            event = read_event(message)
-            may_switch = isinstance(conversation, Conversation) and not isinstance(dialect, TurnMode)
-            if may_switch and TurnMode.is_chosen_by(event):
-                dialect = TurnMode(socket.connection.app.state.service.info)
-            await conversation.receive(*dialect.inward(event))
+        may_switch = isinstance(conversation, Conversation) and not isinstance(dialect, TurnMode)
+        if may_switch and TurnMode.is_chosen_by(event):
+            dialect = TurnMode(socket.connection.app.state.service.info)
+        await conversation.receive(*dialect.inward(event))
 
     async def tell() -> None:
         async for event in conversation.events():
             for translated in dialect.outward(event):
                 await socket.send(translated)
 
-    return await first_of(conversation.until_idle(), socket.listen(obey), tell())
+    return await first_of(conversation.until_idle(), socket.listen(partial(conversation.take, obey)), tell())
 
 
 @router.websocket("/v1/realtime")

@@ -26,7 +26,7 @@ from antiphon.server.realtime.conversation import Conversation
 from antiphon.server.realtime.dialects.openai import Dialect
 from antiphon.server.realtime.outbox import error_event, new_id
 from antiphon.server.schemas.fields import Json
-from antiphon.server.sockets import first_of, read_event
+from antiphon.server.sockets import first_of
 from antiphon.server.webrtc.playback import Playback
 from antiphon.server.webrtc.sideband import Sideband
 
@@ -100,7 +100,7 @@ class PeerCall:
         self._peer.on("connectionstatechange", self._follow_state)
 
     async def answer(self) -> str:
-        """After this, whatever it does, the caller owes the call a `run` or a `close`."""
+        """After this, whatever it does, the caller owes the call a `start` or a `close`."""
         peer = self._peer
         try:
             await peer.setRemoteDescription(RTCSessionDescription(self._sdp, "offer"))
@@ -116,7 +116,16 @@ class PeerCall:
             raise Unavailable("WebRTC needs a network interface besides loopback, and the server has none.")
         return peer.localDescription.sdp
 
-    async def run(self) -> None:
+    def start(self) -> asyncio.Task[None]:
+        """The task has the caller's tenant in its context, and aiortc's callbacks only queue work for it."""
+        self._running = asyncio.create_task(self._run())
+        return self._running
+
+    async def hang_up(self) -> None:
+        self.over.set()
+        await asyncio.wait([self._running])
+
+    async def _run(self) -> None:
         works = [self._until_idle(), self._obey(), self._tell()]
         if track := self._peer.getReceivers()[0].track:
             works.append(self._listen(track))
@@ -187,10 +196,8 @@ class PeerCall:
             async with self._obeying:
                 if isinstance(message, tuple):
                     await conversation.hear(*message)
-                    continue
-                await conversation.keep_up()
-                with conversation.reporting():
-                    await conversation.receive(read_event(message))
+                else:
+                    await conversation.take(conversation.receive, message)
 
     async def _tell(self) -> None:
         await self._ready.wait()

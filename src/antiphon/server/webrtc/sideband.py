@@ -17,7 +17,7 @@ class Sideband:
         self._conversation, self._obeying = conversation, obeying
         self._outbox = Outbox()
         self._ending: asyncio.Future[str] = asyncio.Future()
-        self.keep_up, self.reporting = conversation.keep_up, conversation.reporting
+        self.take = conversation.take
 
     def add(self, event: Json) -> None:
         if not self._ending.done():

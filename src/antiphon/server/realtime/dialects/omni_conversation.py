@@ -28,11 +28,11 @@ class _OmniTurnHandler(OverlapHandler):
     """For a model that takes turns. Of overlapping sound, only the client's own word is acted on."""
 
     async def obey(self, event: Json) -> bool:
-        return self._overlap.signal(event, is_speaking=False) or await super().obey(event)
+        return self._echo_signal(event, is_speaking=False) or await super().obey(event)
 
     def _keeps(self, event: Json, seconds: float) -> bool:
         hints = Hints.read(event)
-        return not (hints.action or hints.force_barge_in) or self._overlap.admits(hints, True, 1000 * seconds)
+        return not (hints.action or hints.force_barge_in) or self._admits(hints, True, 1000 * seconds)
 
     async def commit(self, event: Json) -> None:
         settings = self._session.settings
@@ -47,7 +47,7 @@ class _OmniDuplexHandler(DuplexHandler):
 
     async def obey(self, event: Json) -> bool:
         self._is_speaking &= event["type"] != "input_audio_buffer.clear"
-        return self._overlap.signal(event, self._is_speaking) or await super().obey(event)
+        return self._echo_signal(event, self._is_speaking) or await super().obey(event)
 
     def notice(self, item: Item) -> None:
         super().notice(item)

@@ -5,6 +5,7 @@ import json
 import secrets
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from starlette.websockets import WebSocketDisconnect
 
@@ -104,12 +105,7 @@ class _Resumable:
     async def _listen(self, socket: Socket, opening: Json | None) -> None:
         if opening:
             await self._obey(opening)
-        await socket.listen(self._take)
-
-    async def _take(self, message: str | bytes) -> None:
-        await self._conversation.keep_up()
-        with self._conversation.reporting():
-            await self._obey(read_event(message))
+        await socket.listen(partial(self._conversation.take, self._obey))
 
     async def _obey(self, event: Json) -> None:
         conversation = self._conversation
@@ -172,9 +168,8 @@ async def serve_duplex(socket: Socket, settings: Json) -> None:
             return await socket.close(REFUSED, "No session.update came.")
     if first and first.get("type") == "session.resume":
         return await _resume(socket, _Resume.read(first))
-    opening = dialect.session(first.get("session")) if first else None
-    conversation = OmniConversation(
-        socket.connection, settings | (opening if isinstance(opening, dict) else {})
-    )
+    if isinstance(opening := first and dialect.session(first.get("session")), dict):
+        settings |= opening
+    conversation = OmniConversation(socket.connection, settings)
     dialect.accept()
     await _Resumable(conversation, dialect).serve(socket, first)

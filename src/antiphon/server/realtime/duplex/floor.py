@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import cast
@@ -12,7 +13,6 @@ import numpy as np
 from antiphon.executor.logs import explained
 from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
 from antiphon.protocol.errors import LimitExceeded
-from antiphon.server.realtime.duplex.overlap import Overlap
 from antiphon.server.realtime.duplex.response import DuplexResponse
 from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.outbox import error_event
@@ -33,10 +33,17 @@ def _size(unit: Unit) -> int:
 
 
 class Floor:
-    def __init__(self, session: Session, responder: Responder, request: DuplexRequest, turns: int) -> None:
+    def __init__(
+        self,
+        session: Session,
+        responder: Responder,
+        judge: Callable[[Unit], None],
+        request: DuplexRequest,
+        turns: int,
+    ) -> None:
         """`turns` were taken before a failure, and the first of them answered the opening text."""
         self._session, self._responder = session, responder
-        self._overlap = Overlap(session, responder)
+        self._judge = judge  # Sees each unit as its time comes
         # A number asks for a turn, unless more than that have begun.
         self._waiting: deque[Unit | int] = deque()
         self._waiting_bytes, self.turns = 0, turns
@@ -111,7 +118,7 @@ class Floor:
                 if isinstance(unit := self._waiting.popleft(), Unit):
                     self._waiting_bytes -= _size(unit)
                     self._taken.set()
-                    self._overlap.judge(unit)
+                    self._judge(unit)
                     return unit
                 if unit == self.turns:
                     return replace(_SILENCE, must_speak=True)

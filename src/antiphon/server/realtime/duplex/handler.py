@@ -78,7 +78,8 @@ class DuplexHandler(OverlapHandler):
         is_news = bool(units) or piece_seconds is None
         if not self._floor or (self._floor.task.done() and is_news):  # Afresh, after a failure
             request = replace(self._request(settings), voice_sample=await session.voice_sample(settings))
-            self._floor = Floor(session, self._responder, request, self._floor.turns if self._floor else 0)
+            turns = self._floor.turns if self._floor else 0
+            self._floor = Floor(session, self._responder, self._judge, request, turns)
         self._held += units
         if settings.auto_response:
             units, self._held = self._held, []
@@ -95,7 +96,7 @@ class DuplexHandler(OverlapHandler):
         if not session.settings.auto_response and len(self._held) + seconds > most:
             raise LimitExceeded(f"At most {most} seconds of audio can wait for `response.create`.")
         is_speech = is_loud(samples) if hints.is_speech is None else hints.is_speech
-        if not self._overlap.admits(hints, is_speech, 1000 * seconds):
+        if not self._admits(hints, is_speech, 1000 * seconds):
             return
         if hints.video_frames:
             frames = await self._frames(hints.video_frames)

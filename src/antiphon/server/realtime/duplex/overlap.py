@@ -6,9 +6,6 @@ from pydantic import AliasChoices, Field
 
 from antiphon.protocol.duplex import Unit
 from antiphon.server.realtime.input.handler import InputHandler
-from antiphon.server.realtime.input.turns import Turns
-from antiphon.server.realtime.output.responder import Responder
-from antiphon.server.realtime.session import Session
 from antiphon.server.schemas.fields import Fields, Json, Name
 
 Action = Literal["barge_in", "listen", "drop"]
@@ -48,9 +45,22 @@ class _Signal(Fields):
     event: str = Field(min_length=1, max_length=100)
 
 
-class Overlap:
-    def __init__(self, session: Session, responder: Responder) -> None:
-        self._session, self._responder = session, responder
+class OverlapHandler(InputHandler):
+    """Lets the client take the floor from the model."""
+
+    async def obey(self, event: Json) -> bool:
+        session = self._session
+        match event["type"]:
+            case "barge_in":
+                self._turns.leave_unanswered()
+                self._responder.interrupt("barge_in")
+            case "output_audio_buffer.clear" if not session.player:
+                answered = [item.response_id for item in session.history.items if item.response_id]
+                self._responder.interrupt("client_cancelled")
+                session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
+            case _:
+                return False
+        return True
 
     @property
     def _yields(self) -> bool:
@@ -58,7 +68,7 @@ class Overlap:
         settings = self._session.settings
         return settings.overlap_policy == "barge_in_on_speech" and not settings.audio.input.turn_detection
 
-    def admits(self, hints: Hints, is_speech: bool, milliseconds: float) -> bool:
+    def _admits(self, hints: Hints, is_speech: bool, milliseconds: float) -> bool:
         """Judges an append as it arrives. False if its sound is to be dropped."""
         if hints.action:
             return self._decide(hints.action, "client_overlap_action", milliseconds)
@@ -70,7 +80,7 @@ class Overlap:
             return self._decide("barge_in", "policy_barge_in_on_speech", milliseconds)
         return self._decide("listen", "policy_listen_only" if is_speech else "silence_or_noise", milliseconds)
 
-    def judge(self, unit: Unit) -> None:
+    def _judge(self, unit: Unit) -> None:
         """When the model comes to the unit, and not when it arrives, so that its pace changes nothing."""
         if self._yields and self._session.settings.auto_response and not unit.is_aside:
             if unit.is_speech:
@@ -87,7 +97,7 @@ class Overlap:
             self._responder.interrupt("barge_in")
         return action != "drop"
 
-    def signal(self, given: Json, is_speaking: bool) -> bool:
+    def _echo_signal(self, given: Json, is_speaking: bool) -> bool:
         """Echoes a client's own idea of whose turn it is. The model still decides. False for other events."""
         if given["type"] != "turn.signal":
             return False
@@ -99,25 +109,3 @@ class Overlap:
 
     def _tell(self, kind: str, **fields: Any) -> None:
         self._session.emit(kind, session_id=self._session.id, epoch=self._responder.interruptions, **fields)
-
-
-class OverlapHandler(InputHandler):
-    """Lets the client take the floor from the model."""
-
-    def __init__(self, session: Session, responder: Responder, turns: Turns) -> None:
-        super().__init__(session, responder, turns)
-        self._overlap = Overlap(session, responder)
-
-    async def obey(self, event: Json) -> bool:
-        session = self._session
-        match event["type"]:
-            case "barge_in":
-                self._turns.leave_unanswered()
-                self._responder.interrupt("barge_in")
-            case "output_audio_buffer.clear" if not session.player:
-                answered = [item.response_id for item in session.history.items if item.response_id]
-                self._responder.interrupt("client_cancelled")
-                session.emit("output_audio_buffer.cleared", response_id=answered[-1] if answered else "")
-            case _:
-                return False
-        return True
