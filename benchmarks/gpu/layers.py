@@ -117,7 +117,10 @@ def _llama(network: Network, backend: Backend) -> tuple[Module, DecoderWeights]:
         }
     if network.kind == "talker":  # Shares of a head, for time, height and width
         eighth = network.heads.size // 16
-        sizes["rope_parameters"]["mrope_section"] = [4 * eighth, 2 * eighth, 2 * eighth]
+        sizes["rope_parameters"] |= {
+            "mrope_section": [4 * eighth, 2 * eighth, 2 * eighth],
+            "interleaved": True,
+        }
     config = kind.config_class(**sizes)
     peer, checkpoint = random_peer(kind, config, backend)
     return peer, llama.load_headless(checkpoint, random(backend, 1, network.width), config, _POSITIONS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from antiphon.protocol.errors import LimitExceeded
+from antiphon.protocol.errors import LimitExceeded, LoadError
 from antiphon.protocol.events import Echo, Finished, TextDelta
 from antiphon.protocol.parts import Message
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
@@ -80,6 +80,16 @@ def test_tiny_families(tmp_path, family):
         with Served(tmp_path, **flags) as served:
             # Rounding can change an expert, so a few tokens may be far off. A wrong layer moves them all.
             assert (prompt_logprobs(served) - expected).abs().median() < 0.05
+
+
+def test_a_setting_that_our_decoder_lacks_is_followed_by_transformers(tmp_path):
+    rope = {"rope_type": "yarn", "mscale": 3.0, "mscale_all_dim": 0.5, **STRETCHED}
+    oracle = save_text_model(tmp_path, "qwen3", rope_parameters=rope)
+    request = CompletionRequest(prompt=PROMPT, sampling=SamplingParams(temperature=0, max_tokens=12))
+    with Served(tmp_path, **FLOAT32) as served:
+        assert served.one(request).tokens == greedy(oracle, PROMPT, 12)
+    with pytest.raises(LoadError, match="mscale"):
+        Served(tmp_path, model_impl="antiphon")
 
 
 def test_a_config_in_the_older_spelling_saved_with_a_bom(tmp_path):

@@ -9,10 +9,17 @@ from antiphon.kernels.weights import Experts
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import DecoderWeights
 from antiphon.nn.layer import Attention, GatedMlp, Heads, Layer, SharedExpert
-from antiphon.nn.rotary import ROPE_TYPES, Rotary
+from antiphon.nn.rotary import Rotary, unsupported_rope
+from antiphon.nn.settings import SILU, Supported, refuse, unsupported
 
 Config = Any  # A transformers configuration, which fills in what config.json leaves out.
 _TEXT_HEAD = "lm_head"
+# Biases, the norms of heads and shared experts are taken wherever the checkpoint has their tensors.
+_SUPPORTED: Supported = {
+    "layer_types": ("full_attention", "sliding_attention"),
+    "is_causal": (True,),
+    "is_heterogeneous": (False,),
+}
 
 
 def heads_of(config: Config) -> Heads:
@@ -21,12 +28,9 @@ def heads_of(config: Config) -> Heads:
 
 
 def unsupported_feature(config: Config) -> str | None:
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ROPE_TYPES:
-        return f"{rope['rope_type']} RoPE scaling"
-    if rope.get("partial_rotary_factor", 1.0) != 1.0:
-        return "partial RoPE"
-    return None if config.hidden_act == "silu" else f"the {config.hidden_act} activation"
+    if config.hidden_act not in SILU:
+        return f"the {config.hidden_act} activation (hidden_act)"
+    return unsupported(config, _SUPPORTED) or unsupported_rope(config.rope_parameters, heads_of(config).size)
 
 
 def _expert_count(config: Config) -> int:
@@ -78,6 +82,7 @@ def _load_experts(mlp: Checkpoint, config: Config) -> Experts:
 
 
 def load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
+    refuse(unsupported_feature(config))
     eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / "mlp"
     normed_heads = "q_norm.weight" in attention
     return Layer(

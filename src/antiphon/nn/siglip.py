@@ -7,6 +7,7 @@ from torch import Tensor
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
+from antiphon.nn.settings import EXACT_GELU, TANH_GELU, require
 from antiphon.nn.work import Work, finish, mapped
 from antiphon.protocol.parts import Pixels
 
@@ -21,13 +22,14 @@ def _load_layer(layer: Checkpoint, config: Any) -> Layer:
             attention.linear("out_proj"),
         ),
         layer.norm("layer_norm2", eps),
-        GeluMlp(layer.linear("mlp.fc1"), layer.linear("mlp.fc2"), tanh=config.hidden_act != "gelu"),
+        GeluMlp(layer.linear("mlp.fc1"), layer.linear("mlp.fc2"), tanh=config.hidden_act in TANH_GELU),
     )
 
 
 class Siglip:
     def __init__(self, checkpoint: Checkpoint, config: Any, channels_last: bool = False) -> None:
         """`channels_last` is the order of a patch's values in the weights. A convolution has them first."""
+        require(config, {"hidden_act": EXACT_GELU + TANH_GELU, "num_channels": (3,)})
         self._backend, self._channel_axis = checkpoint.backend, -1 if channels_last else 2
         self._patch = config.patch_size
         self._embed = checkpoint.projection("embeddings.patch_embedding")

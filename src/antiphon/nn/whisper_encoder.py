@@ -11,12 +11,17 @@ from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, CrossAttention, GeluMlp, Heads, Layer
+from antiphon.nn.settings import EXACT_GELU, Supported, require
 from antiphon.nn.work import Work, finish, mapped, products
 from antiphon.protocol.parts import INPUT_RATE, Samples
 
 HOP = 160
 NORM_EPS = 1e-5
 _FFT = 400
+# `scale_embedding` is not here, since transformers computes that scale and never applies it.
+LAYER_SETTINGS: Supported = {"activation_function": EXACT_GELU}
+# Of preprocessor_config.json
+LOG_MEL_SETTINGS: Supported = {"sampling_rate": (INPUT_RATE,), "n_fft": (_FFT,), "hop_length": (HOP,)}
 
 
 def mel_filters(bands: int, fft: int = _FFT, rate: int = INPUT_RATE) -> Tensor:
@@ -85,6 +90,7 @@ class Convolutions:
 
 
 def load_encoder_layers(checkpoint: Checkpoint, config: Any) -> list[Layer]:
+    require(config, LAYER_SETTINGS)
     return [
         load_layer(checkpoint / "layers" / index, config.d_model, config.encoder_attention_heads)
         for index in range(config.encoder_layers)

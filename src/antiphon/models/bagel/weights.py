@@ -10,6 +10,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import DecoderWeights
 from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.paired import WeightSet
+from antiphon.nn.settings import require
 
 Shapes = dict[str, tuple[int, ...]]
 DENOISING = 1
@@ -47,6 +48,7 @@ def load_decoder(
     checkpoint: Checkpoint, config: Any, positions: int, only_tokens: list[int] | None = None
 ) -> DecoderWeights:
     """With `only_tokens` it writes no text: it has no head, and its table has just their rows."""
+    require(config, {"use_sliding_window": (False,)})
     root = checkpoint / "language_model"
     layers = [
         _drawing_layer(root / "model.layers" / index, config) for index in range(config.num_hidden_layers)

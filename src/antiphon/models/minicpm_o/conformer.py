@@ -12,8 +12,17 @@ from antiphon.kernels.weights import Linear
 from antiphon.models.minicpm_o.streams import Past, angles, convolve, heads, normed
 from antiphon.models.minicpm_o.weights import numbered
 from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.settings import Supported
 
 LOOK_AHEAD = 3  # Codes
+CONFORMER_SETTINGS: Supported = {  # Of flow.yaml, whose values are read as text
+    "input_layer": ("linear",),
+    "pos_enc_layer_type": ("rel_pos_espnet",),
+    "selfattention_layer_type": ("rel_selfattn",),
+    "normalize_before": ("true", "True"),
+    "pre_lookahead_len": (str(LOOK_AHEAD),),
+    "up_stride": ("2",),
+}
 _QUERY_ROWS = 128  # At once. The scores of a whole long speech would take gigabytes.
 
 

@@ -17,9 +17,9 @@ from antiphon.models.minicpm_o.weights import unnormed
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.llama import heads_of, load_layer
 from antiphon.nn.rotary import Rotary
+from antiphon.nn.settings import SILU, Supported, require
 from antiphon.plugin import (
     Kv,
-    LoadError,
     Materials,
     Sampler,
     SamplingParams,
@@ -37,13 +37,20 @@ _SHAPE = {
     "num_key_value_heads": 12,
     "max_position_embeddings": 4096,
 }
+_SUPPORTED: Supported = {
+    "backbone_model": ("llama",),
+    "hidden_act": SILU,
+    "attention_type": ("full_attention",),
+    "condition_type": ("hidden_text_merge",),
+    "projector_type": ("mlp",),
+    "num_vq": (1,),
+}
 _DEFAULTS = {"temperature": 0.8, "top_p": 0.85, "top_k": 25, "repetition_penalty": 1.05}
 _PENALISED_CODES = 16
 
 
 def backbone(tts: dict[str, Any]) -> Any:
-    if tts.get("condition_type") != "hidden_text_merge" or tts.get("projector_type", "mlp") != "mlp":
-        raise LoadError("Only a speech decoder with hidden_text_merge and an mlp projector is supported.")
+    require({"condition_type": "unstated"} | tts, _SUPPORTED)
     return LlamaConfig(
         **{name: tts.get(name, size) for name, size in _SHAPE.items()}, vocab_size=tts["num_audio_tokens"]
     )

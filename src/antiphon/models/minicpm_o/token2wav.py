@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.transfer import upload
-from antiphon.models.minicpm_o.conformer import LOOK_AHEAD
+from antiphon.models.minicpm_o.conformer import CONFORMER_SETTINGS, LOOK_AHEAD
 from antiphon.models.minicpm_o.features import CODES_A_SECOND, FRAME
 from antiphon.models.minicpm_o.flow import MAX_STREAMS, Flow, cached_frames
 from antiphon.models.minicpm_o.hift import Hift
@@ -22,6 +22,7 @@ from antiphon.models.minicpm_o.streams import Memory, Past
 from antiphon.models.minicpm_o.voices import Voice, Voices
 from antiphon.models.minicpm_o.weights import Pickled
 from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.settings import require
 from antiphon.plugin import (
     VOICE_SECONDS,
     Materials,
@@ -63,6 +64,7 @@ class Token2Wav:
         path, is_dummy = folder / "flow.yaml", flags.load_format == "dummy"
         with explaining(f"{path} could not be read"):
             settings = yaml.load(path.read_bytes(), yaml.BaseLoader)["flow"]  # No tag is obeyed.
+            require(settings["encoder"], CONFORMER_SETTINGS)
             guidance = float(settings["decoder"]["inference_cfg_rate"])
             random = RandomTensors(settings, backend, token2wav_shapes) if is_dummy else None
         self.flow = Flow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)

@@ -14,6 +14,7 @@ from transformers import SiglipVisionConfig
 
 from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
+from antiphon.nn.settings import require
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, by_rows, mapped, products
 from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, content_hash, read_json
@@ -103,6 +104,7 @@ class _Resampler:
 class VisionEncoder:
     def __init__(self, materials: Materials) -> None:
         config, settings = materials.config, read_json(materials.folder / "preprocessor_config.json")
+        require(settings, {"norm_mean": (0.5,), "norm_std": (0.5,)})
         vision = SiglipVisionConfig(**config.vision_config)
         vision.num_hidden_layers -= getattr(config, "drop_vision_last_layer", False)
         self.most_slices: int = settings.get("max_slice_nums", 9) if settings.get("slice_mode", True) else 1

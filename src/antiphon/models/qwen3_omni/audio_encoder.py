@@ -13,7 +13,8 @@ from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import round_up
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
-from antiphon.nn.whisper_encoder import NORM_EPS, load_layer
+from antiphon.nn.settings import require
+from antiphon.nn.whisper_encoder import LAYER_SETTINGS, NORM_EPS, load_layer
 from antiphon.nn.work import Work, mapped, products
 from antiphon.plugin import on_all_cores
 
@@ -31,6 +32,7 @@ class Window:
 
 class AudioEncoder:
     def __init__(self, tower: Checkpoint, config: Any) -> None:
+        require(config, LAYER_SETTINGS)
         backend, width = tower.backend, config.d_model
         self._backend = backend
         self._piece = 2 * config.n_window

@@ -14,7 +14,8 @@ from torch.nn.functional import pad
 from antiphon.kernels.transfer import upload
 from antiphon.models.qwen3_omni.audio_encoder import AudioEncoder
 from antiphon.models.qwen3_omni.vision_encoder import Patches, VisionEncoder
-from antiphon.nn.whisper_encoder import HOP, LogMel
+from antiphon.nn.settings import PIXEL_SETTINGS, require
+from antiphon.nn.whisper_encoder import HOP, LOG_MEL_SETTINGS, LogMel
 from antiphon.plugin import (
     Audio,
     Encodings,
@@ -86,6 +87,7 @@ class Encoders:
         self._config = config = materials.config.thinker_config
         thinker, vision = materials.checkpoint / "thinker", config.vision_config
         settings = read_json(materials.folder / "preprocessor_config.json")
+        require(settings, {**LOG_MEL_SETTINGS, **PIXEL_SETTINGS, "resample": (Image.Resampling.BICUBIC,)})
         self._step = vision.patch_size * vision.spatial_merge_size
         most = min(settings.get("max_pixels", LARGEST_PICTURE), materials.context * self._step**2)
         self._picture_areas = settings.get("min_pixels", 3136), most

@@ -11,6 +11,7 @@ from torch.nn.functional import silu
 
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
+from antiphon.models.qwen3_omni.mrope import with_mrope
 from antiphon.models.qwen3_omni.predictor import MAX_BATCH, Frame, Opening, Predictor
 from antiphon.models.qwen3_omni.voice import REHEARSED_FRAMES, VOCODING, Voice
 from antiphon.nn.checkpoint import Checkpoint
@@ -89,7 +90,7 @@ class Talker:
         weights = load_decoder(
             root,
             "model",
-            config.text_config,
+            with_mrope(config.text_config),
             materials.context + own_rows,
             table="codec_embedding",
             head="codec_head",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from antiphon.models.qwen3_omni.encoders import SIGHT, Encoders
+from antiphon.models.qwen3_omni.mrope import with_mrope
 from antiphon.nn.llama import load_decoder
 from antiphon.plugin import (
     Audio,
@@ -36,7 +37,9 @@ class Thinker(LanguageModel):
     def __init__(self, materials: Materials) -> None:
         whole, config = materials.config, materials.config.thinker_config
         weights = replace(
-            load_decoder(materials.checkpoint / "thinker", "model", config.text_config, materials.context),
+            load_decoder(
+                materials.checkpoint / "thinker", "model", with_mrope(config.text_config), materials.context
+            ),
             additions=len(config.vision_config.deepstack_visual_indexes),
             tap=whole.talker_config.accept_hidden_layer if speaks(whole, materials.flags) else None,
         )

@@ -12,9 +12,15 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.nn.rotary import Rotary
+from antiphon.nn.settings import EXACT_GELU, TANH_GELU, Supported, require
 from antiphon.nn.work import Work, by_rows, products, step_products
 from antiphon.plugin import Pixels
 
+_SUPPORTED: Supported = {
+    "hidden_act": EXACT_GELU + TANH_GELU,
+    "in_channels": (3,),
+    "temporal_patch_size": (2,),
+}
 _EPS = 1e-6
 _UPLOADED_PATCHES = 8192  # In a step, since the host must copy them, however fast the device
 
@@ -53,13 +59,17 @@ def _load_layer(block: Checkpoint, config: Any) -> Layer:
         ),
         block.norm("norm2", _EPS),
         GeluMlp(
-            block.linear("mlp.linear_fc1"), block.linear("mlp.linear_fc2"), tanh=config.hidden_act != "gelu"
+            block.linear("mlp.linear_fc1"),
+            block.linear("mlp.linear_fc2"),
+            tanh=config.hidden_act in TANH_GELU,
         ),
     )
 
 
 class VisionEncoder:
     def __init__(self, visual: Checkpoint, config: Any, max_patches: int, mean: Any, deviation: Any) -> None:
+        require(config, _SUPPORTED)
+        require(config.rope_parameters, {"rope_type": ("axial", "default")})
         self._backend = backend = visual.backend
         self._mean, self._deviation = (
             torch.tensor(each).reshape(-1, 1).to(backend.device) for each in (mean, deviation)
@@ -70,7 +80,7 @@ class VisionEncoder:
         self._positions = visual.tensor("pos_embed.weight")
         # Half of a head turns with the row, and half with the column.
         half_head = config.hidden_size // config.num_heads // 2
-        self._rotary = Rotary(config.rope_parameters, half_head, 0, backend.device)
+        self._rotary = Rotary(config.rope_parameters | {"rope_type": "default"}, half_head, 0, backend.device)
         layers = [_load_layer(visual / "blocks" / index, config) for index in range(config.depth)]
         taps = [index + 1 for index in config.deepstack_visual_indexes]
         self._encoder = Encoder(layers, None, backend, max_patches, taps)

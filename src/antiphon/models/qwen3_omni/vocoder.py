@@ -20,6 +20,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.llama import heads_of
 from antiphon.nn.rotary import Rotary
+from antiphon.nn.settings import SILU, require
 from antiphon.plugin import Samples
 
 MAX_CHUNK = 25  # Frames in one call
@@ -151,6 +152,7 @@ def _attend(layer: Layer, qkv: Tensor, rotation: Tensor, mask: Tensor, tails: Ta
 class Vocoder:
     def __init__(self, root: Checkpoint, config: Any) -> None:
         """`root` must have a backend that does not quantise."""
+        require(config, {"hidden_act": SILU, "attention_bias": (False,)})
         self._backend, heads, body = root.backend, heads_of(config), root / "pre_transformer"
         self._table = root.table("code_embedding")
         self._offsets = np.arange(config.num_quantizers) * config.codebook_size

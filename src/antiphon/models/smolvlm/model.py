@@ -14,6 +14,7 @@ from torch import Tensor
 from antiphon.kernels.transfer import upload
 from antiphon.models.smolvlm.tiling import Tiling
 from antiphon.nn.llama import load_decoder
+from antiphon.nn.settings import PIXEL_SETTINGS, require
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, mapped
 from antiphon.plugin import (
@@ -62,6 +63,7 @@ class SmolVlm(LanguageModel):
             read_json(materials.folder / "preprocessor_config.json"),
             config.vision_config.image_size,
         )
+        require(settings, PIXEL_SETTINGS)
         longest = settings.get("size", {}).get("longest_edge", 4 * side)
         self._tiling = Tiling(
             side, longest, Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))

@@ -14,7 +14,8 @@ from antiphon.models.whisper.hypothesis import Hypothesis
 from antiphon.models.whisper.pieces import WINDOW, Piece, pieces
 from antiphon.models.whisper.tokens import Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
-from antiphon.nn.whisper_encoder import HOP, NORM_EPS, LogMel, WhisperEncoder, load_layer
+from antiphon.nn.settings import require
+from antiphon.nn.whisper_encoder import HOP, LOG_MEL_SETTINGS, NORM_EPS, LogMel, WhisperEncoder, load_layer
 from antiphon.nn.work import Work
 from antiphon.plugin import (
     INPUT_RATE,
@@ -37,6 +38,7 @@ from antiphon.plugin import (
     log_softmax,
     middle_pause,
     next_logits,
+    read_json,
     rehearse_steps,
 )
 
@@ -52,6 +54,7 @@ _LOOP_TEMPERATURES = (0.4, 0.8)
 
 
 def footprint(config: Any) -> Footprint:
+    require(config, {"max_source_positions": (WINDOW // HOP // 2,)})
     width, positions = config.d_model, config.max_target_positions
     encoder = config.encoder_layers * (4 * width + 2 * config.encoder_ffn_dim)
     decoder = config.decoder_layers * (8 * width + 2 * config.decoder_ffn_dim) + config.vocab_size
@@ -70,6 +73,7 @@ class Whisper:
         config, root, backend = materials.config, materials.checkpoint, materials.checkpoint.backend
         self._tokenizer = materials.tokenizer
         self._controls = Controls(materials.folder)
+        require(read_json(materials.folder / "preprocessor_config.json"), LOG_MEL_SETTINGS)
         self._log_mel = LogMel(config.num_mel_bins)
         self._encoder = WhisperEncoder(root / "model.encoder", config)
         self._encode = Encodings(
