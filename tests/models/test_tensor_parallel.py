@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -84,6 +85,12 @@ def test_two_ranks_give_the_logits_and_tokens_of_one(pair):
         expected, got = (served.one(request) for served in pair)
         assert got.tokens == expected.tokens
     assert got[-1].cached_tokens % 16
+
+
+def test_the_ranks_listen_on_loopback_only(pair):
+    [follower] = decoder_of(pair[1]).followers.processes
+    hosts = {link.laddr.ip for link in psutil.Process(follower.pid).net_connections()}
+    assert hosts and hosts <= {"127.0.0.1", "::1"}
 
 
 def test_every_rank_edits_gives_and_takes_its_rows(pair):
