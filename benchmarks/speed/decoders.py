@@ -20,7 +20,7 @@ from antiphon.kernels.reference import TorchBackend
 from antiphon.loader.configs import full_config
 from antiphon.loader.dummy import RandomTensors
 from antiphon.models.bagel import vae, weights
-from antiphon.models.minicpm_o.flow import Flow
+from antiphon.models.minicpm_o.flow import MelFlow
 from antiphon.models.minicpm_o.hift import Hift
 from antiphon.models.minicpm_o.shapes import token2wav_shapes
 from antiphon.models.minicpm_o.streams import Past
@@ -55,7 +55,7 @@ def qwen3_omni(backend: Backend, source: Path) -> Work:
 
 def token2wav(backend: Backend, _: Path) -> Work:
     root = Checkpoint(_Float32(FLOW, backend, token2wav_shapes), backend)
-    flow, hift, speaker, mel = Flow(root, 0.7), Hift(root), torch.randn(1, 192), torch.randn(1, 80, 58)
+    flow, hift, speaker, mel = MelFlow(root, 0.7), Hift(root), torch.randn(1, 192), torch.randn(1, 80, 58)
 
     def advance(memories: list, codes: int, start: int) -> list:
         past = Past(memories, _VOICE_FRAMES, goes_on=True)

@@ -24,7 +24,7 @@ def marker_ids(tokenizer: Tokenizer) -> list[int]:
     return [token_of(tokenizer, name) for name in ("<|vision_start|>", "<|vision_end|>")]
 
 
-class Blocks:
+class PictureBlocks:
     def __init__(self, materials: Materials, markers: Tensor) -> None:
         """`markers` holds the embeddings of `marker_ids`."""
         checkpoint, tokenizer, holds = (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from antiphon.kernels.transfer import upload
-from antiphon.models.bagel.blocks import Blocks, marker_ids
+from antiphon.models.bagel.blocks import PictureBlocks, marker_ids
 from antiphon.models.bagel.flow import NEW_PICTURE, Flow, StepCache
 from antiphon.models.bagel.weights import load_decoder
 from antiphon.nn.decoder import Decoder
@@ -26,7 +26,7 @@ class Canvas:
 
 
 class Denoiser:
-    def __init__(self, scheduler: Scheduler, blocks: Blocks) -> None:
+    def __init__(self, scheduler: Scheduler, blocks: PictureBlocks) -> None:
         self.scheduler, self._blocks = scheduler, blocks
 
     @classmethod
@@ -36,7 +36,7 @@ class Denoiser:
         weights = load_decoder(checkpoint, materials.config, materials.context, only_tokens=markers)
         decoder = Decoder(weights, checkpoint.backend, materials.pages)
         scheduler = materials.engine.add_decoder(decoder, name="denoiser")
-        return cls(scheduler, Blocks(materials, decoder.embed(range(len(markers)))))
+        return cls(scheduler, PictureBlocks(materials, decoder.embed(range(len(markers)))))
 
     async def __call__(
         self, scope: Scope, canvas: Canvas, caches: AsyncIterator[Kv], out: Sink[Event]

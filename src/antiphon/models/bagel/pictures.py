@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from antiphon.kernels.transfer import upload
-from antiphon.models.bagel.blocks import Blocks, square
+from antiphon.models.bagel.blocks import PictureBlocks, square
 from antiphon.models.bagel.sizes import Resize
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import vision_config
@@ -19,7 +19,7 @@ from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, c
 
 
 class Pictures:
-    def __init__(self, materials: Materials, blocks: Blocks) -> None:
+    def __init__(self, materials: Materials, blocks: PictureBlocks) -> None:
         checkpoint, vision, self._blocks = materials.checkpoint, vision_config(materials.config), blocks
         self._siglip = Siglip(checkpoint / "vit_model.vision_model", vision, channels_last=True)
         up, down = checkpoint.linear("connector.fc1"), checkpoint.linear("connector.fc2")

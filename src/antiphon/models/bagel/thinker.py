@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from antiphon.models.bagel.blocks import Blocks, marker_ids
+from antiphon.models.bagel.blocks import PictureBlocks, marker_ids
 from antiphon.models.bagel.pictures import Pictures
 from antiphon.models.bagel.prompts import (
     CLOSER,
@@ -42,7 +42,7 @@ class Thinker(LanguageModel):
             flags = replace(flags, reasoning_parser="none" if flags.omni else "qwen3")
         weights = load_decoder(materials.checkpoint, materials.config, materials.context)
         super().__init__(replace(materials, flags=flags), weights)
-        self.blocks = Blocks(materials, self.scheduler.decoder.embed(marker_ids(self.tokenizer)))
+        self.blocks = PictureBlocks(materials, self.scheduler.decoder.embed(marker_ids(self.tokenizer)))
         self.pictures = Pictures(materials, self.blocks)
         self.eos.add(token_of(self.tokenizer, CLOSER))
         # generation_config.json is Qwen's, and the authors ignore it.

@@ -26,7 +26,7 @@ CONFORMER_SETTINGS: Supported = {  # Of flow.yaml, whose values are read as text
 _QUERY_ROWS = 128  # At once. The scores of a whole long speech would take gigabytes.
 
 
-class _Block:
+class _ConformerBlock:
     def __init__(self, weights: Checkpoint, is_half_rate: bool) -> None:
         attention, self._is_half_rate = weights / "self_attn", is_half_rate
         self._norm, self._mlp_norm = (weights.norm(name, 1e-12) for name in ("norm_mha", "norm_ff"))
@@ -81,7 +81,7 @@ class Conformer:
         ]
         self._ahead, self._behind = (root.linear(f"pre_lookahead_layer.conv{index}") for index in (1, 2))
         self._slow, self._fast = (
-            [_Block(block, name == "encoders") for block in numbered(root / name, "norm_ff.weight")]
+            [_ConformerBlock(block, name == "encoders") for block in numbered(root / name, "norm_ff.weight")]
             for name in ("encoders", "up_encoders")
         )
         self._up = root.linear("up_layer.conv")

@@ -63,7 +63,7 @@ def _modulated(ops: Ops[Tensor], x: Tensor, shift: Tensor, scale: Tensor) -> Ten
     return normed(ops, x, Norm(scale, shift, 1e-6))
 
 
-class _Block:
+class _DitBlock:
     def __init__(self, weights: Checkpoint) -> None:
         attention, layers = weights / "attn", weights / "conv.block"
         self._qkv, self._output = attention.linear("to_q", "to_k", "to_v"), attention.linear("proj")
@@ -101,7 +101,7 @@ def _modulations(estimator: Checkpoint, blocks: list[Checkpoint], times: Tensor)
     return modulations
 
 
-class Flow:
+class MelFlow:
     def __init__(self, root: Checkpoint, guidance: float) -> None:
         """`root` must have a backend that does not quantise."""
         estimator, backend = root / "decoder.estimator", root.backend
@@ -109,7 +109,7 @@ class Flow:
         self._backend, self._guidance = backend, guidance
         self._encode, self._speaker = Conformer(root), root.projection("spk_embed_affine_layer")
         self._input, self._output = estimator.linear("in_proj"), estimator.linear("final_layer.linear")
-        self._blocks = list(map(_Block, blocks))
+        self._blocks = list(map(_DitBlock, blocks))
         noise = torch.randn(_NOISE_FRAMES, BANDS, generator=torch.Generator().manual_seed(0))
         self.noise = noise.to(backend.device)
         times = 1 - torch.cos(torch.linspace(0, 1, _STEPS + 1) * math.pi / 2)

@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 from weakref import WeakSet
 
-from antiphon.models.minicpm_o.voices import Voice
+from antiphon.models.minicpm_o.voices import VoicePrompt
 
 STALLED_SECONDS = 3.0  # A stream that is being played asks for sound every second.
 
 
 class Speaker(Protocol):
-    voice: Voice
+    voice: VoicePrompt
 
     def forget(self) -> None:
         """Let go of its cache. It may go on afterwards."""
@@ -23,11 +23,11 @@ class Speaker(Protocol):
 class Speakers:
     """One speaker is always let in. One who has stalled gives way, so nobody waits for a slow reader."""
 
-    def __init__(self, budget: int, size: Callable[[list[Voice], set[Voice]], int]) -> None:
+    def __init__(self, budget: int, size: Callable[[list[VoicePrompt], set[VoicePrompt]], int]) -> None:
         """`size` gives the bytes for a speaker in each of some voices, and for those that are primed."""
         self.budget, self._size = budget, size
         self.idle_since: dict[Speaker, float] = {}  # Of all who are in
-        self._primed: WeakSet[Voice] = WeakSet()
+        self._primed: WeakSet[VoicePrompt] = WeakSet()
         self._queue, self._room = asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager

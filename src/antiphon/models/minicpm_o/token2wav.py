@@ -14,12 +14,12 @@ from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.transfer import upload
 from antiphon.models.minicpm_o.conformer import CONFORMER_SETTINGS, LOOK_AHEAD
 from antiphon.models.minicpm_o.features import CODES_A_SECOND, FRAME
-from antiphon.models.minicpm_o.flow import MAX_STREAMS, Flow, cached_frames
+from antiphon.models.minicpm_o.flow import MAX_STREAMS, MelFlow, cached_frames
 from antiphon.models.minicpm_o.hift import Hift
 from antiphon.models.minicpm_o.shapes import token2wav_shapes
 from antiphon.models.minicpm_o.speakers import Speakers
 from antiphon.models.minicpm_o.streams import Memory, Past
-from antiphon.models.minicpm_o.voices import Voice, Voices
+from antiphon.models.minicpm_o.voices import VoiceEncoder, VoicePrompt
 from antiphon.models.minicpm_o.weights import Pickled
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.settings import require
@@ -45,7 +45,7 @@ _SEAM = "mel", "source", "sound"  # What joins one call's sound to the next
 
 @dataclass(frozen=True, eq=False)
 class _Chunk:
-    voice: Voice
+    voice: VoicePrompt
     codes: Sequence[int]
     is_last: bool
     memory: Memory  # Empty at a stream's start, and only `_SEAM` after it gave way
@@ -67,9 +67,9 @@ class Token2Wav:
             require(settings["encoder"], CONFORMER_SETTINGS)
             guidance = float(settings["decoder"]["inference_cfg_rate"])
             random = RandomTensors(settings, backend, token2wav_shapes) if is_dummy else None
-        self.flow = Flow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)
+        self.flow = MelFlow(Checkpoint(random or Pickled(folder / "flow.pt"), backend), guidance)
         self.hift = Hift(Checkpoint(random or Pickled(folder / "hift.pt"), backend))
-        self.voices = Voices(folder.parent, device, is_dummy)
+        self.voices = VoiceEncoder(folder.parent, device, is_dummy)
         # On a GPU, the footprint has already counted one speaker in the longest voice.
         counted = [] if device.type == "cpu" else [2 * CODES_A_SECOND * VOICE_SECONDS[1]]
         budget = materials.speakers_bytes + self.flow.held_bytes(counted, counted)
@@ -83,24 +83,24 @@ class Token2Wav:
             on_all_cores(self._run_calls), most_streams, name="streaming vocoder"
         )
 
-    async def whole(self, scope: Scope, voice: Voice, codes: Sequence[int]) -> Samples:
+    async def whole(self, scope: Scope, voice: VoicePrompt, codes: Sequence[int]) -> Samples:
         return await self._whole(scope, (voice, codes)) if codes else NO_SOUND
 
-    def _held_bytes(self, streams: list[Voice], primed: set[Voice]) -> int:
+    def _held_bytes(self, streams: list[VoicePrompt], primed: set[VoicePrompt]) -> int:
         return self.flow.held_bytes([len(each.mel) for each in streams], [len(each.mel) for each in primed])
 
-    def _read_voice(self, voice: Voice, codes: Sequence[int], past: Past) -> Tensor:
+    def _read_voice(self, voice: VoicePrompt, codes: Sequence[int], past: Past) -> Tensor:
         given = upload([[*voice.codes, *codes]], self._device)
         return self.flow(given, voice.speaker[None], voice.mel, past, 0, is_last=not past.new)
 
-    def _run_whole(self, items: list[tuple[Voice, Sequence[int]]]) -> list[Samples]:
+    def _run_whole(self, items: list[tuple[VoicePrompt, Sequence[int]]]) -> list[Samples]:
         [(voice, codes)] = items
         known = len(voice.mel)
         mel = self._read_voice(voice, codes, Past([{}], known, goes_on=False))[:, known:].mT
         [[sound]] = self.hift.filter(mel, self.hift.source(mel, [0]))
         return [sound.cpu().numpy()]
 
-    def _primed(self, voice: Voice) -> Memory:
+    def _primed(self, voice: VoicePrompt) -> Memory:
         if not voice.primed:
             past = Past([{}], len(voice.mel), goes_on=True)
             self._read_voice(voice, _SILENCE, past)
@@ -145,7 +145,7 @@ class Token2Wav:
 class Playout:
     """One turn's stream of codes."""
 
-    def __init__(self, token2wav: Token2Wav, scope: Scope, voice: Voice) -> None:
+    def __init__(self, token2wav: Token2Wav, scope: Scope, voice: VoicePrompt) -> None:
         self._advance, self._speakers = token2wav.advance, token2wav.speakers
         self._scope, self.voice = scope, voice
         self._queue = _SILENCE.copy()

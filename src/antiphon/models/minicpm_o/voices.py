@@ -29,7 +29,7 @@ _FRAMES_A_CODE, _SPEAKER_WIDTH = 4, 192
 
 
 @dataclass(eq=False)
-class Voice:
+class VoicePrompt:
     codes: list[int]
     speaker: Tensor
     mel: Tensor
@@ -64,16 +64,16 @@ class _Onnx:
         return outputs[0].ravel()
 
 
-class Voices:
+class VoiceEncoder:
     def __init__(self, assets: Path, device: torch.device, is_dummy: bool) -> None:
         files = assets / "token2wav/speech_tokenizer_v2_25hz.onnx", assets / "token2wav/campplus.onnx"
         self._networks = [] if is_dummy else list(map(_Onnx, files))
         self._device, self._log_mel = device, LogMel(128)
         self.default_sample = default_sample(assets)
-        self._kept: OrderedDict[tuple[str, bytes], Voice] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, bytes], VoicePrompt] = OrderedDict()
         self.default = self._analyse(self.default_sample.samples)
 
-    async def of(self, sample: Audio | None, salt: str) -> Voice:
+    async def of(self, sample: Audio | None, salt: str) -> VoicePrompt:
         """Only those with the same salt share a voice, or its speed would tell what others had sent."""
         if sample is None:
             return self.default
@@ -85,7 +85,7 @@ class Voices:
             self._kept.popitem(last=False)
         return voice
 
-    def _analyse(self, recording: Samples) -> Voice:
+    def _analyse(self, recording: Samples) -> VoicePrompt:
         samples = torch.tensor(recording[: VOICE_SECONDS[1] * INPUT_RATE])
         levels = self._log_mel(samples.numpy())
         if self._networks:
@@ -95,4 +95,4 @@ class Voices:
         else:  # Random weights need only the sizes.
             codes, speaker = [0] * (len(levels) // _FRAMES_A_CODE), torch.ones(_SPEAKER_WIDTH)
         mel = prompt_mel(samples, 2 * len(codes))
-        return Voice(codes, upload(speaker, self._device), upload(mel, self._device))
+        return VoicePrompt(codes, upload(speaker, self._device), upload(mel, self._device))

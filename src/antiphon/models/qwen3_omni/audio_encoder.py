@@ -23,7 +23,7 @@ _STRIDE = 8  # Three convolutions, each of stride 2
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class FrameWindow:
     """Frames that attend only to each other, and so can be encoded apart from the rest of their clip."""
 
     frames: Tensor
@@ -66,8 +66,8 @@ class AudioEncoder:
         pieces, rest = divmod(frames, self._piece)
         return pieces * math.ceil(self._piece / _STRIDE) + math.ceil(rest / _STRIDE)
 
-    def windows(self, frames: Tensor) -> list[Window]:
-        return [Window(part, min(self._piece, len(frames))) for part in frames.split(self._window)]
+    def windows(self, frames: Tensor) -> list[FrameWindow]:
+        return [FrameWindow(part, min(self._piece, len(frames))) for part in frames.split(self._window)]
 
     def _convolved(self, pieces: Tensor) -> Tensor:
         x = pieces.transpose(1, 2)[:, None]
@@ -75,14 +75,14 @@ class AudioEncoder:
             x = gelu(conv2d(x, weight, bias, stride=2, padding=1))
         return x.permute(0, 3, 1, 2).flatten(2)
 
-    def _embed(self, window: Window) -> Work[Tensor]:
+    def _embed(self, window: FrameWindow) -> Work[Tensor]:
         padded = pad(window.frames, (0, 0, 0, -len(window.frames) % window.piece))
         pieces = upload(padded, self._positions.device).to(self._positions).unflatten(0, (-1, window.piece))
         x = yield from mapped(self._backend, self._convolve, pieces, window.piece * self._frame_cost)
         rows = self._flatten(x.flatten(0, 1)) + self._positions[: x.shape[1]].repeat(len(x), 1)
         return rows[: self.rows_for(len(window.frames))]
 
-    def __call__(self, windows: list[Window]) -> Work[list[Tensor]]:
+    def __call__(self, windows: list[FrameWindow]) -> Work[list[Tensor]]:
         inputs = []
         for window in windows:
             inputs.append((yield from self._embed(window)))

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from antiphon.models.qwen3_omni.talker import TALKING, Heard, Speech, Talker
+from antiphon.models.qwen3_omni.talker import TALKING, Heard, Talker, TalkerState
 from antiphon.nn.decoder import Decoder
 from antiphon.plugin import (
     Context,
@@ -58,7 +58,7 @@ class Narration:
 
             text = scope.stream(think, self._most_tokens)  # The text need not wait for its slower speech.
             was_stopped = await self._talker(
-                scope, Speech(heard, self.speakers[voice], params, choice), text, out
+                scope, TalkerState(heard, self.speakers[voice], params, choice), text, out
             )
             async for _ in text:  # The talker may end before the text does.
                 pass

@@ -67,7 +67,7 @@ class Heard:
 
 
 @dataclass
-class Speech:
+class TalkerState:
     """One choice's settings, and how its speech ended."""
 
     heard: Heard
@@ -115,7 +115,7 @@ class Talker:
         self._voice = materials.stages.reach(VOCODING, partial(Voice, materials))
 
     async def __call__(
-        self, scope: Scope, speech: Speech, text: AsyncIterator[int], out: Sink[Event]
+        self, scope: Scope, speech: TalkerState, text: AsyncIterator[int], out: Sink[Event]
     ) -> bool:
         """True if the speech was stopped short."""
         await self._voice(scope, speech.choice, scope.stream(partial(self._talk, scope, speech, text)), out)
@@ -127,7 +127,7 @@ class Talker:
         )
         params = SamplingParams(max_tokens=frames, min_tokens=frames, temperature=1.0, top_k=50)
         heard = Heard([self._newline] * min(tokens, self._context // 2))
-        speech = Speech(heard, next(iter(self._config.speaker_id.values())), params, 0)
+        speech = TalkerState(heard, next(iter(self._config.speaker_id.values())), params, 0)
         await self(scope, speech, given(*[self._newline] * frames), Discard())
 
     def _text(self, tokens: Sequence[int]) -> Tensor:
@@ -150,7 +150,7 @@ class Talker:
         rows[len(role) :] += self._decoder.embed([*thinking, speaker, codes.codec_pad_id, codes.codec_bos_id])
         return Span.of(rows)
 
-    async def _trailing(self, speech: Speech, text: AsyncIterator[int | None]) -> AsyncIterator[Tensor]:
+    async def _trailing(self, speech: TalkerState, text: AsyncIterator[int | None]) -> AsyncIterator[Tensor]:
         """Waits for the thinker's tokens; then the passage's end, exactly once; then padding."""
         while (token := await anext(text, None)) is not None:
             speech.text_tokens += 1
@@ -161,7 +161,9 @@ class Talker:
         while True:
             yield padding
 
-    async def _talk(self, scope: Scope, speech: Speech, tokens: AsyncIterator[int], out: Sink[Frame]) -> None:
+    async def _talk(
+        self, scope: Scope, speech: TalkerState, tokens: AsyncIterator[int], out: Sink[Frame]
+    ) -> None:
         """Each passage of a long answer is said afresh, as if it were the whole."""
         params, end = speech.params, self._config.codec_eos_token_id
         ends = {end, *(code for code in params.stop_token_ids if 0 <= code < self._decoder.vocabulary)}
