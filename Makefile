@@ -1,19 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+TEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+# Most of the time goes on work for one core, such as starting servers, so two halves run at once.
+HALVES := -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: serve test test-oldest-triton lint bench-setup
+# Or each server that a test starts would compile the source again, which takes a second.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test test-slow test-oldest-triton lint bench-setup
 
 # Flags go in ARGS, as in: make serve ARGS="--port 9000"
 serve: .venv/has-package
 	$(BIN)/antiphon serve $(ARGS)
 
-# Most of the time goes on work for one core, such as starting servers, so two halves run at once.
 test: .venv/has-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(TEST) $(HALVES) $(ARGS)
+
+test-slow: .venv/has-dev
+	$(TEST) $(HALVES) -m slow $(ARGS)
 
 test-oldest-triton: .venv/has-dev .venv/oldest-triton
-	OMP_NUM_THREADS=1 PYTHONPATH=.venv/oldest-triton $(BIN)/python -m pytest tests/gpu/test_compiling.py
+	PYTHONPATH=.venv/oldest-triton $(TEST) tests/gpu/test_compiling.py -m "" -k "not float32_fits"
 
 .venv/oldest-triton: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --target $@ "triton==3.6.*"

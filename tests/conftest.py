@@ -26,7 +26,8 @@ pytest_plugins = ["tests.references.fixtures", "tests.servers"]
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 _GROUPS = {"cascade": "default", "strict": "default"}
 _GROUPS |= {name: name for name in ("thinker", "painter", "talker")}
-_LONGEST = "default test_soak test_running test_cluster talker thinker test_stages test_compiling".split()  # noqa: SIM905
+_LONGEST = """test_duplex_endurance default test_soak test_running test_cluster test_tensor_parallel talker
+thinker test_stages test_compiling test_full_size""".split()  # noqa: SIM905
 
 
 @pytest.hookimpl(tryfirst=True)
