@@ -12,7 +12,7 @@ WATCH_PREVIEWS = """() => {
 }"""
 
 
-def test_it_plans_draws_edits_and_stops(visit, painter):
+def test_it_plans_draws_edits_and_stops(shared, visit, painter):
     page, bodies = visit.open(painter.url).page, []
     page.on("request", lambda request: "/v1/images/" in request.url and bodies.append(request.post_data_json))
     page.evaluate(WATCH_PREVIEWS)
