@@ -17,7 +17,7 @@ def new_id(kind: str) -> str:
 
 
 def error_event(error: AntiphonError, cause: str | None = None) -> Json:
-    details = error_body(error, omni=False)["error"] | {"event_id": cause}
+    details = error_body(error)["error"] | {"event_id": cause}
     return {"type": "error", "event_id": new_id("event"), "error": details}
 
 

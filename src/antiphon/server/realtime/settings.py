@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from antiphon.media.raw import G711_RATE, Encoding
 from antiphon.protocol.errors import NO_ANSWERS, NO_EARS, InvalidRequest
-from antiphon.protocol.parts import INPUT_RATE, OUTPUT_RATE
+from antiphon.protocol.parts import OUTPUT_RATE
 from antiphon.protocol.requests import Tools
 from antiphon.server.realtime.duplex_options import DuplexOptions
 from antiphon.server.realtime.outbox import new_id
@@ -156,7 +156,7 @@ class Settings(DuplexOptions):
             "type": None if info.max_model_len or not info.hears else "transcription",
             "output_modalities": ["audio" if info.voices else "text"],
             "turn_detection": {},
-            "auto_response": not service.omni,
+            "auto_response": service.conventions.auto_response,
         }
         return cls().updated(service, defaults).updated(service, given)
 
@@ -220,7 +220,8 @@ class Settings(DuplexOptions):
 
     def input_rate(self, service: Service) -> int:
         """Only OpenAI's clients give the session a `type`."""
-        return self.audio.input.format.rate_or(INPUT_RATE if service.omni and not self.type else OUTPUT_RATE)
+        usual = OUTPUT_RATE if self.type else service.conventions.realtime_input_rate
+        return self.audio.input.format.rate_or(usual)
 
     @property
     def output_rate(self) -> int:

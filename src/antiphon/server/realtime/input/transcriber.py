@@ -72,7 +72,7 @@ class Transcriber:
         await sound.hearing
         session.history.recount(item)
         if sound.error:
-            session.emit(f"{_EVENT}.failed", **place, **error_body(sound.error, omni=False))
+            session.emit(f"{_EVENT}.failed", **place, **error_body(sound.error))
         elif is_wanted:
             if sound.transcript:
                 session.emit(f"{_EVENT}.delta", **place, delta=sound.transcript)

@@ -85,7 +85,7 @@ class Response:
         except Exception as error:
             if isinstance(error, Misfit):
                 self._session.history.remove(error.items)
-            self._finish("failed", error_body(explained(error), omni=False))
+            self._finish("failed", error_body(explained(error)))
         else:
             is_cut = finished.reason == "length" or finished.speech_was_stopped
             details = {"reason": "max_output_tokens"} if is_cut else None

@@ -108,7 +108,7 @@ class _ResponsesSocket:
     async def _refuse(self, error: AntiphonError, name: str | None) -> None:
         if isinstance(error, NotFound) and error.param == "previous_response_id":
             error.code = "previous_response_not_found"  # Clients then send the whole conversation.
-        await self._send({"type": "error", "status": error.status} | error_body(error, omni=False), name)
+        await self._send({"type": "error", "status": error.status} | error_body(error), name)
 
     async def _send(self, event: Json, name: str | None) -> None:
         with suppress(WebSocketDisconnect):  # `run` hears of the hang-up, and stops the work.
