@@ -28,6 +28,7 @@ from antiphon.nn.checkpoint import Checkpoint, Files
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.parallel.group import RankGroup
 from antiphon.nn.parallel.shard import Shard
+from antiphon.plugin import decoder_footprint
 from antiphon.protocol.config import EngineConfig, Placement
 from antiphon.protocol.errors import LoadError, OutOfMemory
 from antiphon.protocol.events import TextDelta
@@ -215,7 +216,7 @@ def test_sizing_counts_the_heads_that_each_rank_holds(tmp_path, queries, keys, e
     layers = [each.layers for each in shards(tmp_path, 8, size)]
     assert [(first.heads.queries, first.heads.keys) for first, _ in layers] == expected
     for device, held in ("cuda", layers[0]), ("cpu", [*chain(*layers)]):
-        whole, flags = language_model.decoder_footprint(config), EngineConfig(tensor_parallel_size=size)
+        whole, flags = decoder_footprint(config), EngineConfig(tensor_parallel_size=size)
         [share] = ranks.shares([whole], flags, torch.device(device))
         linears = [(x.attention.qkv, x.attention.output, x.mlp.gate_up, x.mlp.down) for x in held]
         assert share.int4_parameters == sum(each.inputs * each.outputs for each in chain(*linears))
