@@ -2,9 +2,9 @@
 
 from functools import cache
 from importlib.metadata import files
+from typing import Any
 
 import numpy as np
-import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 
 from antiphon.protocol.parts import Samples
@@ -15,7 +15,9 @@ _FRAMES_A_CALL = 512
 
 
 @cache
-def load_network() -> onnxruntime.InferenceSession:
+def load_network() -> Any:
+    import onnxruntime  # Only here, since every family imports this module and few use it.
+
     # The package's loader would bring torch into the API process: 200 MB, and a change of its thread count.
     # So the network is taken from the list of files that the package publishes.
     [network] = (file for file in files("silero-vad") or () if file.match("*_sequence.onnx"))

@@ -292,8 +292,7 @@ class Conversation:
         )
         if is_in_band:
             self._turns.leave_unanswered()
-        if self._service.info.hears_by_transcript:  # Recordings in `input` are still unheard.
-            self._transcriber.hear_all(items)
+        self._transcriber.hear_for_prompt(items)  # Recordings in `input` are still unheard.
 
     async def _read_input(self, options: _ResponseOptions, settings: Settings) -> AsyncIterator[Item]:
         reader = ItemReader(self._service, settings)

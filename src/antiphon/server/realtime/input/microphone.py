@@ -45,7 +45,7 @@ class Microphone:
             self.judged, self.turn_start, self.pause = self.end, None, None
             self._drop(max(self.start, self.end - self._most))
             return
-        frames = self._slice(self.judged, self.end - (self.end - self.judged) % FRAME)
+        frames = self.slice(self.judged, self.end - (self.end - self.judged) % FRAME)
         for chance in self._activity(frames) if len(frames) else ():
             self.judged += FRAME
             yield from (
@@ -57,11 +57,11 @@ class Microphone:
     def turn(self) -> Audio:
         """The speech, without the closing silence: it is the same however much of that has come."""
         assert self.turn_start is not None
-        return Audio(self._slice(self.turn_start, self.judged if self.pause is None else self.pause + FRAME))
+        return Audio(self.slice(self.turn_start, self.judged if self.pause is None else self.pause + FRAME))
 
     def everything(self) -> Audio:
         self._buffer += self._converter.close().tobytes()
-        return Audio(self._slice(self.start if self.turn_start is None else self.turn_start, self.end))
+        return Audio(self.slice(self.start if self.turn_start is None else self.turn_start, self.end))
 
     def empty(self) -> None:
         self._buffer += self._converter.close().tobytes()
@@ -89,7 +89,7 @@ class Microphone:
         if is_over or self.judged + FRAME - self.turn_start > self._most:
             yield "stopped"
 
-    def _slice(self, start: int, end: int) -> Samples:
+    def slice(self, start: int, end: int) -> Samples:
         return np.frombuffer(
             self._buffer[_BYTES * (start - self.start) : _BYTES * (end - self.start)], np.float32
         )

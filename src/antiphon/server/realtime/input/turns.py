@@ -3,10 +3,11 @@
 import asyncio
 import time
 
-from antiphon.protocol.errors import NO_EARS, InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.info import Task
 from antiphon.protocol.parts import Samples
 from antiphon.server.realtime.input.microphone import SAMPLES_A_MS, Change, Microphone
-from antiphon.server.realtime.input.transcriber import Transcriber
+from antiphon.server.realtime.input.transcriber import LiveSound, Transcriber
 from antiphon.server.realtime.items import Item, Sound
 from antiphon.server.realtime.outbox import new_id
 from antiphon.server.realtime.output.draft import Draft, Primer
@@ -35,6 +36,7 @@ class Turns:
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
         self._heard_with: Transcription | None = None  # The settings of its transcript
+        self._live: LiveSound | None = None  # The turn so far, for a model that hears it as it comes
         self._ahead: Draft | None = None
         self._handed: Draft | None = None  # That of a turn that has ended, until its response takes it
         self._unanswered: list[Item] = []
@@ -47,14 +49,16 @@ class Turns:
 
     async def hear(self, samples: Samples, rate: int) -> None:
         session, microphone, step = self._session, self._microphone, rate // _SLICES_A_SECOND
-        if not session.service.info.hears:
-            raise InvalidRequest(NO_EARS, "audio")
+        session.service.info.require(Task.TRANSCRIBE, "audio")
         for start in range(0, len(samples), step):
             if start:
                 await asyncio.sleep(0)
             await self._transcriber.keep_up()
             for change in microphone.add(samples[start : start + step], rate, self._detection):
                 self._notice(change)
+            self._feed(microphone.judged)
+        if self._early and self._live and self._early.sounds[0].transcript != self._live.words:
+            self._discard()  # The last words came during the pause.
         if microphone.pause is not None and not self._early:
             self._work_ahead()
         self._end_long_silence()
@@ -77,7 +81,8 @@ class Turns:
         if (seconds := self._microphone.seconds) < shortest:
             message = f"The input audio buffer is too small: it has {1000 * seconds:.0f} ms, and needs 100."
             raise InvalidRequest(message, code="input_audio_buffer_commit_empty")
-        item = Item("user", self.item_id, (Sound(audio),))
+        self._feed(self._microphone.end)
+        item = Item("user", self.item_id, (self._ended(Sound(audio)),))
         self.clear()
         self._commit(item)
         if is_answered:
@@ -86,6 +91,7 @@ class Turns:
 
     def clear(self) -> None:
         self._microphone.empty()
+        self._abandon_live()
         self._discard()
         self.reconsider()
 
@@ -115,6 +121,7 @@ class Turns:
         match change:
             case "started":
                 assert self._detection and microphone.turn_start is not None
+                self._abandon_live()
                 start_ms = microphone.turn_start // SAMPLES_A_MS
                 session.emit(
                     "input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self.item_id
@@ -133,6 +140,27 @@ class Turns:
             case "stopped":
                 self._end_turn()
 
+    def _feed(self, until: int) -> None:
+        microphone = self._microphone
+        start = microphone.turn_start if self._detection else microphone.start
+        if self._live and self._live.start != start:  # The settings changed, or the buffer overflowed.
+            self._abandon_live()
+        has_room = microphone.seconds < self._session.service.limits.max_turn_seconds
+        if not self._live and start is not None and start < until and has_room:
+            self._live = self._transcriber.hear_live(self.item_id, start)
+        if self._live and self._live.end < until:
+            self._live.add(microphone.slice(self._live.end, until))
+
+    def _ended(self, sound: Sound) -> Sound:
+        live, self._live = self._live, None
+        return live.finish(sound.audio) if live and sound.audio else sound
+
+    def _abandon_live(self) -> None:
+        live, self._live = self._live, None
+        if live and live.hearing:
+            live.hearing.cancel()
+            self.item_id = new_id("item") if live.words else self.item_id  # Its words belong to no turn.
+
     def _turn(self) -> Item:
         if self._early:
             return self._early
@@ -145,7 +173,11 @@ class Turns:
     def _work_ahead(self) -> None:
         session, self._early = self._session, self._turn()
         self._heard_with = session.settings.transcription
-        if session.service.info.hears_by_transcript or session.settings.type == "transcription":
+        if self._live:
+            self._early.sounds[0].transcript = self._live.words
+            if not self._live.words:
+                return
+        elif session.service.info.hears_by_transcript or session.settings.type == "transcription":
             self._transcriber.hear(self._early.sounds[0])
         if self._answers and not self._responder.current:
             items = [*session.history.items, self._early]
@@ -162,6 +194,8 @@ class Turns:
         microphone, item, ahead, now = self._microphone, self._turn(), self._ahead, time.monotonic()
         began = now if microphone.pause is None else self._paused_at
         self._early = self._ahead = None
+        self._feed(microphone.judged)
+        item.parts = (self._ended(item.sounds[0]),)
         microphone.clear(microphone.judged)
         end_ms = microphone.judged // SAMPLES_A_MS
         self._session.emit("input_audio_buffer.speech_stopped", audio_end_ms=end_ms, item_id=item.id)

@@ -13,7 +13,7 @@ from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.realtime.history import KEPT, oldest_turns
 from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.output.fitting import TOO_LONG, check_new_items
-from antiphon.server.realtime.output.prompt import chat_request, until_heard
+from antiphon.server.realtime.output.prompt import chat_request
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 
@@ -50,7 +50,6 @@ class Draft:
     async def _work(self, settings: Settings, items: list[Item], is_history: bool) -> None:
         session, truncation = self._session, settings.truncation
         kept = KEPT if isinstance(truncation, str) else truncation.retention_ratio
-        await until_heard(session.service, items)
         request = self.request = await chat_request(session, settings, items)
         if is_history and (priming := session.priming) and priming is not self._task:
             await asyncio.wait([priming])  # Or both would read the same pictures.

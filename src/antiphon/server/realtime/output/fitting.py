@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from antiphon.protocol.errors import AntiphonError, LimitExceeded
+from antiphon.protocol.info import Task
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.realtime.history import bulk, oldest_turns
 from antiphon.server.realtime.items import Item
@@ -47,7 +48,7 @@ def _with_its_turn(item: Item, earlier: Sequence[Item]) -> list[Item]:
 
 
 def _answers(session: Session, settings: Settings) -> bool:
-    return bool(session.service.info.max_model_len) and settings.type != "transcription"
+    return session.service.info.does(Task.GENERATE) and settings.type != "transcription"
 
 
 def _is_long(session: Session, *texts: object) -> bool:

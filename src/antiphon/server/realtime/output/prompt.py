@@ -6,28 +6,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from antiphon.protocol.parts import Message, Part, ToolCall
+from antiphon.protocol.parts import Message, Part, ToolCall, Transcript
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.realtime.items import Item, Sound
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 from antiphon.server.service import Service
-from antiphon.text.recordings import quote_recording
 
 # In place of an answer that was never heard. Without it, the model would answer the abandoned question.
 _SILENCE = Message("assistant", ("...",))
 
 
 def _parts(item: Item, by_transcript: bool) -> Iterator[Part]:
-    is_typed = any(isinstance(part, str) and part.strip() for part in item.parts)
     for part in (*item.parts, item.heard):
         if not isinstance(part, Sound):
             yield part
         elif part.audio and not by_transcript:
             yield part.audio
         elif part.transcript:
-            yield quote_recording(part.transcript) if is_typed else part.transcript
+            # By itself it is simply what was said, even when it joins a typed neighbour.
+            yield Transcript(part.transcript) if item.parts[1:] else part.transcript
 
 
 def _message(item: Item, names: Mapping[str, str], by_transcript: bool) -> Message:
@@ -73,7 +72,8 @@ def _messages(instructions: str, items: Sequence[Item], by_transcript: bool) -> 
 
 
 async def chat_request(session: Session, settings: Settings, items: Sequence[Item]) -> ChatRequest:
-    service = session.service
+    """A model that hears by transcript is given the words that are being found anyway."""
+    await until_heard(service := session.service, items)
     most = None if settings.max_output_tokens == "inf" else settings.max_output_tokens
     return ChatRequest(
         messages=_messages(settings.instructions, items, service.info.hears_by_transcript),

@@ -7,6 +7,7 @@ from typing import Any
 
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.events import Started, TextDelta
+from antiphon.protocol.info import Task
 from antiphon.protocol.requests import Grammar, SpeechRequest
 from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.output.draft import Draft
@@ -39,8 +40,10 @@ class Recital(Draft):
 
     async def _work(self, settings: Settings, items: list[Item], is_history: bool) -> None:
         session, text = self._session, str(items[0].parts[0])
-        if (voice := settings.voice(session.service)) and session.service.info.reads_aloud:
-            return await self._read_aloud(SpeechRequest(text=text, voice=voice, seed=settings.seed))
+        if (voice := settings.voice(session.service)) and session.service.info.does(Task.SPEAK):
+            sample = await session.voice_sample(settings)
+            speech = SpeechRequest(text=text, voice=voice, voice_sample=sample, seed=settings.seed)
+            return await self._read_aloud(speech)
         request = await chat_request(
             session, settings.model_copy(update={"instructions": INSTRUCTION}), items
         )

@@ -16,7 +16,7 @@ from antiphon.server.realtime.items import Item
 from antiphon.server.realtime.outbox import AudioChunk, new_id
 from antiphon.server.realtime.output.draft import Draft
 from antiphon.server.realtime.output.fitting import Misfit
-from antiphon.server.realtime.output.prompt import chat_request, until_heard
+from antiphon.server.realtime.output.prompt import chat_request
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 from antiphon.server.realtime.timeline import Timeline
@@ -93,7 +93,6 @@ class Response:
 
     async def _relay(self) -> Finished:
         session, order = self._session, self.order
-        await until_heard(session.service, order.items)
         if self._draft and self._draft.request != await chat_request(session, order.settings, order.items):
             self._draft.cancel()
             self._draft = None
