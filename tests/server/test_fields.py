@@ -23,7 +23,7 @@ HONOURED = {  # Each has a test of its effect in another file.
     "completions": f"{SAMPLING} model prompt echo",
     "audio.speech": "model input voice response_format speed stream_format instructions",
     "audio.transcriptions": """model file language prompt response_format stream temperature languages
-    keywords chunking_strategy""",
+    keywords chunking_strategy timestamp_granularities""",
     "audio.translations": "model file prompt response_format temperature",
 }
 HINTS = {
@@ -50,7 +50,6 @@ REFUSED = {
     "include": ["logprobs"],
     "known_speaker_names": ["x"],
     "known_speaker_references": ["x"],
-    "timestamp_granularities": ["word"],
 }
 ODD_VALUES = [
     None,

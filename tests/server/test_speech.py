@@ -11,7 +11,7 @@ from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import AudioDelta, Finished
 from antiphon.protocol.info import ModelInfo
 from antiphon.server.routes.speech import SpeechOptions
-from antiphon.server.routes.voices import _Upload
+from antiphon.server.routes.voices import _VoiceForm
 from antiphon.server.service import Service
 from tests.server.served import SENTENCE, events, read_wav, refusal, words
 
@@ -144,7 +144,7 @@ def test_refusals_name_the_field(cascade, fields):
 
 def test_names_of_saved_voices():
     for name in "Ada L", "\u0639\u0644\u06cc\u200c\u0631\u0636\u0627", "\u5c71\u7530\u3000\u82b1":
-        assert _Upload.read({"name": name}).name == name
+        assert _VoiceForm.read({"name": name, "audio_sample": b""}).name == name
     for name in "", "Ada ", "A\nda", "\u200d":
         with pytest.raises(InvalidRequest, match="must be printable"):
-            _Upload.read({"name": name})
+            _VoiceForm.read({"name": name, "audio_sample": b""})

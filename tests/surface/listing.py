@@ -18,7 +18,6 @@ from antiphon.compat.offline.outputs import CompletionOutput
 from antiphon.models.bagel.flow import OPTIONS
 from antiphon.server.app import build_app
 from antiphon.server.metrics.names import METRICS
-from antiphon.server.routes import openapi
 from antiphon.server.service import Service
 
 RECORD = Path(__file__).with_name("public.txt")
@@ -97,16 +96,14 @@ def _routes(router):
 
 
 def _bodies():
-    document = openapi.document()
+    document = build_app(Service(None)).state.document(OPTIONS)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             for content in operation.get("requestBody", {}).get("content", {}).values():
                 schema = content["schema"]
                 if "$ref" in schema:
                     schema = reduce(dict.get, schema["$ref"].split("/")[1:], document)
-                names = [*schema.get("properties", ())]
-                own = [option.name for option in OPTIONS] if "num_inference_steps" in names else []
-                yield f"{method.upper()} {path}", names + own
+                yield f"{method.upper()} {path}", schema.get("properties", ())
 
 
 def current():

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -15,16 +15,19 @@ from antiphon.protocol import requests
 from antiphon.protocol.errors import AntiphonError, Overloaded
 from antiphon.protocol.events import Event, Started
 from antiphon.server.admission import Ticket
-from antiphon.server.conventions import Conventions
+from antiphon.server.conventions import OPENAI, Conventions
 from antiphon.server.metrics.recorder import Metrics
-from antiphon.server.schemas.fields import Json
+from antiphon.server.schemas.fields import Fields, Json, read_json_body
+from antiphon.server.schemas.forms import read_form
 from antiphon.server.service import Service
 
+Body = TypeVar("Body", bound=Fields)
 
-def error_body(error: AntiphonError, omni: bool = False) -> Json:
+
+def error_body(error: AntiphonError, conventions: Conventions = OPENAI) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     kind = "rate_limit_error" if isinstance(error, Overloaded) else kind
-    code = error.status if omni else error.code
+    code = error.status if conventions.status_as_error_code else error.code
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
@@ -42,7 +45,7 @@ def error_response(error: AntiphonError, conventions: Conventions) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     if error.status == 408:
         headers["Connection"] = "close"
-    response = _Refusal(error_body(error, conventions.status_as_error_code), error.status, headers)
+    response = _Refusal(error_body(error, conventions), error.status, headers)
     response.error = error
     return response
 
@@ -89,6 +92,13 @@ class Exchange(Work):
         self.http.scope["on_accepted"]()
         return begun
 
+    async def read_json(self, kind: type[Body]) -> Body:
+        return kind.of(self.service).read(read_json_body(await self.http.body()))
+
+    async def read_form(self, kind: type[Body]) -> Body:
+        kind = kind.of(self.service)
+        return kind.read(await read_form(self.http, kind, self.service.limits.max_body_bytes))
+
     def event_stream(
         self, payloads: AsyncIterator[Json], ends_with_done: bool = True, named: bool = False
     ) -> Response:
@@ -97,7 +107,7 @@ class Exchange(Work):
                 async for payload in payloads:
                     yield _event(payload, named)
             except Exception as error:
-                yield _event(error_body(explained(error), self.service.conventions.status_as_error_code))
+                yield _event(error_body(explained(error), self.service.conventions))
             if ends_with_done:
                 yield "data: [DONE]\n\n"
 

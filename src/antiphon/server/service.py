@@ -13,13 +13,7 @@ from typing import Any, TypeVar
 from antiphon.executor.client import WorkerClient
 from antiphon.executor.tenant import tenant_of
 from antiphon.media.yielding import SMALL_BYTES
-from antiphon.protocol.errors import (
-    NO_VOICE,
-    InvalidRequest,
-    LimitExceeded,
-    NotFound,
-    Unavailable,
-)
+from antiphon.protocol.errors import NO_VOICE, InvalidRequest, LimitExceeded, NotFound, Unavailable
 from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
 from antiphon.protocol.parts import Audio
@@ -39,10 +33,11 @@ _STOCK_VOICE = re.compile(
 )
 
 
-def check_name(name: str | None, param: str) -> None:
-    """Before it is folded or normalised, which can take quadratic time."""
-    if isinstance(name, str) and len(name) > MAX_NAME_CHARS:
-        raise LimitExceeded(f"`{param}` is over the limit of {MAX_NAME_CHARS:,} characters.", param)
+def check_length(text: str | list[str] | None, param: str, most: int = MAX_NAME_CHARS) -> None:
+    """Before a name is folded or normalised, which can take quadratic time."""
+    texts = text if isinstance(text, list) else [text]
+    if sum(len(each) for each in texts if isinstance(each, str | bytes)) > most:
+        raise LimitExceeded(f"`{param}` is over the limit of {most:,} characters.", param)
 
 
 @dataclass
@@ -94,14 +89,14 @@ class Service:
             self.conversations -= 1
 
     def check_model(self, name: str | None) -> None:
-        check_name(name, "model")
+        check_length(name, "model")
         if name not in (self.info.name, *self.names, None, "") and not _STOCK_MODEL.fullmatch(name or ""):
             message = f"The model {str(name)[:100]!r} does not exist; this server has {self.names[0]!r}."
             raise NotFound(message, "model", "model_not_found")
 
     def voice(self, name: str | None, param: str, language: str | None = None) -> str:
         """A stock name names no voice of ours, so `language` then chooses."""
-        check_name(name, param)
+        check_length(name, param)
         voices = self.info.voices
         if not voices:
             raise InvalidRequest(NO_VOICE, param)
@@ -126,7 +121,7 @@ class Service:
 
     def voice_sample(self, name: str | None) -> Audio | None:
         """The recording behind a saved voice."""
-        check_name(name, "voice")
+        check_length(name, "voice")
         is_saved = name and self.info.clones_voices and not self.is_own_voice(name)
         return self.saved_voices.sample(name) if name and is_saved else None
 

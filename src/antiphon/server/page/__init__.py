@@ -1,6 +1,6 @@
 """The page at `/`: the files in this folder, and what it needs to know of the model."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 from antiphon.server.exchange import Current
 from antiphon.server.routes.voices import voices
 
-router = APIRouter()
+router = APIRouter(include_in_schema=False)
 
 # Not `mimetypes`, which asks the system: browsers refuse a module that comes as text/plain.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -34,7 +34,8 @@ async def index() -> Response:
 async def model(exchange: Current) -> Response:
     service = exchange.service
     known = {"name": service.names[0], "voices": (await voices(exchange))["voices"]}
-    return JSONResponse(asdict(service.info) | known, headers=_HEADERS)
+    # A model's own fields hold Python types, and the page sends none of them.
+    return JSONResponse(asdict(replace(service.info, options=())) | known, headers=_HEADERS)
 
 
 @router.get("/page/{name}")

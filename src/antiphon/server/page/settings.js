@@ -58,7 +58,7 @@ export class Settings {
     const { hears, voices, reasons, max_model_len: answers } = this.#model;
     const { voice, instructions, speak, effort } = this.#fields;
     const audio = {};
-    if (hears) audio.input = { format: FORMAT, transcription: { model: "whisper-1" } };
+    if (hears) audio.input = { format: FORMAT, transcription: {} };
     if (!answers) return { type: "transcription", audio };
     if (voices.length) audio.output = { format: FORMAT, voice: voice.value };
     return {

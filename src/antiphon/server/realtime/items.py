@@ -19,6 +19,7 @@ from antiphon.server.realtime.settings import Settings
 from antiphon.server.realtime.timeline import Timeline
 from antiphon.server.replies.speech import to_base64
 from antiphon.server.schemas.attachments import Attachments
+from antiphon.server.schemas.content import ContentPart
 from antiphon.server.schemas.fields import Fields, Items, Json, blaming
 from antiphon.server.service import Service
 
@@ -106,20 +107,17 @@ def _shown_part(part: str | Picture | Sound) -> Json:
     return {"type": "input_text", "text": part}
 
 
-class _Content(Fields):
+class _RealtimePart(ContentPart):
     type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio", "text", "audio"]
-    text: str | None = None
     transcript: str | None = None
     audio: str | None = None
-    image_url: str | None = None
-    detail: Literal["auto", "low", "high"] = "auto"
 
 
-class _Item(Fields):
+class _RealtimeItem(Fields):
     type: Literal["message", "function_call", "function_call_output"] = "message"
     id: str = Field("", max_length=_MAX_ID_CHARS)
     role: Literal["system", "user", "assistant"] | None = None
-    content: Items[_Content] | None = Field(None, max_length=MAX_MESSAGES)
+    content: Items[_RealtimePart] | None = Field(None, max_length=MAX_MESSAGES)
     call_id: str | None = Field(None, max_length=_MAX_ID_CHARS)
     name: str | None = Field(None, max_length=_MAX_ID_CHARS)
     arguments: str | None = None
@@ -143,7 +141,7 @@ class ItemReader:
         self._attachments = Attachments(service, video_sound=False)
 
     async def read(self, given: Any, where: str) -> Item:
-        body = _Item.read(given, where)
+        body = _RealtimeItem.read(given, where)
         item = Item(_required(body, "role", where) if body.type == "message" else body.type)
         item.id = body.id or item.id
         texts = body.arguments, body.output, *(each.text or each.transcript for each in body.content or ())
@@ -165,20 +163,24 @@ class ItemReader:
                 item.parts = tuple(parts)
         return item
 
-    async def _part(self, content: _Content, role: str, where: str) -> str | Picture | Sound:
-        if content.type.endswith("text"):
-            return _required(content, "text", where)
+    async def _part(self, content: _RealtimePart, role: str, where: str) -> str | Picture | Sound:
         if role == "assistant" and content.type.endswith("audio"):
             return _required(content, "transcript", where)
-        if role != "user":
+        if role != "user" and not content.is_text:
             raise InvalidRequest(f"Only the user's messages may hold `{content.type}`.")
-        if content.type != "input_image" and not content.audio and content.transcript is not None:
+        if content.type.endswith("audio"):
+            return await self._sound(content, where)
+        self._attachments.expect(not content.is_text)
+        _required(content, content.holder, where)
+        part = await content.decoded(self._service, self._attachments)
+        assert isinstance(part, str | Picture)
+        return part
+
+    async def _sound(self, content: _RealtimePart, where: str) -> Sound:
+        """It has no header: the session's format says how to read it."""
+        if not content.audio and content.transcript is not None:
             return Sound(None, content.transcript)
         self._attachments.expect(1)
-        if content.type == "input_image":
-            return await self._attachments.picture(
-                _required(content, "image_url", where), content.detail == "high"
-            )
         data = decode_base64(_required(content, "audio", where))
         samples = await self._service.decode(decode_raw, data, self._settings.audio.input.format.type)
         return Sound(await self._attachments.audio((samples, self._settings.input_rate(self._service))))

@@ -12,7 +12,7 @@ from antiphon.server.schemas.fields import Json
 from antiphon.server.service import Service
 from antiphon.server.stores.transcripts import LIFETIME_SECONDS
 
-Part = tuple[Json, Json]
+ChunkPart = tuple[Json, Json]
 
 
 class Answer:
@@ -82,16 +82,16 @@ class Answer:
             } | _expiry()
         return fields
 
-    def _part(self, delta: Json, modality: str = "text", reason: str | None = None) -> Part:
+    def _part(self, delta: Json, modality: str = "text", reason: str | None = None) -> ChunkPart:
         return self._fields((), [], reason) | {"delta": delta}, {"modality": modality}
 
-    def opening(self) -> Part:
+    def opening(self) -> ChunkPart:
         # The stock client joins repeated strings, so the role and the id are sent only here.
         if self._broadcast:
             return self._part({"role": "assistant", "audio": {"id": self._audio_id, "transcript": ""}})
         return self._part({"role": "assistant", "content": ""})
 
-    def parts(self, event: Event) -> Iterator[Part]:
+    def parts(self, event: Event) -> Iterator[ChunkPart]:
         self.add(event)
         if isinstance(event, TextDelta):
             delta: Json = (
@@ -114,7 +114,7 @@ class Answer:
             )
             yield self._part(delta, "audio" if self._speaks else "text", event.reason)
 
-    def _audio_parts(self, delta: AudioDelta | None) -> Iterator[Part]:
+    def _audio_parts(self, delta: AudioDelta | None) -> Iterator[ChunkPart]:
         """None stands for the end."""
         if self._broadcast:
             for piece in self._broadcast.add(delta) if delta else self._broadcast.close() or [b""]:
@@ -159,10 +159,10 @@ class DrawnAnswer(Answer):
         message |= self._reasoning(choice.reasoning)
         return self._fields(choice.logprobs, choice.token_ids, choice.reason) | {"message": message}
 
-    def opening(self) -> Part:
+    def opening(self) -> ChunkPart:
         return super().opening() if self._body.wants_text else self._part({"role": "assistant"}, "image")
 
-    def parts(self, event: Event) -> Iterator[Part]:
+    def parts(self, event: Event) -> Iterator[ChunkPart]:
         if isinstance(event, Finished):
             yield self._part({}, "image", event.reason)
             return

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from antiphon.protocol.events import Echo, Event, Finished, Logprob, TextDelta
 from antiphon.server.schemas.fields import GenerationFields, Json
 
+REPLY_KEYS = "id object created model choices usage"
+
 
 def logprob_number(logprob: Logprob) -> float | None:
     return None if logprob.logprob is None else max(logprob.logprob, -9999.0)  # JSON has no infinity.

@@ -4,7 +4,7 @@ import asyncio
 import json
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
@@ -16,11 +16,14 @@ from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceede
 from antiphon.protocol.lanes import Lane
 from antiphon.protocol.sampling import MAX_CHOICES
 from antiphon.server.exchange import ByteStream, Current, Exchange
+from antiphon.server.openapi import gives, takes
+from antiphon.server.replies.choices import REPLY_KEYS
 from antiphon.server.replies.speech import read_out, to_base64
-from antiphon.server.routes.chat import Reply
+from antiphon.server.routes.chat import ChatReply
 from antiphon.server.routes.speech import SpeechItem, SpeechOptions
 from antiphon.server.schemas.chat import ChatBody
-from antiphon.server.schemas.fields import Items, Json, read_json_body
+from antiphon.server.schemas.fields import Items, Json, read_later
+from antiphon.server.schemas.messages import ChatMessage
 
 router = APIRouter()
 
@@ -48,9 +51,16 @@ def _total(counts: list[Any]) -> Any:
     return sum(counts)
 
 
-@router.post("/v1/chat/completions/batch")
+class _ChatBatch(ChatBody):
+    messages: Annotated[list[Any], read_later(list[list[ChatMessage]])]
+
+
+@router.post(
+    "/v1/chat/completions/batch", summary="Answer several conversations", responses=gives(REPLY_KEYS)
+)
+@takes(_ChatBatch)
 async def chat_batch(exchange: Current) -> Response:
-    body = ChatBody.of(exchange.service).read(read_json_body(await exchange.http.body()))
+    body = await exchange.read_json(_ChatBatch)
     exchange.service.check_model(body.model)
     if not body.messages or not all(isinstance(each, list) for each in body.messages):
         raise InvalidRequest(
@@ -66,7 +76,9 @@ async def chat_batch(exchange: Current) -> Response:
 
     async def answer(index: int) -> Json:
         try:
-            reply = await Reply.start(exchange, body.model_copy(update={"messages": body.messages[index]}))
+            reply = await ChatReply.start(
+                exchange, body.model_copy(update={"messages": body.messages[index]})
+            )
             return await reply.whole()
         except InvalidRequest as error:
             error.message = f"Conversation {index}: {error.message}"
@@ -86,12 +98,13 @@ async def chat_batch(exchange: Current) -> Response:
 
 
 class _SpeechBatch(SpeechOptions):
-    items: Items[Json] = Field(min_length=1)
+    items: Annotated[Items[Json], read_later(list[SpeechItem])] = Field(min_length=1)
 
 
-@router.post("/v1/audio/speech/batch")
+@router.post("/v1/audio/speech/batch", summary="Read several texts aloud", responses=gives("id results"))
+@takes(_SpeechBatch)
 async def speech_batch(exchange: Current) -> Response:
-    service, body = exchange.service, _SpeechBatch.read(read_json_body(await exchange.http.body()))
+    service, body = exchange.service, await exchange.read_json(_SpeechBatch)
     service.check_model(body.model)
     if len(body.items) > (most := service.worker.config.tts_batch_max_items):
         raise LimitExceeded(f"The limit for a batch is {most} items (--tts-batch-max-items).", "items")

@@ -9,15 +9,16 @@ from fastapi.responses import JSONResponse, Response
 from antiphon.protocol.events import AudioDelta, Drawn, Event, Finished, Progress, Started, TextDelta
 from antiphon.protocol.requests import ChatRequest
 from antiphon.server.exchange import Current, Exchange
-from antiphon.server.replies.chat import Answer, DrawnAnswer, Part
-from antiphon.server.replies.choices import Envelope
+from antiphon.server.openapi import EVENTS, gives, takes
+from antiphon.server.replies.chat import Answer, ChunkPart, DrawnAnswer
+from antiphon.server.replies.choices import REPLY_KEYS, Envelope
 from antiphon.server.schemas.chat import ChatBody
-from antiphon.server.schemas.fields import Json, read_json_body
+from antiphon.server.schemas.fields import Json
 
 router = APIRouter()
 
 
-class Reply:
+class ChatReply:
     """The reply to a request that the model has accepted."""
 
     def __init__(
@@ -37,7 +38,7 @@ class Reply:
         ]
 
     @classmethod
-    async def start(cls, exchange: Exchange, body: ChatBody) -> "Reply":
+    async def start(cls, exchange: Exchange, body: ChatBody) -> "ChatReply":
         exchange.service.check_model(body.model)
         request = await body.typed(exchange.service)
         with body.naming_size():
@@ -49,7 +50,7 @@ class Reply:
             self._envelope.count(event)
             yield self._answers[event.choice], event
 
-    async def _parts(self) -> AsyncIterator[Part]:
+    async def _parts(self) -> AsyncIterator[ChunkPart]:
         for answer in self._answers:
             yield answer.opening()
         async for answer, event in self._addressed():
@@ -75,8 +76,9 @@ class Reply:
         return whole | ({"metrics": {"think_text": plan}} if plan else {})
 
 
-@router.post("/v1/chat/completions")
+@router.post("/v1/chat/completions", summary="Answer a conversation", responses=gives(REPLY_KEYS, EVENTS))
+@takes(ChatBody)
 async def chat_completions(exchange: Current) -> Response:
-    body = ChatBody.of(exchange.service).read(read_json_body(await exchange.http.body()))
-    reply = await Reply.start(exchange, body)
+    body = await exchange.read_json(ChatBody)
+    reply = await ChatReply.start(exchange, body)
     return exchange.event_stream(reply.chunks()) if body.stream else JSONResponse(await reply.whole())

@@ -13,16 +13,17 @@ from antiphon.protocol.events import Echo, Event, Finished, Logprob, TextDelta
 from antiphon.protocol.requests import CompletionRequest
 from antiphon.protocol.sampling import MAX_CHOICES
 from antiphon.server.exchange import Current
-from antiphon.server.replies.choices import Choice, Envelope, logprob_number, token_name
+from antiphon.server.openapi import EVENTS, gives, takes
+from antiphon.server.replies.choices import REPLY_KEYS, Choice, Envelope, logprob_number, token_name
 from antiphon.server.replies.merging import merge
-from antiphon.server.schemas.fields import GenerationFields, Items, Json, read_json_body
+from antiphon.server.schemas.fields import GenerationFields, Items, Json
 from antiphon.server.schemas.structured_output import FormatFields
 from antiphon.server.service import Service
 
 router = APIRouter()
 
 
-class _Body(GenerationFields, FormatFields):
+class _CompletionBody(GenerationFields, FormatFields):
     unsupported = {  # noqa: RUF012
         **GenerationFields.unsupported,
         "modalities": (["text"],),
@@ -80,9 +81,10 @@ def _logprobs(logprobs: Sequence[Logprob], offset: int, as_ids: bool) -> Json:
     }
 
 
-@router.post("/v1/completions")
+@router.post("/v1/completions", summary="Continue a raw prompt", responses=gives(REPLY_KEYS, EVENTS))
+@takes(_CompletionBody)
 async def completions(exchange: Current) -> Response:
-    service, body = exchange.service, _Body.read(read_json_body(await exchange.http.body()))
+    service, body = exchange.service, await exchange.read_json(_CompletionBody)
     service.check_model(body.model)
     requests = body.typed(service)
     runs = [await exchange.start(request) for request in requests]

@@ -6,20 +6,21 @@ import time
 import zipfile
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from typing import get_origin
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
 from antiphon.protocol.events import Drawn, Event, Finished, Progress, Started, TextDelta
 from antiphon.server.exchange import Current, Exchange
+from antiphon.server.openapi import EVENTS, FORM, JSON, gives, takes
 from antiphon.server.replies.choices import Plan
 from antiphon.server.replies.speech import to_base64
-from antiphon.server.schemas.fields import Json, read_json_body
-from antiphon.server.schemas.forms import is_form, read_form
+from antiphon.server.schemas.fields import Json
+from antiphon.server.schemas.forms import is_form
 from antiphon.server.schemas.images import ImageBody
 
 router = APIRouter()
+_PICTURES = gives("created data", EVENTS, "image/*", "application/zip")
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Picture:
     cached_tokens: int = 0
 
 
-class _Reply:
+class _ImageReply:
     def __init__(self, exchange: Exchange, body: ImageBody, started: Started, count: int) -> None:
         self._service, self._body, self._started = exchange.service, body, started
         self._pictures = [_Picture() for _ in range(count)]
@@ -131,23 +132,14 @@ def _download(files: Sequence[bytes], format: str) -> Response:
     )
 
 
-async def _read_body(exchange: Exchange) -> ImageBody:
-    kind = ImageBody.of(exchange.service)
-    if not await is_form(exchange.http):
-        return kind.read(read_json_body(await exchange.http.body()))
-    own = (option.name for option in kind.options if get_origin(option.type) in (tuple, list, dict))
-    encoded = "chat_template_kwargs", "logit_bias", *kind.nests, *own
-    most = exchange.service.limits.max_body_bytes
-    return kind.read(await read_form(exchange.http, most, ("image", "url"), encoded))
-
-
 async def _draw(exchange: Exchange, is_edit: bool) -> Response:
-    service, body = exchange.service, await _read_body(exchange)
+    read = exchange.read_form if await is_form(exchange.http) else exchange.read_json
+    service, body = exchange.service, await read(ImageBody)
     service.check_model(body.model)
     request = await body.typed(service, body.sources(is_edit))
     with body.naming_size():
         started, events = await exchange.start(request)
-    reply = _Reply(exchange, body, started, request.sampling.n)
+    reply = _ImageReply(exchange, body, started, request.sampling.n)
     if not body.stream:
         async for _ in reply.follow(events):
             pass
@@ -160,11 +152,13 @@ async def _draw(exchange: Exchange, is_edit: bool) -> Response:
     return exchange.event_stream(told, ends_with_done=False, named=True)
 
 
-@router.post("/v1/images/generations")
+@router.post("/v1/images/generations", summary="Draw", responses=_PICTURES)
+@takes(ImageBody)
 async def generations(exchange: Current) -> Response:
     return await _draw(exchange, is_edit=False)
 
 
-@router.post("/v1/images/edits")
+@router.post("/v1/images/edits", summary="Edit pictures", responses=_PICTURES)
+@takes(ImageBody, JSON, FORM)
 async def edits(exchange: Current) -> Response:
     return await _draw(exchange, is_edit=True)

@@ -16,6 +16,7 @@ from antiphon.protocol.info import Task
 from antiphon.protocol.parts import OUTPUT_RATE, Audio
 from antiphon.protocol.requests import SpeechRequest
 from antiphon.server.exchange import ByteStream, Current
+from antiphon.server.openapi import EVENTS, gives, takes
 from antiphon.server.replies.speech import Broadcast, read_out, record, to_base64
 from antiphon.server.schemas.attachments import Attachments
 from antiphon.server.schemas.fields import (
@@ -24,7 +25,6 @@ from antiphon.server.schemas.fields import (
     Json,
     Language,
     VoiceId,
-    read_json_body,
     voice_name,
 )
 from antiphon.server.service import Service
@@ -117,7 +117,7 @@ class SpeechItem(SpeechOptions):
         return {"input_tokens": len(self.input), "output_tokens": 0, "total_tokens": len(self.input)}
 
 
-class _Body(SpeechItem):
+class _SpeechBody(SpeechItem):
     stream: bool = False
     stream_format: Literal["sse", "audio"] | None = None
 
@@ -129,9 +129,15 @@ def check_speech_size(service: Service, text: str, param: str = "input") -> None
         )
 
 
-@router.post("/v1/audio/speech")
+@router.post(
+    "/v1/audio/speech",
+    summary="Read text aloud",
+    response_class=Response,
+    responses=gives("", EVENTS, "audio/*"),
+)
+@takes(_SpeechBody)
 async def speech(exchange: Current) -> Response:
-    service, body = exchange.service, _Body.read(read_json_body(await exchange.http.body()))
+    service, body = exchange.service, await exchange.read_json(_SpeechBody)
     if "response_format" not in body.model_fields_set:
         body.response_format = service.conventions.speech_format
     _, events = await exchange.start(await body.typed(service, body.input))

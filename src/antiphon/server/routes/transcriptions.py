@@ -1,7 +1,6 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations."""
 
 import html
-import logging
 import math
 import zlib
 from collections.abc import AsyncIterator, Sequence
@@ -9,32 +8,33 @@ from typing import Any, Literal
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
-from pydantic import Field
-from starlette.datastructures import UploadFile
+from pydantic import Field, ValidationInfo, field_validator
 
 from antiphon.media.audio import decode_audio
-from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import Segment
 from antiphon.protocol.info import Task
 from antiphon.protocol.limits import MAX_NAME_CHARS
 from antiphon.protocol.requests import TranscriptionRequest
 from antiphon.server.exchange import Current, Exchange
+from antiphon.server.openapi import EVENTS, FORM, gives, takes
 from antiphon.server.schemas.fields import Fields, Json, Language, Languages, blaming
+from antiphon.server.service import check_length
 
 router = APIRouter()
-logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # A bad form is told to its sender.
 
-_LISTS = ("timestamp_granularities", "languages", "keywords")
+_TEXTS = gives("text", EVENTS, "text/plain", "text/vtt")
 _PROMPTS, _MAX_PROMPT_CHARS = ("prompt", "keywords", "hotwords"), 65_536
 
 
-class _Form(Fields):
+class _TranscriptionForm(Fields):
     unsupported = dict.fromkeys(
         """include known_speaker_names known_speaker_references top_p top_k min_p frequency_penalty
         presence_penalty repetition_penalty max_completion_tokens vllm_xargs""".split(),  # noqa: SIM905
         (),
     )
 
+    file: bytes
     model: str | None = None
     language: Language = None
     to_language: Literal["en"] | None = None
@@ -47,6 +47,13 @@ class _Form(Fields):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     timestamp_granularities: list[Literal["segment", "word"]] | None = None
     stream: bool = False
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _bounded(cls, given: Any, info: ValidationInfo) -> Any:
+        if (name := str(info.field_name)) != "file":
+            check_length(given, name, _MAX_PROMPT_CHARS if name in _PROMPTS else MAX_NAME_CHARS)
+        return given
 
     @property
     def whole_prompt(self) -> str:
@@ -89,29 +96,6 @@ def _describe(index: int, segment: Segment, temperature: float) -> Json:
     }
 
 
-def _check_lengths(given: dict[str, Any]) -> None:
-    for name in sorted(given.keys() & _Form.model_fields.keys()):
-        values = given[name] if isinstance(given[name], list) else [given[name]]
-        most = _MAX_PROMPT_CHARS if name in _PROMPTS else MAX_NAME_CHARS
-        if sum(len(value) for value in values if isinstance(value, str)) > most:
-            raise LimitExceeded(f"`{name}` is over the limit of {most:,} characters.", name)
-
-
-async def _read_form(exchange: Exchange) -> tuple[_Form, bytes]:
-    async with exchange.http.form() as form:
-        given: dict[str, Any] = {}
-        for key, value in form.multi_items():
-            # A list's name ends in "[]", and an object's fields are "name[field]".
-            if (name := key.partition("[")[0]) == key and name not in _LISTS:
-                given[name] = value or None
-            elif value:
-                given[name] = [*earlier, value] if isinstance(earlier := given.get(name), list) else [value]
-        _check_lengths(given)
-        if not isinstance(file := given.get("file"), UploadFile):
-            raise InvalidRequest("`file` is required, as a file in a multipart form.", "file")
-        return _Form.read(given), await file.read()
-
-
 def _transcript(segments: Sequence[Segment]) -> Json:
     ending = {"finish_reason": "length"} if any(segment.is_cut for segment in segments) else {}
     return {"text": "".join(segment.text for segment in segments).lstrip(), **ending}
@@ -126,7 +110,7 @@ async def _stream(arriving: AsyncIterator[Segment]) -> AsyncIterator[Json]:
 
 
 async def _listen(exchange: Exchange, translate: bool) -> Response:
-    service, (form, file) = exchange.service, await _read_form(exchange)
+    service, form = exchange.service, await exchange.read_form(_TranscriptionForm)
     service.check_model(form.model)
     service.info.require(Task.TRANSCRIBE)
     translate = translate or bool(form.to_language)
@@ -137,7 +121,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
         message = "`timestamp_granularities` needs `response_format` to be verbose_json."
         raise InvalidRequest(message, "timestamp_granularities")
     with blaming("file"):
-        audio = await service.decode(decode_audio, file, service.limits.max_audio_seconds)
+        audio = await service.decode(decode_audio, form.file, service.limits.max_audio_seconds)
     settings: Json = form.model_dump(include={"language", "temperature", "seed"}) | {
         "languages": tuple(form.languages),
         "prompt": form.whole_prompt,
@@ -148,7 +132,7 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
         TranscriptionRequest(audio=audio, translate=translate, timestamps=timestamps, **settings)
     )
     seconds = audio.seconds
-    del audio, file  # A long recording need not stay in two processes.
+    del audio, form.file  # A long recording need not stay in two processes.
     arriving = (event async for event in events if isinstance(event, Segment))
     if form.stream:
         return exchange.event_stream(_stream(arriving))
@@ -184,11 +168,13 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
     return JSONResponse(reply)
 
 
-@router.post("/v1/audio/transcriptions")
+@router.post("/v1/audio/transcriptions", summary="Transcribe a recording", responses=_TEXTS)
+@takes(_TranscriptionForm, FORM)
 async def transcriptions(exchange: Current) -> Response:
     return await _listen(exchange, translate=False)
 
 
-@router.post("/v1/audio/translations")
+@router.post("/v1/audio/translations", summary="Put a recording into English", responses=_TEXTS)
+@takes(_TranscriptionForm, FORM)
 async def translations(exchange: Current) -> Response:
     return await _listen(exchange, translate=True)

@@ -1,7 +1,7 @@
 """The body of POST /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -18,12 +18,13 @@ from antiphon.server.schemas.fields import (
     Items,
     Language,
     VoiceId,
+    read_later,
     voice_name,
 )
-from antiphon.server.schemas.messages import ProcessorOptions, read_messages
+from antiphon.server.schemas.messages import ChatMessage, ProcessorOptions, read_messages
 from antiphon.server.schemas.reasoning import ThinkFields
 from antiphon.server.schemas.structured_output import FormatFields
-from antiphon.server.schemas.tools import read_tools
+from antiphon.server.schemas.tools import ChatTool, read_tools
 from antiphon.server.service import Service
 
 
@@ -35,7 +36,7 @@ class _AudioOptions(Fields):
 class ChatFields(FormatFields, ThinkFields):
     """What shapes a chat's answer, over HTTP and in Python alike."""
 
-    tools: list[Any] | None = None
+    tools: Annotated[list[Any] | None, read_later(list[ChatTool] | None)] = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     verbosity: Literal["low", "medium", "high"] | None = None
@@ -64,7 +65,7 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
         ),
     }
 
-    messages: list[Any]
+    messages: Annotated[list[Any], read_later(list[ChatMessage])]
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -79,10 +80,6 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-
-    @classmethod
-    def of(cls, service: Service) -> type[Self]:
-        return cls.taking(service.info.options, "drawing", "sampling")
 
     @property
     def wants_text(self) -> bool:

@@ -32,6 +32,7 @@ _SYNONYMS = {"guidance_scale": ("true_cfg_scale", "cfg_scale")}
 class DrawingFields(Fields):
     unsupported = UNSUPPORTED_DRAWING
     nests: ClassVar[tuple[str, ...]] = ("extra_body", "extra_args", "extra_params")
+    option_groups = ("drawing", "sampling")
 
     size: Name | None = None
     width: int | None = None

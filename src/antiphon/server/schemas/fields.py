@@ -12,6 +12,7 @@ import pydantic_core
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -25,6 +26,7 @@ from antiphon.protocol.info import Option
 from antiphon.protocol.limits import MAX_NAME_CHARS
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.schemas.json_size import check_json_size
+from antiphon.server.service import Service
 
 Json = dict[str, Any]
 Unsupported = Mapping[str, tuple[Any, ...]]  # A field, and the values that ask for nothing
@@ -69,6 +71,11 @@ def blaming(param: str) -> Iterator[None]:
         raise
 
 
+def read_later(kind: Any) -> BeforeValidator:
+    """For OpenAPI: the type of a field that is read in a second step, to count or name its items first."""
+    return BeforeValidator(lambda given: given, json_schema_input_type=kind)
+
+
 def read_json_body(body: bytes) -> Any:
     check_json_size(body)
     try:
@@ -82,12 +89,17 @@ class Fields(BaseModel):
     unsupported: ClassVar[Unsupported] = {}
     # Objects whose fields count as the top level's. Some clients send the SDK's argument as a field.
     nests: ClassVar[tuple[str, ...]] = ("extra_body",)
+    option_groups: ClassVar[tuple[str, ...]] = ()  # Of a model's own fields, those that belong here
     options: ClassVar[tuple[Option, ...]] = ()
 
     @classmethod
     def taking(cls, options: Iterable[Option], *groups: str) -> type[Self]:
-        """With the served model's own fields of these groups."""
-        return _extended(cls, tuple(each for each in options if each.group in groups))
+        """With a model's own fields: those of `groups`, or else of `option_groups`."""
+        return _extended(cls, tuple(each for each in options if each.group in (groups or cls.option_groups)))
+
+    @classmethod
+    def of(cls, service: Service) -> type[Self]:
+        return cls.taking(service.info.options) if cls.option_groups else cls
 
     @model_validator(mode="before")
     @classmethod
@@ -199,7 +211,7 @@ class GenerationFields(SamplingFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    sampling_params_list: Items[dict[str, Any]] = []  # pydantic copies defaults.
+    sampling_params_list: Annotated[Items[Json], read_later(list[_StageFields])] = []  # pydantic copies it.
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Name = ""

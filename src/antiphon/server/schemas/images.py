@@ -1,14 +1,15 @@
 """The bodies of POST /v1/images/generations and /v1/images/edits."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import Task
 from antiphon.protocol.requests import DrawRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.schemas.attachments import Attachments
-from antiphon.server.schemas.drawing import UNSUPPORTED_DRAWING, DrawingFields, SamplingSwitch, check_draws
+from antiphon.server.schemas.drawing import UNSUPPORTED_DRAWING, DrawingFields, SamplingSwitch
 from antiphon.server.schemas.fields import Fields, Items, Name, SamplingFields, blaming
 from antiphon.server.schemas.reasoning import ThinkFields
 from antiphon.server.service import Service
@@ -17,7 +18,7 @@ Source = str | bytes | Path  # A URL or an upload; a path comes only from the co
 _SOURCE_FIELDS = ("image", "images", "url")
 
 
-class _Reference(Fields):
+class _ImageReference(Fields):
     unsupported = {"file_id": ()}  # noqa: RUF012
 
     image_url: str
@@ -45,17 +46,13 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
     url: Items[str] | str = []  # noqa: RUF012
     images: Items[dict[str, object]] = []  # noqa: RUF012
 
-    @classmethod
-    def of(cls, service: Service) -> type[Self]:
-        return cls.taking(service.info.options, "drawing", "sampling")
-
     def sources(self, is_edit: bool) -> list[tuple[str, Source]]:
         """The pictures to edit, each with the field that it came in."""
         found: list[tuple[str, Source]] = []
         for name in _SOURCE_FIELDS:
             given = getattr(self, name)
             for index, each in enumerate([given] if isinstance(given, str) else given):
-                link = _Reference.read(each, f"images.{index}").image_url if name == "images" else each
+                link = _ImageReference.read(each, f"images.{index}").image_url if name == "images" else each
                 found.append((name, link))
         if is_edit and not found:
             raise InvalidRequest("`image` is required: a file in a multipart form, or a URL.", "image")
@@ -64,7 +61,7 @@ class ImageBody(DrawingFields, ThinkFields, SamplingFields, SamplingSwitch):
         return found
 
     async def typed(self, service: Service, sources: list[tuple[str, Source]]) -> DrawRequest:
-        check_draws(service, "model")
+        service.info.require(Task.DRAW)
         if not self.prompt.strip():
             raise InvalidRequest("`prompt` is empty: say what to draw.", "prompt")
         for name in ("partial_images", "stream_progress"):

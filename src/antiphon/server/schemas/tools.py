@@ -22,6 +22,11 @@ class _Function(Fields):
     strict: bool | None = None
 
 
+class ChatTool(Fields):
+    type: Literal["function"]
+    function: _Function
+
+
 def _check_size(value: Any, param: str) -> None:
     level, count = [value], len(value) if isinstance(value, str) else 0
     for _ in range(MAX_SCHEMA_DEPTH):

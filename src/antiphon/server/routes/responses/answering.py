@@ -8,7 +8,7 @@ from antiphon.protocol.events import Event, Finished
 from antiphon.server.exchange import Work
 from antiphon.server.routes.responses.body import ResponseBody, in_our_words
 from antiphon.server.routes.responses.items import answered, read_items
-from antiphon.server.routes.responses.reply import Reply
+from antiphon.server.routes.responses.reply import ResponseBuilder
 from antiphon.server.routes.responses.store import Store
 from antiphon.server.schemas.fields import Json, blaming
 
@@ -19,7 +19,7 @@ async def _no_answer() -> AsyncIterator[Event]:
 
 async def respond(
     work: Work, body: ResponseBody, store: Store, socket_id: str | None = None
-) -> tuple[Reply, AsyncIterator[Json]]:
+) -> tuple[ResponseBuilder, AsyncIterator[Json]]:
     """Returns once the request is accepted. A socket keeps even an unstored response, for itself alone."""
     service, previous = work.service, body.previous_response_id
     service.check_model(body.model)
@@ -35,7 +35,7 @@ async def respond(
             prompt_tokens = len(started.prompt_token_ids)
         else:
             raise InvalidRequest("`input` must hold at least one item.", "input")
-    reply = Reply(body, service.names[0], prompt_tokens)
+    reply = ResponseBuilder(body, service.names[0], prompt_tokens)
 
     async def steps() -> AsyncIterator[Json]:
         for step in reply.opening():

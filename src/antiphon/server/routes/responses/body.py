@@ -10,8 +10,17 @@ from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.parts import Message
 from antiphon.protocol.requests import ChatRequest, Grammar
 from antiphon.protocol.sampling import SamplingParams
+from antiphon.server.routes.responses.items import InputItem
 from antiphon.server.schemas.chat import ChatFields
-from antiphon.server.schemas.fields import Fields, Items, Json, Name, SamplingFields, StreamOptions
+from antiphon.server.schemas.fields import (
+    Fields,
+    Items,
+    Json,
+    Name,
+    SamplingFields,
+    StreamOptions,
+    read_later,
+)
 from antiphon.server.schemas.tools import MAX_SCHEMA_CHARS, read_grammar
 from antiphon.server.service import Service
 
@@ -32,7 +41,7 @@ def in_our_words() -> Iterator[None]:
         raise
 
 
-class _Reasoning(Fields):
+class _ReasoningOptions(Fields):
     unsupported = {  # noqa: RUF012
         "context": ("auto",),
         "mode": ("standard",),
@@ -42,7 +51,7 @@ class _Reasoning(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class _Format(Fields):
+class _TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: Name | None = None
     json_schema: Json | None = Field(default=None, alias="schema")
@@ -56,12 +65,12 @@ class _Format(Fields):
         return None if self.type == "text" else read_grammar("json", schema, "text.format")
 
 
-class _Text(Fields):
-    format: _Format = _Format()
+class _TextOptions(Fields):
+    format: _TextFormat = _TextFormat()
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class _Tool(Fields):
+class _ResponseTool(Fields):
     unsupported = {  # noqa: RUF012
         **dict.fromkeys(("defer_loading", "async"), (False,)),
         "allowed_callers": (["direct"],),
@@ -71,9 +80,9 @@ class _Tool(Fields):
     name: str
 
 
-class _Allowed(Fields):
+class _AllowedTools(Fields):
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[_Tool]
+    tools: Items[_ResponseTool]
 
 
 class ResponseBody(SamplingFields, ChatFields):
@@ -89,7 +98,7 @@ class ResponseBody(SamplingFields, ChatFields):
     }
 
     model: str | None = None
-    input: str | list[Any] = Field(default=[])
+    input: Annotated[str | list[Any], read_later(str | list[InputItem])] = Field(default=[])
     instructions: str | None = None
     previous_response_id: Name | None = None
     store: bool = True
@@ -100,7 +109,7 @@ class ResponseBody(SamplingFields, ChatFields):
     top_logprobs: int | None = Field(None, ge=0, le=20)
     include: Items[str] = Field(default=[])
     reasoning: Json = Field(default_factory=dict)
-    text: _Text = _Text()
+    text: _TextOptions = _TextOptions()
     tools: Items[Json] = Field(default=[])
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     max_tool_calls: int | None = None  # It counts only built-in tools.
@@ -125,15 +134,15 @@ class ResponseBody(SamplingFields, ChatFields):
             if (kind := tool.get("type")) != "function":
                 message = f"Tools of type {str(kind)[:100]!r} are not supported, only functions."
                 raise InvalidRequest(message, f"tools.{index}.type", "unsupported_parameter")
-            _Tool.read(tool, f"tools.{index}")
+            _ResponseTool.read(tool, f"tools.{index}")
         tools, choice = self.tools, self.tool_choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            allowed = _Allowed.read(choice, "tool_choice")
+            allowed = _AllowedTools.read(choice, "tool_choice")
             names = {tool.name for tool in allowed.tools}
             tools, choice = [tool for tool in tools if tool["name"] in names], allowed.mode
             if names != {tool["name"] for tool in tools}:
                 raise InvalidRequest("`tool_choice` names a function that is not in `tools`.", "tool_choice")
-        effort = _Reasoning.read(self.reasoning, "reasoning").effort or self.reasoning_effort
+        effort = _ReasoningOptions.read(self.reasoning, "reasoning").effort or self.reasoning_effort
         return self.model_copy(
             update={
                 "tools": tools,

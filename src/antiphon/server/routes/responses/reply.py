@@ -32,7 +32,7 @@ def _logprob(logprob: Logprob) -> Json:
 
 
 @dataclass
-class _Item:
+class _OutputItem:
     """The output item that is being written."""
 
     kind: str
@@ -51,7 +51,7 @@ class _Item:
         return self.head | {"status": status, "content": [] if status == "in_progress" else [self.part()]}
 
 
-class Reply:
+class ResponseBuilder:
     """The whole reply is the `response` that the last event carries."""
 
     def __init__(self, body: ResponseBody, model: str, prompt_tokens: int) -> None:
@@ -59,7 +59,7 @@ class Reply:
         self._numbers = itertools.count()
         self._prompt_tokens, self._tokens = prompt_tokens, 0
         self._output: list[Json] = []
-        self._item: _Item | None = None
+        self._item: _OutputItem | None = None
         self._logprobs: list[Logprob] = []  # They may come before their text.
         self.response: Json = body.echo() | {
             "id": _new_id("resp"),
@@ -105,7 +105,9 @@ class Reply:
     def _open(self, kind: str, **known: str) -> Iterator[Json]:
         yield from self._close("completed")
         head = {"id": _new_id(_NAMES[kind][0]), "type": kind, **_CONSTANT.get(kind, {}), **known}
-        item = self._item = _Item(kind, head, {"item_id": head["id"], "output_index": len(self._output)})
+        item = self._item = _OutputItem(
+            kind, head, {"item_id": head["id"], "output_index": len(self._output)}
+        )
         yield self._event(
             "output_item.added", output_index=len(self._output), item=item.snapshot("in_progress")
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from antiphon.protocol.errors import NotFound
 from antiphon.protocol.parts import Audio, Message, Picture
-from antiphon.server.routes.responses.items import characters
+from antiphon.server.schemas.content import characters
 from antiphon.server.schemas.fields import Json
 from antiphon.server.stores.tenants import Shelves
 
