@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from antiphon.engine.right_of_way import RightOfWay
-from antiphon.executor.host import Loaded
 from antiphon.protocol.errors import LoadError
 from antiphon.protocol.events import AudioDelta, Finished, Started, TextDelta
 from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.requests import SpeechRequest
+from antiphon.worker.host import Loaded
 
 ROOT = str(Path(__file__).parents[1])
 COMMAND = [sys.executable, "-c", f"import sys; sys.path.append({ROOT!r}); import tests.puppet as p; p.main()"]

@@ -30,7 +30,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from antiphon.executor.host import Host, Loaded
 from antiphon.executor.messages import Cancel, Emitted, Ended, HaveRead, Submit, write_message
 from antiphon.kernels.gpu.graphs import Replayed
 from antiphon.kernels.gpu.step import Step
@@ -43,6 +42,7 @@ from antiphon.protocol.events import Progress, TextDelta
 from antiphon.protocol.requests import CompletionRequest, Request
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.worker import loading
+from antiphon.worker.host import Host, Loaded
 from benchmarks.harness.report import print_machine, print_table
 from benchmarks.inputs.bagel_cases import Cases, picture_request
 from benchmarks.peers.omni import copy_tokenizer, real_settings

@@ -9,12 +9,12 @@ import uuid
 from itertools import pairwise
 from unittest.mock import patch
 
-from antiphon.executor.host import Host
 from antiphon.executor.messages import Ended, Submit, write_message
 from antiphon.kernels.llvm.machine import Machine
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.requests import CompletionRequest
 from antiphon.protocol.sampling import SamplingParams
+from antiphon.worker.host import Host
 from antiphon.worker.loading import load_model
 from benchmarks.harness.report import print_machine, print_table
 

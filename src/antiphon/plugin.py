@@ -10,7 +10,6 @@ from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
 from antiphon.engine.scope import Scope
 from antiphon.engine.span import Embeds, Mask, Position, Span, content_hash, shifted
 from antiphon.engine.stream import Sink, Stream
-from antiphon.executor.heap import trim
 from antiphon.executor.stages import Stage, given
 from antiphon.generation.chat_format import template_arguments
 from antiphon.generation.language_model import LanguageModel, Narrator, answer, answerable
@@ -18,6 +17,7 @@ from antiphon.generation.loop import Generation, Prompt, fit, next_logits, next_
 from antiphon.generation.parsers.markup import Turn
 from antiphon.generation.prompted_asr import transcribe_by_prompt
 from antiphon.generation.warm_up import Discard, rehearse, rehearse_steps
+from antiphon.heap import trim
 from antiphon.loader.configs import plain_config
 from antiphon.loader.dummy import RandomTensors, Shapes, shapes_of
 from antiphon.loader.family import Family
@@ -46,6 +46,7 @@ from antiphon.protocol.events import (
     Word,
 )
 from antiphon.protocol.info import ModelInfo, Option, Sight, Voices
+from antiphon.protocol.limits import VOICE_SECONDS
 from antiphon.protocol.parts import (
     INPUT_RATE,
     OUTPUT_RATE,
@@ -67,7 +68,6 @@ from antiphon.protocol.requests import (
     TranscriptionRequest,
 )
 from antiphon.protocol.sampling import SamplingParams
-from antiphon.protocol.voices import VOICE_SECONDS
 from antiphon.tasks import Converse, Draw, Generate, Model, Speak, Transcribe, TranscribeLive, WarmsUp
 from antiphon.text.languages import LANGUAGES, language_codes
 from antiphon.text.passages import passages

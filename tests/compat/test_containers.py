@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from antiphon.protocol.voices import VOICES_DIR
+from antiphon.protocol.config import VOICES_DIR
 
 ROOT = Path(__file__).parents[2]
 VOICES = Path(VOICES_DIR.replace("~", "/home/antiphon"))

@@ -9,7 +9,7 @@ from antiphon.engine.encodings import Encodings
 from antiphon.engine.engine import Engine
 from antiphon.engine.owner import Owner
 from antiphon.nn.encoder import SMALL_ROWS
-from antiphon.protocol.lanes import Lane
+from antiphon.protocol.caller import Lane
 
 LARGE = 2 * SMALL_ROWS
 

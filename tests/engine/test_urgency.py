@@ -10,9 +10,9 @@ import torch
 from antiphon.engine import owner as owners
 from antiphon.engine import right_of_way
 from antiphon.engine.owner import Owner, Urgency
-from antiphon.executor.messages import LANE, Submit
+from antiphon.executor.messages import Submit
+from antiphon.protocol.caller import LANE, Lane
 from antiphon.protocol.events import Started
-from antiphon.protocol.lanes import Lane
 from antiphon.protocol.requests import CompletionRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.admission import Admission, Ticket

@@ -32,7 +32,8 @@ from tests.server.served import wait_until
 SPLIT = {"devices": {0: (0,), 1: (1,)}}
 NARROW = """
 from antiphon.worker import __main__ as worker
-from antiphon.executor import host, stages
+from antiphon.executor import stages
+from antiphon.worker import host
 host.WINDOW = host.MAX_CHOICES = stages.WINDOW = 4
 worker.main()
 """

@@ -80,7 +80,7 @@ def test_a_client_that_stops_reading_stops_every_stage_and_no_one_else(doubled, 
     monkeypatch.setattr("antiphon.models.qwen3_omni.voice._FIRST_CHUNK", 1)
     for module in "host", "router", "stages":
         monkeypatch.setattr(f"antiphon.executor.{module}.WINDOW", 4)
-    monkeypatch.setattr("antiphon.executor.host.MAX_CHOICES", 4)
+    monkeypatch.setattr("antiphon.worker.host.MAX_CHOICES", 4)
     request = spoken(STORY, talker={"min_tokens": 4000}, ignore_eos=True, max_tokens=40)
 
     def frames():
@@ -102,7 +102,7 @@ def test_a_client_that_stops_reading_stops_every_stage_and_no_one_else(doubled, 
 
 def test_no_stage_is_given_text_that_a_slow_client_has_not_been_sent(doubled, monkeypatch):
     """Or speech would overtake its transcript, and an interruption would cut words that had been heard."""
-    monkeypatch.setattr("antiphon.executor.host.WINDOW", 3)  # `Started`, and two tokens
+    monkeypatch.setattr("antiphon.worker.host.WINDOW", 3)  # `Started`, and two tokens
     receive, seen = doubled.router.receive, []
     monkeypatch.setattr(doubled.router, "receive", lambda *both: (seen.append(both[1]), receive(*both)))
 

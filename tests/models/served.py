@@ -7,13 +7,13 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from antiphon.executor.host import Host
 from antiphon.executor.messages import Cancel, Emitted, HaveRead, Submit
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.events import AudioDelta, Segment, TextDelta
 from antiphon.protocol.parts import Message
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
+from antiphon.worker.host import Host
 from antiphon.worker.loading import load_model
 
 FLOAT32 = {"dtype": "float32", "quantization": "none", "device": "cpu"}

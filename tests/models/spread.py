@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 from antiphon.executor.affinity import Marks
-from antiphon.executor.host import Host
 from antiphon.executor.messages import Cancel, Emitted, More, Submit
 from antiphon.executor.placement import placed
 from antiphon.executor.router import Line, Router
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import Unavailable
+from antiphon.worker.host import Host
 from antiphon.worker.loading import load_model
 from tests.models.served import Reply
 

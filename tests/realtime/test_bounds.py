@@ -8,8 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.events import Started
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.limits import MAX_NAME_CHARS, Limits
 from antiphon.server.realtime.conversation import Conversation
 from antiphon.server.service import Service

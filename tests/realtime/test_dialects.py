@@ -9,8 +9,8 @@ import pytest
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.duplex import Reaction
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.limits import Limits
 from antiphon.server.app import build_app
 from antiphon.server.realtime.dialects.omni_duplex import DuplexDialect

@@ -4,7 +4,7 @@ from contextvars import copy_context
 
 import pytest
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.server.stores import client_secrets
 from tests.realtime.caller import CALLS, call
 from tests.realtime.line import Duplex, Line, signed

@@ -17,7 +17,7 @@ import pytest
 from aioice import stun
 from aiortc.sdp import SessionDescription
 
-from antiphon.protocol.config import ModelInfo
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.limits import Limits
 from antiphon.server.app import build_app
 from antiphon.server.service import Service

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from antiphon.executor.tenant import TENANT, tenant_of
 from antiphon.media.encode import encode_audio
+from antiphon.protocol.caller import TENANT, tenant_of
 from antiphon.protocol.errors import AntiphonError, LimitExceeded
 from antiphon.protocol.parts import Audio
 from antiphon.server.stores import voices

@@ -15,7 +15,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from antiphon.executor.heap import IDLE_SECONDS
+from antiphon.heap import IDLE_SECONDS
 from benchmarks.harness.report import progress
 from benchmarks.harness.server import resident_bytes
 from benchmarks.load.soak.asking import Answer, Refused, ask

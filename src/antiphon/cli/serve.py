@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from antiphon.cli.flags import values_for
 from antiphon.cli.listening import Tls, listen, read_keys, read_origins
 from antiphon.executor.client import WorkerClient
-from antiphon.executor.logs import start_logging
+from antiphon.logs import start_logging
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.limits import Limits, MediaAccess
 

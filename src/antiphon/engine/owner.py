@@ -4,7 +4,7 @@ import enum
 import time
 from typing import Protocol
 
-from antiphon.protocol.lanes import Lane
+from antiphon.protocol.caller import Lane
 
 _AMPLE_SECONDS = 6.0  # Of sound in hand: a whole sentence is made in one step, and others may be due first.
 _SHORT_SECONDS = 2.0

@@ -13,8 +13,8 @@ from antiphon.engine.sequence import CachedSequence
 from antiphon.engine.span import Embeds
 from antiphon.kernels.paged import pages_for
 from antiphon.nn.decoder import Decoder
+from antiphon.protocol.caller import Lane
 from antiphon.protocol.errors import Unavailable
-from antiphon.protocol.lanes import Lane
 
 STALLED_SECONDS = 1.0  # A sequence that asks for nothing this long loses its seniority.
 _LONG_PROMPT_CHUNKS = 4

@@ -9,7 +9,7 @@ from antiphon.engine.pages import Keys, PagePool
 from antiphon.engine.span import Row, content_hash
 from antiphon.kernels.paged import PAGE, pages_for
 from antiphon.nn.decoder import Decoder
-from antiphon.protocol.lanes import Lane
+from antiphon.protocol.caller import Lane
 
 _serials = itertools.count()
 # Each further sequence of one owner in one decoder counts as this much younger, so that many choices cannot

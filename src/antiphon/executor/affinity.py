@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from numpy.typing import NDArray
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.protocol.parts import Audio, Media, Part, Picture
 from antiphon.protocol.requests import ChatRequest, CompletionRequest
 

@@ -4,21 +4,18 @@ import pickle
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import IO, Any
 
-from antiphon.executor.logs import REQUEST_ID
-from antiphon.executor.tenant import TENANT
+from antiphon.logs import REQUEST_ID
+from antiphon.protocol.caller import LANE, TENANT, Lane
 from antiphon.protocol.duplex import DuplexRequest, Unit
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import Event
-from antiphon.protocol.lanes import Lane
 from antiphon.protocol.parts import Audio
 from antiphon.protocol.requests import Request
 
 WINDOW = 64  # Events of one request that a worker sends before it must hear that some were read.
-LANE = ContextVar("lane", default=Lane.USUAL)  # Of the requests that are submitted from here
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Item, Sink
-from antiphon.executor.logs import REQUEST_ID
 from antiphon.executor.messages import WINDOW, Cancel, Ended, More, NoMore, Submit, Taken
+from antiphon.logs import REQUEST_ID
 from antiphon.protocol.config import Placement
 from antiphon.protocol.events import Event
 

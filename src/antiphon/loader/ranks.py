@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from antiphon.executor.heap import trim
+from antiphon.heap import trim
 from antiphon.loader import hardware
 from antiphon.loader.footprint import Footprint
 from antiphon.loader.materials import Materials

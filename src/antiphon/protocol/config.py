@@ -1,11 +1,10 @@
-"""What to serve, what that turns out to be able to do, and how busy it is."""
+"""What to serve, where its workers are, and how busy they are."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from antiphon.protocol.errors import LoadError
-from antiphon.protocol.info import ModelInfo as ModelInfo
 from antiphon.protocol.info import Sight
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -17,6 +16,7 @@ ModelImpl = Literal["auto", "antiphon", "transformers"]
 Quantization = Literal["auto", "int8", "int4", "fp8", "none"]
 
 MAX_STAGES = 8  # That a deploy file or a request may name
+VOICES_DIR = "~/.local/share/antiphon/voices"
 
 
 class Precision(NamedTuple):

@@ -30,6 +30,8 @@ MAX_MESSAGES = 4096
 MAX_NAME_CHARS = 1024  # Of a name, an id, a language or the like
 MAX_SILENT_SECONDS = 30  # For a request's head to come, and for each next piece of its body
 MAX_STEP_SECONDS = 600  # A step that makes no progress for longer is a hang.
+MAX_VOICES = 1000  # That are saved
+VOICE_SECONDS = (1, 30)  # The least and the most of a recording for a model to imitate
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-from antiphon.executor.heap import Heap
-from antiphon.executor.messages import LANE
+from antiphon.heap import Heap
+from antiphon.protocol.caller import LANE, Lane
 from antiphon.protocol.duplex import Unit
 from antiphon.protocol.errors import Overloaded, Unavailable
 from antiphon.protocol.events import AudioDelta, Event, Started
-from antiphon.protocol.lanes import Lane
 
 WAIT_SECONDS = 3.0  # For speech to recover, before a newcomer is refused
 LATE_SECONDS = 0.8  # For the reaction to a second of a duplex conversation

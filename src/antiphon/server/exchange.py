@@ -10,7 +10,7 @@ from fastapi import Depends, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol import requests
 from antiphon.protocol.errors import AntiphonError, Overloaded
 from antiphon.protocol.events import Event, Started

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from antiphon.executor.client import WorkerClient
-from antiphon.executor.tenant import tenant_of
 from antiphon.media.yielding import SMALL_BYTES
+from antiphon.protocol.caller import tenant_of
 from antiphon.protocol.errors import NO_VOICE, InvalidRequest, LimitExceeded, NotFound, Unavailable
 from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess

@@ -14,12 +14,12 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any
 
-from antiphon.executor.host import Host
-from antiphon.executor.logs import start_logging
 from antiphon.executor.messages import Ping, Pulse, read_messages, write_message
 from antiphon.executor.pins import ANNOUNCE
+from antiphon.logs import start_logging
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import AntiphonError
+from antiphon.worker.host import Host
 
 _PR_SET_PDEATHSIG = 1
 

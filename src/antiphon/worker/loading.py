@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from antiphon.engine.engine import Engine
 from antiphon.engine.trace import Trace
-from antiphon.executor.host import Loaded
 from antiphon.executor.pins import ANNOUNCE
 from antiphon.executor.stages import Stages
 from antiphon.kernels.cpu.backend import CpuBackend
@@ -32,6 +31,7 @@ from antiphon.pipelines.cascade.tts import SPEAKING, Speaking, Tts, with_default
 from antiphon.protocol.config import EngineConfig, Pins
 from antiphon.protocol.errors import LoadError
 from antiphon.tasks import Speak
+from antiphon.worker.host import Loaded
 
 logger = logging.getLogger(__name__)
 

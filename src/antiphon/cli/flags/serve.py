@@ -5,8 +5,8 @@ from dataclasses import fields
 from functools import partial
 
 from antiphon.cli.flags.model import MODEL_HELP, add_model_flags, positive
+from antiphon.protocol.config import VOICES_DIR
 from antiphon.protocol.limits import MAX_STEP_SECONDS, Limits
-from antiphon.protocol.voices import VOICES_DIR
 
 
 def _add_security_flags(serve: ArgumentParser) -> None:

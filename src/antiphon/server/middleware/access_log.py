@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.utils import ClientDisconnected
 
-from antiphon.executor.logs import REQUEST_ID, explained
+from antiphon.logs import REQUEST_ID, explained
 from antiphon.server.exchange import error_response
 from antiphon.server.service import Service
 

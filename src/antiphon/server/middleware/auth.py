@@ -8,7 +8,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import AntiphonError
 from antiphon.server.exchange import error_response
 from antiphon.server.middleware.origins import ForeignOrigin, check_origin

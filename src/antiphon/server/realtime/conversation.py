@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field, InstanceOf
 from starlette.requests import HTTPConnection
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import decode_raw
 from antiphon.protocol.errors import InvalidRequest

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import Event
 from antiphon.protocol.parts import Audio, Samples

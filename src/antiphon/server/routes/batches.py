@@ -10,10 +10,9 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 
-from antiphon.executor.messages import LANE
 from antiphon.media.encode import FORMATS
+from antiphon.protocol.caller import LANE, Lane
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded
-from antiphon.protocol.lanes import Lane
 from antiphon.protocol.sampling import MAX_CHOICES
 from antiphon.server.exchange import ByteStream, Current, Exchange
 from antiphon.server.openapi import gives, takes

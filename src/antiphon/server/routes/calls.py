@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from pydantic import Field
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound
 from antiphon.server.exchange import Current
 from antiphon.server.middleware.auth import offered_key

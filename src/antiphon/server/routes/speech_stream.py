@@ -8,7 +8,7 @@ from typing import Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, Unavailable
 from antiphon.protocol.events import Event
 from antiphon.server.routes.speech import SpeechOptions, check_speech_size

@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter
 from pydantic import AfterValidator, Field
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import InvalidRequest
 from antiphon.server.exchange import Current
 from antiphon.server.openapi import FORM, gives, takes

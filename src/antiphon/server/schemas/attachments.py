@@ -14,9 +14,8 @@ from antiphon.media.image import as_pil, decode_image, image_from_pil
 from antiphon.media.video import decode_video, video_from_frames
 from antiphon.protocol.errors import NO_EARS, InvalidRequest, LimitExceeded
 from antiphon.protocol.info import Sight
-from antiphon.protocol.limits import MAX_DECODED_PIXELS
+from antiphon.protocol.limits import MAX_DECODED_PIXELS, VOICE_SECONDS
 from antiphon.protocol.parts import Audio, Part, Picture, Pixels, Video
-from antiphon.protocol.voices import VOICE_SECONDS
 from antiphon.server.schemas.fields import blaming
 from antiphon.server.service import Service
 

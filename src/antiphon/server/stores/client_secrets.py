@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 
 MAX_KEYS = 4096  # For each tenant

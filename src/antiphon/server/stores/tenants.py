@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 
 
 class Shelf(Protocol):

@@ -19,10 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
+from antiphon.protocol.config import VOICES_DIR
 from antiphon.protocol.errors import AntiphonError, Forbidden, InvalidRequest, LimitExceeded, NotFound
+from antiphon.protocol.limits import MAX_VOICES
 from antiphon.protocol.parts import INPUT_RATE, Audio
-from antiphon.protocol.voices import MAX_VOICES, VOICES_DIR
 
 _VERSION = 1
 _ABANDONED_SECONDS = 3600

@@ -6,8 +6,8 @@ import numpy as np
 
 from antiphon.media.encode import encode_audio
 from antiphon.media.fetch import decode_base64
-from antiphon.protocol.config import ModelInfo
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.parts import Samples
 from antiphon.server.realtime.dialects.openai import BETA_FORMATS, encoded
 from antiphon.server.realtime.outbox import AudioChunk

@@ -1,6 +1,6 @@
 """vLLM-Omni's turn mode."""
 
-from antiphon.protocol.config import ModelInfo
+from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.server.realtime.dialects.openai import Dialect, encoded
 from antiphon.server.schemas.fields import Json

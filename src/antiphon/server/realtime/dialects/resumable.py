@@ -9,7 +9,7 @@ from functools import partial
 
 from starlette.websockets import WebSocketDisconnect
 
-from antiphon.executor.tenant import TENANT
+from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.server.realtime.conversation import Conversation

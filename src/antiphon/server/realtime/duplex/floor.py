@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit
 from antiphon.protocol.errors import LimitExceeded
 from antiphon.server.realtime.duplex.response import DuplexResponse

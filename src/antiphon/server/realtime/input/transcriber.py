@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Self
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol.events import Segment
 from antiphon.protocol.parts import Audio, Samples
 from antiphon.protocol.requests import TranscriptionRequest

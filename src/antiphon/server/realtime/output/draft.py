@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError
 from antiphon.protocol.events import Event, Started, TextDelta
 from antiphon.protocol.requests import ChatRequest

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.media.convert import Converter
 from antiphon.protocol.events import AudioDelta, CallDelta, Finished, Started, TextDelta
 from antiphon.protocol.parts import Samples

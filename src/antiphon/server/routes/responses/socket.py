@@ -8,7 +8,7 @@ from typing import Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from antiphon.executor.logs import explained
+from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError, LimitExceeded, NotFound
 from antiphon.protocol.limits import MAX_EVENT_BYTES
 from antiphon.server.exchange import Work, error_body

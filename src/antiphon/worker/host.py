@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Sink, Stream
-from antiphon.executor.heap import Heap, trim
-from antiphon.executor.logs import REQUEST_ID, explained
 from antiphon.executor.messages import (
     WINDOW,
     AskLoad,
@@ -27,11 +25,13 @@ from antiphon.executor.messages import (
     Taken,
 )
 from antiphon.executor.stages import Calls, Stages
+from antiphon.heap import Heap, trim
+from antiphon.logs import REQUEST_ID, explained
+from antiphon.protocol.caller import Lane
 from antiphon.protocol.config import Load, Placement
 from antiphon.protocol.duplex import DuplexRequest
 from antiphon.protocol.events import Event, Started
 from antiphon.protocol.info import ModelInfo, Task
-from antiphon.protocol.lanes import Lane
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.protocol.requests import DrawRequest, GenerationRequest, Request, TranscriptionRequest
 from antiphon.protocol.sampling import MAX_CHOICES
