@@ -240,6 +240,7 @@ def test_the_streamed_golden_holds_when_its_steps_are_replayed(cases, monkeypatc
     monkeypatch.setattr(backend, "GpuOps", lambda device, layout, **_: TorchOps(device, layout))
     backends.append(backend.GpuBackend(backends[0].device, torch.float32, records=True))
     monkeypatch.setattr(hardware, "choose_backend", lambda *_: backends.pop(0))  # Token2wav's is the second.
+    monkeypatch.setattr("antiphon.models.minicpm_o.token2wav.choose_backend", hardware.choose_backend)
     with Served(cases.tiny, **FLOAT32) as taped:
         assert (
             taped._runner.run(cases.token2wav_error(taped.model.talking.playing.token2wav, "stream"))
