@@ -1,4 +1,4 @@
-# Qwen3-Omni with its thinker on two GPUs, and two talkers on a third. It has not been run: see docs/cluster.md.
+# Qwen3-Omni with its thinker on two GPUs, and two talkers on a third. It has not been run: see docs/deploy.md.
 #
 #   docker build -t antiphon:0.1.0 .    # and make the image known to your cluster
 #   kubectl create secret generic antiphon-api --from-file=key=key.txt

@@ -1,6 +1,15 @@
-"""Soaks each family of models in turn, on a server of its own on loopback. docs/production.md explains.
+"""Soaks each family of models in turn, on a server of its own on loopback.
 
 python -m benchmarks.load.soak [--requests 10000] [--models qwen3-omni bagel ...]
+
+Eight clients send requests to a server with a small cache. Some hang up, read slowly, are spoiled, or are
+random events on a socket. In the last fifth, the worker is killed twice and frozen twice. It fails unless:
+
+- Every request ends, and only those that lost their worker or were spoiled end with an error other than 429.
+- Every seeded answer has the text of its solo run, and its samples and pixels to within 3 steps of rounding.
+- No cache page, stream or conversation is held afterwards.
+- Idle memory grows under 5% after the warm-up: each kind of request three at once, then the first quarter.
+- A lost worker is noticed within 10 seconds.
 """
 
 import argparse

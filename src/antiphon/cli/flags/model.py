@@ -26,7 +26,8 @@ def positive(text: str) -> int:
 
 def _add_deploy_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "as in vLLM-Omni", "Stage overrides outrank flags, and flags outrank the file. See docs/migration.md."
+        "as in vLLM-Omni",
+        "Stage overrides outrank flags, and flags outrank the file. See docs/configuration.md.",
     )
     group.add_argument("--deploy-config", metavar="FILE", help="a YAML file of settings for each stage")
     group.add_argument("--stage-configs-path", metavar="FILE", help="its older form")
@@ -51,7 +52,7 @@ def _add_deploy_flags(parser: ArgumentParser) -> None:
 
 def _add_placement_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "many devices", "A deploy file places and copies each stage. See docs/cluster.md."
+        "many devices", "A deploy file places and copies each stage. See docs/deploy.md."
     )
     group.add_argument("--devices", metavar="0,1", help="for the replicas and their ranks, in turn")
     group.add_argument("--num-replicas", type=positive, metavar="N", help="copies of the whole model")

@@ -14,7 +14,7 @@ _GUIDANCE = ("cfg_text_scale", "true_cfg_scale", "guidance_scale")  # Scripts se
 
 @dataclass
 class OmniDiffusionSamplingParams:
-    """For the stage that draws. `extra_args` takes any other field of docs/drawing.md."""
+    """For the stage that draws. `extra_args` takes any other field of docs/draw.md."""
 
     height: int | None = None
     width: int | None = None
