@@ -33,6 +33,12 @@ def read(tmp_path):
         (f"stages: [{{stage_id: 1, max_num_seqs: 2, {WINDOW}}}]", "stages: [{stage_id: 1, max_num_seqs: 2}]"),
         (f"platforms: {{cpu: {{stages: [{{stage_id: 1, engine_args: {{{WINDOW}}}}}]}}}}", "stages: []"),
         (WINDOW, "stages: []"),
+        (
+            f"stages: [{{stage_id: 0, {THINKER}, env: {{model_stage: other}}}}]",
+            "pipeline: qwen3_omni_moe_thinker_only",
+        ),
+        (f"stages: [{{stage_id: 0, env: {{{THINKER}}}}}]", "stages: []"),
+        ("{revision: '', tokenizer_revision: main}", "revision: main"),
     ],
 )
 def test_an_older_shape_means_the_same(read, older, today):
@@ -44,3 +50,8 @@ def test_a_fault_in_an_older_file_is_still_blamed_on_its_line(read):
         read("stage_args:\n  - stage_id: 0\n    engine_args: {max_num_seq: 2}")
     with pytest.raises(LoadError, match="`hf_overrides` is not supported"):
         read("stages: [{stage_id: 1, hf_overrides: {tts_config: {attention_type: other}}}]")
+
+
+def test_only_settings_are_migrated(read):
+    arguments = read(f"default_chat_template_kwargs: {{{WINDOW}}}")["default_chat_template_kwargs"]
+    assert "hf_overrides" in arguments

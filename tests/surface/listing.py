@@ -113,7 +113,7 @@ def current():
     for title, names in (
         *_python(),
         *_flags("antiphon", build_parser()),
-        ("deploy keys", {*keys.KNOWN, *files._GROUPS, *files._SECTIONS, "stage_args"} - {*keys.REFUSED}),
+        ("deploy keys", {*keys.KNOWN, *files._GROUPS, *files._SECTIONS} - {*keys.REFUSED}),
         ("deploy keys that take effect", keys.HONOURED),
         ("routes", _routes(build_app(Service(None)))),
         *_bodies(),

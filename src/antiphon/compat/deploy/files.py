@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from antiphon.compat.deploy.keys import KNOWN, PIPELINES
-from antiphon.compat.deploy.migration import migrated
+from antiphon.compat.deploy.migration import STAGE_LISTS, implied_pipeline, without_talker_window
 from antiphon.compat.deploy.setting import Key, Setting
 from antiphon.protocol.config import MAX_STAGES
 from antiphon.protocol.errors import LoadError
@@ -16,7 +16,7 @@ from antiphon.protocol.errors import LoadError
 _BUNDLE = ("vllm_omni", "deploy")
 _PLATFORMS = ("cpu", "cuda", "musa", "npu", "rocm", "xpu")
 _GROUPS = ("engine_args", "engine_extras", "runtime", "parallel_config")  # Their keys count as the stage's.
-_SECTIONS = ("base_config", "stages", "platforms", "duplex_session")
+_SECTIONS = ("base_config", *STAGE_LISTS, "platforms", "duplex_session")
 
 
 class _Loader(yaml.SafeLoader):
@@ -102,14 +102,16 @@ def _ranked(
     if path.resolve() in readers:
         raise named_by.fault(f"leads back to {path}")
     document = _load(path, named_by)
-    for key, value in sorted(migrated(document), key=lambda entry: entry[0] != "base_config"):
+    for key, value in sorted(document.items(), key=lambda entry: entry[0] != "base_config"):
         if key.startswith(("x-", "_", ".")):  # A place to keep anchors
             continue
         key.check({*KNOWN, *_SECTIONS})
         if key == "base_config" and value:
             yield from _ranked(path.parent / str(value), key, platform, (*readers, path.resolve()))
-        elif key == "stages":
-            yield from ((1, setting) for setting in _stages(key, value))
+        elif key in STAGE_LISTS:
+            settings = list(_stages(key, value))
+            yield from ((1, setting) for setting in settings)
+            yield from ((0, setting) for setting in implied_pipeline(key, settings))
         elif key == "platforms":
             for name, section in key.entries(value).items():
                 name.check(_PLATFORMS)
@@ -124,4 +126,5 @@ def _ranked(
 
 def read_deploy_file(path: Path, flag: Key, platform: str) -> list[Setting]:
     """Of two settings, the later wins."""
-    return [setting for _, setting in sorted(_ranked(path, flag, platform, ()), key=lambda pair: pair[0])]
+    ranked = sorted(_ranked(path, flag, platform, ()), key=lambda pair: pair[0])
+    return without_talker_window([setting for _, setting in ranked])

@@ -176,7 +176,7 @@ def resolve(given: Mapping[str, Any], is_server: bool = False) -> dict[str, Any]
     for stage, key, value in settings:
         if key != "tokenizer_revision" or value != revision:  # The tokenizer is always the model's.
             stages.add(stage, key, value)
-        if key == "tokenizer_revision" and value == "main" and revision not in (None, "main"):
+        if key == "tokenizer_revision" and value == "main" and revision not in _ASKS_NOTHING:
             raise key.fault(f"is not supported: {REFUSED[key]}")
     ours = stages.joined()
     stages.translate(ours)
