@@ -3,6 +3,7 @@
 import asyncio
 import cProfile
 import pstats
+from contextlib import closing
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -23,7 +24,7 @@ def open_conversation(worker=None, **limits):
     info = ModelInfo("none", 8192, hears=False, sight=None, voices=(), hears_by_transcript=True)
     service = Service(SimpleNamespace(info=info, run=worker), Limits(**limits))
     metrics = Mock(watch=lambda events: events)
-    return Conversation(Mock(app=Mock(state=Mock(service=service, metrics=lambda: metrics))), {})
+    return closing(Conversation(Mock(app=Mock(state=Mock(service=service, metrics=lambda: metrics))), {}))
 
 
 def test_adding_an_item_is_the_same_work_however_many_there_are():

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, InstanceOf
@@ -100,12 +100,6 @@ class Conversation:
     def close(self) -> None:
         self._place.close()
         self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     async def events(self) -> AsyncIterator[Json]:
         """In GA's dialect, without end. A reader that falls behind slows only this conversation."""
@@ -242,7 +236,7 @@ class Conversation:
         previous = event.previous_item_id
         after = None if previous in (None, "root") else history.find(str(previous), "previous_item_id")
         await check_item(self._session, item, self._handler.answers_items)
-        history.make_room(item, settings.truncation != "disabled")
+        history.make_room(item, settings.may_forget)
         index = history.index(after) + 1 if after and after in history else 0
         history.add(item, None if previous is None else index)
         history.announce("added", item)
@@ -284,7 +278,7 @@ class Conversation:
             items = await session.history.gather(self._read_input(options, settings), "response.input")
         is_whole, is_in_band = options.input is None, options.conversation == "auto"
         if is_in_band and not self._responder.current:  # For the answer
-            session.history.make_room(Item("assistant"), settings.truncation != "disabled")
+            session.history.make_room(Item("assistant"), settings.may_forget)
         items = list(session.history.items) if is_whole else items
         drafting = Recital if text else Draft
         self._responder.start(

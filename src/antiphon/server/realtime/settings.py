@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from antiphon.media.raw import G711_RATE, Encoding
-from antiphon.protocol.errors import NO_ANSWERS, NO_EARS, InvalidRequest
+from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.info import Task
 from antiphon.protocol.parts import OUTPUT_RATE
 from antiphon.protocol.requests import Tools
 from antiphon.server.realtime.duplex_options import DuplexOptions
@@ -51,10 +52,8 @@ class Format(Fields):
     def shown(self, rate: int) -> Json:
         if self.type != "audio/pcm":
             return {"type": self.type}
-        return {
-            "type": self.type,
-            "rate" if rate == OUTPUT_RATE else "sample_rate_hz": rate,
-        }  # OpenAI has one.
+        name = "rate" if rate == OUTPUT_RATE else "sample_rate_hz"  # OpenAI's `rate` has only one value.
+        return {"type": self.type, name: rate}
 
 
 class Transcription(Fields):
@@ -153,7 +152,7 @@ class Settings(DuplexOptions):
     def initial(cls, service: Service, given: Any) -> Self:
         info = service.info
         defaults: Json = {
-            "type": None if info.max_model_len or not info.hears else "transcription",
+            "type": None if info.does(Task.GENERATE) or not info.does(Task.TRANSCRIBE) else "transcription",
             "output_modalities": ["audio" if info.voices else "text"],
             "turn_detection": {},
             "auto_response": service.conventions.auto_response,
@@ -176,10 +175,9 @@ class Settings(DuplexOptions):
         settings = self.read(_merged(values, given), where)
         service.check_model(settings.model)
         if settings.type == "transcription":
-            if not service.info.hears:
-                raise InvalidRequest(NO_EARS, f"{where}.type")
-        elif settings.type and not (service.info.max_model_len or service.info.reads_aloud):
-            raise InvalidRequest(NO_ANSWERS, f"{where}.type")
+            service.info.require(Task.TRANSCRIBE, f"{where}.type")
+        elif settings.type and not service.info.does(Task.SPEAK):
+            service.info.require(Task.GENERATE, f"{where}.type")
         if settings.instructions:
             service.check_prompt_size(f"{where}.instructions", chars=len(settings.instructions))
         settings.check_duplex(service, is_duplex := settings.is_duplex(service), where)
@@ -222,6 +220,10 @@ class Settings(DuplexOptions):
         """Only OpenAI's clients give the session a `type`."""
         usual = OUTPUT_RATE if self.type else service.conventions.realtime_input_rate
         return self.audio.input.format.rate_or(usual)
+
+    @property
+    def may_forget(self) -> bool:
+        return self.truncation != "disabled"
 
     @property
     def output_rate(self) -> int:

@@ -1,10 +1,12 @@
 """The WebSocket at `/v1/realtime`. Its handshake chooses the dialect."""
 
+from contextlib import AbstractContextManager, closing
 from functools import partial
 
 from fastapi import APIRouter, WebSocket
 
 from antiphon.protocol.errors import AntiphonError
+from antiphon.protocol.info import Task
 from antiphon.server.middleware.auth import offered_key
 from antiphon.server.realtime.conversation import Conversation
 from antiphon.server.realtime.dialects.omni_turns import TurnMode
@@ -40,9 +42,13 @@ def _settings(connection: WebSocket) -> Json:
         settings["auto_response"] = False
     if query.get("intent") == "transcription":
         settings["type"] = "transcription"
-    elif _is_beta(connection) and connection.app.state.service.info.max_model_len:
+    elif _is_beta(connection) and connection.app.state.service.info.does(Task.GENERATE):
         settings["type"] = "realtime"
     return settings | settings_for(offered_key(connection))
+
+
+def _open(connection: WebSocket, call_id: str | None) -> AbstractContextManager[Conversation | Sideband]:
+    return find_call(call_id).join() if call_id else closing(Conversation(connection, _settings(connection)))
 
 
 async def _carry(socket: Socket, conversation: Conversation | Sideband) -> str | None:
@@ -72,10 +78,7 @@ async def realtime(connection: WebSocket) -> None:
         try:
             if not call_id and _asks_for_duplex(connection):
                 return await serve_duplex(socket, _settings(connection))
-            opening = (
-                find_call(call_id).join() if call_id else Conversation(connection, _settings(connection))
-            )
-            with opening as conversation:
+            with _open(connection, call_id) as conversation:
                 reason = await _carry(socket, conversation)
         except AntiphonError as error:
             return await socket.refuse(error, error_event(error))

@@ -21,6 +21,7 @@ from av import AudioFrame
 from starlette.requests import HTTPConnection
 
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded, LoadError, Unavailable
+from antiphon.protocol.info import Task
 from antiphon.protocol.parts import INPUT_RATE, Samples
 from antiphon.server.realtime.conversation import Conversation
 from antiphon.server.realtime.dialects.openai import Dialect
@@ -184,7 +185,7 @@ class PeerCall:
         with suppress(MediaStreamError):
             while True:
                 samples, rate = await _next_sound(track)
-                if self._service.info.hears:
+                if self._service.info.does(Task.TRANSCRIBE):
                     self._arrive((samples, rate), samples.nbytes)
         await self.over.wait()
 

@@ -1,6 +1,7 @@
 """How a conversation behaves otherwise in vLLM-Omni's duplex protocol, beyond the names of its events."""
 
 from antiphon.protocol.errors import InvalidRequest
+from antiphon.protocol.parts import Samples
 from antiphon.server.realtime.conversation import Conversation
 from antiphon.server.realtime.duplex.handler import DuplexHandler, camera_frame
 from antiphon.server.realtime.duplex.overlap import Hints, OverlapHandler
@@ -30,9 +31,11 @@ class _OmniTurnHandler(OverlapHandler):
     async def obey(self, event: Json) -> bool:
         return self._echo_signal(event, is_speaking=False) or await super().obey(event)
 
-    def _keeps(self, event: Json, seconds: float) -> bool:
+    async def append(self, samples: Samples, rate: int, event: Json) -> None:
         hints = Hints.read(event)
-        return not (hints.action or hints.force_barge_in) or self._admits(hints, True, 1000 * seconds)
+        is_judged = (hints.action or hints.force_barge_in) and not hints.video_frames  # Those are refused.
+        if not is_judged or self._admits(hints, True, 1000 * len(samples) / rate):
+            await super().append(samples, rate, event)
 
     async def commit(self, event: Json) -> None:
         settings = self._session.settings

@@ -1,6 +1,6 @@
 """vLLM-Omni's turn mode."""
 
-from antiphon.protocol.info import ModelInfo
+from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.server.realtime.dialects.openai import Dialect, encoded
 from antiphon.server.schemas.fields import Json
@@ -10,7 +10,7 @@ class TurnMode(Dialect):
     """Each turn stands alone: sound until a final commit, then the answer, which it calls a transcription."""
 
     def __init__(self, info: ModelInfo) -> None:
-        self._answers = bool(info.max_model_len)  # If not, the transcription really is one.
+        self._answers = info.does(Task.GENERATE)  # If not, the transcription really is one.
         self._has_audio = False
         self._item_ids: set[str] = set()
 

@@ -51,9 +51,7 @@ class DuplexHandler(OverlapHandler):
             seed=settings.seed,
             max_unit_tokens=None if settings.max_output_tokens == "inf" else settings.max_output_tokens,
             listening_units=settings.force_listen_count,
-            window=settings.window(
-                self._session.service.info.max_model_len, settings.truncation != "disabled"
-            ),
+            window=settings.window(self._session.service.info.max_model_len, settings.may_forget),
         )
 
     def _change(self, new: Settings) -> str | None:

@@ -43,15 +43,8 @@ class DuplexResponse(Response):
             if self._speaks:
                 await self._speak(self._converter.write(reaction.samples, OUTPUT_RATE), reaction.text)
             message.text += reaction.text
-            self._emit(
-                "output_audio_transcript.delta" if self._speaks else "output_text.delta",
-                message,
-                delta=reaction.text,
-            )
+            self._emit(self._text_event, message, delta=reaction.text)
             if reaction.ends_turn:
                 break
             self._shown_last.set()
-        if message.timeline:
-            await self._speak(self._converter.close(), None)
-            message.timeline.end(message.text)
         return Finished(0, "length" if self.is_cut else "stop")

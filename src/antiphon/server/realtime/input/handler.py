@@ -36,12 +36,8 @@ class InputHandler:
         if event.get("video_frames"):
             message = "`video_frames` needs a duplex conversation: send a picture as an item."
             raise InvalidRequest(message, "video_frames", "unsupported_parameter")
-        if self._keeps(event, len(samples) / rate):
-            self._turns.check_room(len(samples) / rate)
-            await self._turns.hear(samples, rate)
-
-    def _keeps(self, event: Json, seconds: float) -> bool:
-        return True
+        self._turns.check_room(len(samples) / rate)
+        await self._turns.hear(samples, rate)
 
     async def commit(self, event: Json) -> None:
         self._turns.commit()

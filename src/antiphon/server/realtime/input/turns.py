@@ -257,7 +257,7 @@ class Turns:
     def _commit(self, item: Item) -> None:
         session, history = self._session, self._session.history
         self.item_id = new_id("item")
-        history.make_room(item, session.settings.truncation != "disabled")
+        history.make_room(item, session.settings.may_forget)
         history.add(item)
         session.emit("input_audio_buffer.committed", previous_item_id=history.before(item), item_id=item.id)
         history.announce("added", item)

@@ -54,7 +54,7 @@ class Draft:
         if is_history and (priming := session.priming) and priming is not self._task:
             await asyncio.wait([priming])  # Or both would read the same pictures.
         while True:
-            oldest = [] if truncation == "disabled" else oldest_turns(items, kept)
+            oldest = oldest_turns(items, kept) if settings.may_forget else []
             try:
                 if await self._attempt(request, needs_room=bool(oldest)):
                     return

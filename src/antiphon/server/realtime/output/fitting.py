@@ -72,8 +72,7 @@ async def check_item(session: Session, item: Item, answers_items: bool) -> None:
     history, settings = session.history, session.settings
     is_long = _is_long(session, item.text, *item.parts, *(sound.transcript for sound in item.sounds))
     # A duplex model's context is not made of items, and its camera's frames must not keep it waiting.
-    may_forget = answers_items and settings.truncation != "disabled"
-    displaces = may_forget and not history.has_room(item)
+    displaces = answers_items and settings.may_forget and not history.has_room(item)
     if not _answers(session, settings) or not (is_long or displaces):
         return
     if error := await _overflow(session, settings, _with_its_turn(item, history.items)):

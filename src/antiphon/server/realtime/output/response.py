@@ -63,6 +63,7 @@ class Response:
         self._session = session
         self._draft = order.ahead
         self._speaks = "audio" in order.settings.output_modalities
+        self._text_event = "output_audio_transcript.delta" if self._speaks else "output_text.delta"
         self._spoken = order.settings.shown_output(session.service)
         self._rate = session.player.rate if session.player else order.settings.output_rate
         self._converter = Converter(self._rate, order.settings.audio.output.speed)
@@ -82,11 +83,16 @@ class Response:
     async def _run(self) -> None:
         try:
             finished = await self._relay()
+            await self._speak(self._converter.close(), None)
         except Exception as error:
             if isinstance(error, Misfit):
                 self._session.history.remove(error.items)
             self._finish("failed", error_body(explained(error)))
         else:
+            if not self.output:
+                self._open_message()
+            if self._message and self._message.timeline:
+                self._message.timeline.end(self._message.text)
             is_cut = finished.reason == "length" or finished.speech_was_stopped
             details = {"reason": "max_output_tokens"} if is_cut else None
             self._finish("incomplete" if details else "completed", details)
@@ -111,11 +117,6 @@ class Response:
                     await self._speak(self._converter.write(event.samples, event.rate), event.says)
                 case Finished():
                     finished, self._cached_tokens = event, event.cached_tokens
-        await self._speak(self._converter.close(), None)
-        if not self.output:
-            self._open_message()
-        if self._message and self._message.timeline:
-            self._message.timeline.end(self._message.text)
         return finished
 
     def _write(self, delta: TextDelta) -> None:
@@ -124,11 +125,10 @@ class Response:
             message = self._open_message()
             message.text += delta.text
             message.reasoning += delta.reasoning
-            kind = "output_audio_transcript.delta" if self._speaks else "output_text.delta"
             if delta.reasoning:
-                self._emit(kind, message, delta="", reasoning=delta.reasoning)
+                self._emit(self._text_event, message, delta="", reasoning=delta.reasoning)
             if delta.text:
-                self._emit(kind, message, delta=delta.text)
+                self._emit(self._text_event, message, delta=delta.text)
         for call in delta.calls:
             self._call(call)
 
