@@ -14,11 +14,14 @@ from antiphon.protocol.parts import Audio, Message, Picture, Video
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
 from tests.models.served import FLOAT32, Served
+from tests.models.spread import Spread
 from tests.references.media import patches, tones
 from tests.references.qwen3_omni import FRAMES, LETTERS, TEMPLATE
 
 VIDEO_AREAS = {"shortest_edge": 128 * 32 * 32, "longest_edge": 768 * 32 * 32}
 CLIP = Video(tuple(patches(90, 120, seed) for seed in range(4)), 2.0)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty` with `inputs_embeds`")
 
 
 def asking(*parts, before=(), voice="ethan", max_tokens=20):
@@ -174,3 +177,10 @@ def test_alone_and_then_streamed_from_the_prefix_cache(served, expected, monkeyp
 def test_all_in_one_batch(served, expected):
     for name, reply in zip(CASES, served.all(CASES.values()), strict=True):
         assert_agrees(reply, expected[name])
+
+
+def test_with_each_stage_on_a_worker_of_its_own(tiny_qwen3_omni, expected):
+    names = "text", "one token", "history", "picture and sound"
+    with Spread(tiny_qwen3_omni, devices={0: (0,), 1: (1,), 2: (2,)}, **FLOAT32) as spread:
+        for name, reply in zip(names, spread.all(map(CASES.get, names)), strict=True):
+            assert_agrees(reply, expected[name])
