@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from antiphon.cli.flags import build_parser, values_for
-from antiphon.cli.flags.vllm import read_flags
 from antiphon.compat.deploy.keys import HONOURED, NEEDLESS, OURS, REFUSED
 from antiphon.compat.deploy.resolve import resolve
+from antiphon.compat.flags import read_flags
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
 

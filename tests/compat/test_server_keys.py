@@ -99,3 +99,7 @@ def test_lists_add_up(flag, caplog):
 def test_of_two_values_the_last_is_used_and_the_log_says_so(line, name, value, note, caplog):
     assert getattr(launch(line), name) == value
     assert note in caplog.text and len(caplog.records) == bool(note)
+
+
+def test_a_flag_turns_off_what_the_file_turned_on(with_file):
+    assert with_file("omni: true").omni and not with_file("omni: true", "--no-omni").omni

@@ -12,8 +12,8 @@ from pathlib import Path
 import antiphon
 from antiphon import compat, plugin
 from antiphon.cli.flags import build_parser
-from antiphon.cli.flags.vllm import _foreign_parser
 from antiphon.compat.deploy import files, keys
+from antiphon.compat.flags import _foreign_parser
 from antiphon.compat.offline.outputs import CompletionOutput
 from antiphon.models.bagel.flow import OPTIONS
 from antiphon.server.app import build_app

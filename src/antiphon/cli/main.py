@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from antiphon.cli.flags import build_parser
-from antiphon.cli.flags.vllm import read_flags
+from antiphon.compat.flags import read_flags
 from antiphon.protocol.errors import AntiphonError
 
 

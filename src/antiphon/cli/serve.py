@@ -54,14 +54,12 @@ def _greeting(service: "Service", address: tuple[str, int], scheme: str = "http"
 
 def serve(flags: Namespace) -> None:
     start_logging()
-    logging.getLogger("antiphon.access").disabled = flags.disable_uvicorn_access_log
+    logging.getLogger("antiphon.access").disabled = bool(flags.disable_uvicorn_access_log)
     config = EngineConfig(**values_for(EngineConfig, flags))
     limits, access = Limits(**values_for(Limits, flags)), MediaAccess(**values_for(MediaAccess, flags))
-    origins, keys, tls = (
-        read_origins(flags.allowed_origins),
-        read_keys(flags.api_key, bool(config.model)),
-        Tls.of(flags),
-    )
+    origins = read_origins(flags.allowed_origins or ())
+    keys = read_keys(flags.api_key, bool(config.model))
+    tls = Tls.of(flags)
     listener = listen(flags.host, flags.port, limits.max_idle_seconds)
     host, port = listener.getsockname()[:2]
     is_loopback = ip_address(host).is_loopback
@@ -86,7 +84,7 @@ def serve(flags: Namespace) -> None:
             worker,
             limits,
             access,
-            served_names=tuple(flags.served_model_name),
+            served_names=tuple(flags.served_model_name or ()),
             conventions=VLLM_OMNI if flags.omni else OPENAI,
             allowed_origins=origins,
             stun_server=flags.stun_server and read_stun_server(flags.stun_server),

@@ -9,6 +9,6 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     # On demand, so that reading a command line does not import the server.
-    if name in ("deploy", "helpers", "offline", "scripts"):
+    if name in ("deploy", "flags", "offline", "scripts"):
         return import_module(f"{__name__}.{name}")
     return getattr(import_module("antiphon.compat.scripts"), name)

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from antiphon.cli.flags import ask, bench, check, serve
-from antiphon.cli.flags.repeats import Parser
+from antiphon.compat.flags import Parser
 
 
 def values_for(kind: Any, flags: Namespace) -> dict[str, Any]:

@@ -23,12 +23,12 @@ PIPELINES = (
     *("qwen3_omni_moe", "qwen3_omni_moe_thinker_only", "minicpmo_4_5"),
     *("bagel", "bagel_think", "bagel_single_stage"),
 )
-CHOICES = {
+_CHOICES = {
     "pipeline": ("auto", *PIPELINES),
     "reasoning_parser": ("auto", "none", *REASONING),
     "tool_call_parser": ("auto", "none", *CALLS),
 }
-OURS |= {"max_step_seconds": int} | {name: Literal[each] for name, each in CHOICES.items()}
+OURS |= {"max_step_seconds": int} | {name: Literal[each] for name, each in _CHOICES.items()}
 # The flags that only `antiphon serve` has
 SERVER: dict[str, Any] = {
     **dict.fromkeys(("api_key", "served_model_name", "allowed_origins"), list[str]),
@@ -53,6 +53,7 @@ VALUE_ALIASES = {
     "model_impl": {"vllm": "antiphon"},
     "distributed_executor_backend": {"multi_process": "mp"},
 }
+AMOUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 STORED_QUANTIZATIONS = ("awq", "awq_marlin", "compressed-tensors")  # A checkpoint announces these itself.
 
 NEEDLESS = _by_name(
@@ -123,7 +124,7 @@ REFUSED = _by_name(
         "set HF_TOKEN": "hf_token",
         "use --voices-dir": "custom_voice_dir",
         "use --override-generation-config": "generation_config subtalker_sampling_params",
-        "use `timestep_shift` in default_sampling_params": "flow_shift",
+        "give it in default_sampling_params": "flow_shift",
         "use --trace": "profiler_config enable_ar_profiler enable_diffusion_pipeline_profiler",
         "give its settings as flags, or in a --deploy-config file": "config",
         "stop the server to free its memory": "enable_sleep_mode",
@@ -145,6 +146,10 @@ def amount(text: str) -> int | None:
     if (value := round(float(number) * scale)) < 1:
         raise ValueError(text)
     return value
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def nearest(name: str, names: Iterable[str], cutoff: float) -> str | None:

@@ -19,6 +19,7 @@ from antiphon.compat.deploy.keys import (
     SERVER,
     SOURCES,
     STORED_QUANTIZATIONS,
+    as_flag,
     nearest,
 )
 from antiphon.compat.deploy.setting import Key, Setting
@@ -41,7 +42,7 @@ _TYPO_LIKENESS = 0.85
 
 
 def _flag(name: str) -> Key:
-    return Key.of(name, "--" + name.replace("_", "-"))
+    return Key.of(name, as_flag(name))
 
 
 def _parsed(key: Key, value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from antiphon.compat.deploy.keys import REFUSED, nearest
+from antiphon.compat.deploy.keys import REFUSED, as_flag, nearest
 from antiphon.protocol.errors import LoadError
 
 _LIKENESS = 0.55
@@ -23,7 +23,7 @@ class Key(str):
 
     def fault(self, problem: str) -> LoadError:
         """A flag is its own place."""
-        is_flag = self.where == "--" + self.replace("_", "-")
+        is_flag = self.where == as_flag(self)
         return LoadError(f"{self.where if is_flag else f'{self.where}: `{self}`'} {problem.rstrip('.')}.")
 
     def check(self, names: Iterable[str]) -> None:

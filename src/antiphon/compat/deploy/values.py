@@ -17,7 +17,7 @@ from pydantic import (
     ValidationError,
 )
 
-from antiphon.compat.deploy.keys import OURS, SERVER, VALUE_ALIASES, amount
+from antiphon.compat.deploy.keys import AMOUNTS, OURS, SERVER, VALUE_ALIASES, amount
 from antiphon.compat.deploy.setting import Key
 from antiphon.protocol.drawing import Drawing
 from antiphon.protocol.errors import InvalidRequest
@@ -37,7 +37,6 @@ _EXTRA_ARGS: dict[str, Any] = {
     "cfg_renorm_type": Literal["global", "channel", "text_channel"],
     "cfg_renorm_min": Annotated[float, Field(ge=0, le=1)],
 }
-_AMOUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _LISTS = ("served_model_name", "allowed_origins", "allowed_media_domains")
 _ONLY_IN_REQUESTS = ("n", "logprobs", "partial_images")
 _ONLY_FOR_TEXT = ("logit_bias", "ignore_eos", "stop")
@@ -69,7 +68,7 @@ def checked(key: Key, value: Any, kind: Any = None) -> Any:
         return {str(name): checked(name, each, kind[name]) for name, each in entries.items()}
     if isinstance(value, Mapping) and value.keys() >= {"count"} and kind is NonNegativeInt:
         value = value["count"]  # vLLM's longer form of a limit, whose other keys only size its profiling
-    if key in _AMOUNTS:
+    if key in AMOUNTS:
         with suppress(ValueError):  # What is wrong is said below.
             return amount(str(value))
     if isinstance(value, str):

@@ -1,15 +1,15 @@
 """Reads a command line that may have been written for `vllm serve`."""
 
 import json
+import logging
 import re
 import sys
-from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from antiphon.cli.flags.repeats import STATED, Parser, note_repeat
-from antiphon.compat.deploy.keys import HONOURED, NEEDLESS, REFUSED, nearest
+from antiphon.compat.deploy.keys import HONOURED, NEEDLESS, REFUSED, as_flag, nearest
 from antiphon.protocol.errors import LoadError
 
 _SWITCH = re.compile(
@@ -30,10 +30,42 @@ _SHORT = {
     "ulysses_degree": "--usp",
     "ring_degree": "--ring",
 }
+_STATED = "stated"  # In the namespace: the flags that were on the command line, by their field
+logger = logging.getLogger(__name__)
 
 
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _note_repeat(flag: str, earlier: object, later: object) -> None:
+    if earlier != later:
+        logger.warning("%s is given twice: %s is used, and not %s.", flag, later, earlier)
+
+
+def _store(action: Action, namespace: Namespace, value: Any) -> None:
+    stated = vars(namespace).setdefault(_STATED, set())
+    if action.dest in stated and action.nargs in ("+", "*"):
+        value = [*getattr(namespace, action.dest), *value]
+    elif action.dest in stated:
+        _note_repeat(action.option_strings[0], getattr(namespace, action.dest), value)
+    stated.add(action.dest)
+    setattr(namespace, action.dest, value)
+
+
+class _Value(Action):
+    def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: Any = None) -> None:
+        _store(self, namespace, values)
+
+
+class _Switch(BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: Any = None) -> None:
+        _store(self, namespace, not option_string.startswith("--no-"))
+
+
+class Parser(ArgumentParser):
+    """Of a flag that is given twice, lists add up. Otherwise the last wins, to override a wrapper's."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.register("action", None, _Value)
+        self.register("action", BooleanOptionalAction, _Switch)
 
 
 def _foreign_parser() -> ArgumentParser:
@@ -41,7 +73,7 @@ def _foreign_parser() -> ArgumentParser:
     parser = Parser("antiphon serve", add_help=False, allow_abbrev=False, argument_default=SUPPRESS)
     parser.add_argument("--model")
     for name in (*NEEDLESS, *REFUSED):
-        names = _spelled(name), *_SHORT.get(name, "").split()
+        names = as_flag(name), *_SHORT.get(name, "").split()
         if _SWITCH.fullmatch(name):
             parser.add_argument(*names, action=BooleanOptionalAction, default=SUPPRESS)
         else:
@@ -69,7 +101,7 @@ def _undotted(words: Sequence[str]) -> list[str]:
         for name in parents:
             if not isinstance(level := level.setdefault(name, {}), dict):
                 raise LoadError(f"{word} goes inside `{name}`, which already has a value.")
-        note_repeat(f"{flag}.{path}", level.get(last, value), value)
+        _note_repeat(f"{flag}.{path}", level.get(last, value), value)
         level[last] = value
     for flag, value in objects.items():
         if sum(word.partition("=")[0] == flag for word in plain) > 1:
@@ -87,22 +119,21 @@ def read_flags(parser: ArgumentParser, arguments: Sequence[str] | None = None) -
         foreign, words = _foreign_parser().parse_known_args(_undotted(words))
     flags, unknown = parser.parse_known_args(words)
     for word in (word.partition("=")[0] for word in unknown if word.startswith("--")):
-        names = map(_spelled, [*vars(flags), *(NEEDLESS if flags.command == "serve" else ())])
+        names = map(as_flag, [*vars(flags), *(NEEDLESS if flags.command == "serve" else ())])
         meant = nearest(word, names, _LIKENESS)
         advice = f"the nearest is {meant}" if meant else "--help lists those that have an effect"
         raise LoadError(f"{word} is not a known flag; {advice}.")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    stated = vars(flags).pop(STATED, ())
-    vars(foreign).pop(STATED, None)
+    stated = vars(flags).pop(_STATED, ())
+    vars(foreign).pop(_STATED, None)
     if "model" in foreign:
-        note_repeat("MODEL", flags.model or foreign.model, foreign.model)
+        _note_repeat("MODEL", flags.model or foreign.model, foreign.model)
     if "deploy_config" not in flags:
         return flags
     from antiphon.compat.deploy.resolve import resolve  # Not above, since --help needs no pydantic.
 
     # A flag's default must not outrank the file.
-    typed = {name: value for name, value in vars(flags).items() if name in stated or value is True}
-    given = {name: value for name, value in typed.items() if name in HONOURED}
+    given = {name: value for name, value in vars(flags).items() if name in stated and name in HONOURED}
     ours = resolve(given | vars(foreign), is_server=flags.command == "serve")
     return Namespace(**vars(flags) | dict.fromkeys(given) | ours)
