@@ -7,7 +7,7 @@ import pytest
 
 from antiphon.media.audio import decode_audio
 from antiphon.media.convert import Converter
-from antiphon.media.encode import AudioEncoder, encode_audio
+from antiphon.media.encode import StreamEncoder, encode_audio
 from antiphon.protocol.errors import InvalidRequest
 from tests.media.inputs import amplitude, pitch, tone
 
@@ -19,7 +19,7 @@ def pieces(samples):
 
 
 def stream(samples, format, rate=24_000):
-    encoder = AudioEncoder(format, rate)
+    encoder = StreamEncoder(format, rate)
     return [*map(encoder.write, pieces(samples)), encoder.close()]
 
 
@@ -67,13 +67,13 @@ def test_loud_samples_clip_instead_of_wrapping():
 
 @pytest.mark.parametrize("format", CONTAINERS)
 def test_no_samples_still_make_a_file(format):
-    with av.open(io.BytesIO(AudioEncoder(format).close())) as container:
+    with av.open(io.BytesIO(StreamEncoder(format).close())) as container:
         assert not any(frame.to_ndarray().any() for frame in container.decode(audio=0))
 
 
 def test_bad_settings_are_refused():
     with pytest.raises(InvalidRequest, match="'wma'"):
-        AudioEncoder("wma")
+        StreamEncoder("wma")
     with pytest.raises(InvalidRequest, match="48000"):
         encode_audio(tone(), "mp3", 96_000)
     with pytest.raises(InvalidRequest, match="speed"):

@@ -3,7 +3,7 @@
 import io
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 import av
 import numpy as np
@@ -40,59 +40,16 @@ FORMATS = {
 }
 
 
-class AudioEncoder:
-    """Encodes piece by piece. The joined results of `write` and `close` are one playable file."""
-
-    def __init__(self, format: str, rate: int = OUTPUT_RATE) -> None:
-        self._pending: list[bytes] = []
-        # Given nothing to seek in, FFmpeg never goes back to a header that has been sent.
-        self._muxer = _Muxer(SimpleNamespace(write=self._pending.append), format, rate)
-
-    def write(self, samples: Samples) -> bytes:
-        self._muxer.write(samples)
-        return self._take_pending()
-
-    def close(self) -> bytes:
-        self._muxer.close()
-        return self._take_pending()
-
-    def _take_pending(self) -> bytes:
-        data = b"".join(self._pending)
-        self._pending.clear()
-        return data
-
-
 class AudioFile:
-    """Encodes into a file that can seek, so that its header gives its true length."""
+    """Encodes into a file. If that can seek, its header gives its true length."""
 
-    def __init__(self, file: IO[bytes], format: str, rate: int = OUTPUT_RATE) -> None:
-        self.frames = 0
-        self._file, self._muxer = file, _Muxer(file, format, rate)
-
-    def write(self, samples: Samples) -> None:
-        self.frames += len(samples)
-        self._muxer.write(samples)
-
-    def finish(self) -> None:
-        """Leaves the file at its start."""
-        self._muxer.close()
-        self._file.seek(0)
-
-
-def encode_audio(samples: Samples, format: str, rate: int = OUTPUT_RATE) -> bytes:
-    audio = AudioFile(file := io.BytesIO(), format, rate)
-    audio.write(samples)
-    audio.finish()
-    return file.getvalue()
-
-
-class _Muxer:
-    def __init__(self, file: Any, format: str, rate: int) -> None:
+    def __init__(self, file: Any, format: str, rate: int = OUTPUT_RATE) -> None:
         check_output_rate(rate)
         if not (spec := FORMATS.get(format)):
             raise InvalidRequest(f"The audio format must be one of {', '.join(FORMATS)}, not {format!r}.")
+        self._file = file
         self._rate = rate
-        self._written = 0
+        self.frames = 0
         self._is_closed = False
         options = {"flush_packets": "1"} | _MUXER_OPTIONS.get(spec.muxer, {})
         self._container = av.open(file, "w", spec.muxer, container_options=options)
@@ -106,19 +63,56 @@ class _Muxer:
 
     def write(self, samples: Samples) -> None:
         if len(samples):
-            frame = mono_frame(to_pcm16(samples), "s16", self._rate)
-            frame.pts = self._written
-            self._written += len(samples)
-            self._container.mux(self._stream.encode(frame))
+            self._encode(samples)
+            self.frames += len(samples)
 
     def close(self) -> None:
         if self._is_closed:
             return
         self._is_closed = True
-        if not self._written and self._stream.name != _PCM:  # Players refuse a compressed file of no frames.
-            self.write(np.zeros(self._rate // 10, np.float32))
+        if not self.frames and self._stream.name != _PCM:  # Players refuse a compressed file of no frames.
+            self._encode(np.zeros(self._rate // 10, np.float32))
         self._container.mux(self._stream.encode(None))
         self._container.close()
+
+    def finish(self) -> None:
+        """Closes it, and leaves the file at its start."""
+        self.close()
+        self._file.seek(0)
+
+    def _encode(self, samples: Samples) -> None:
+        frame = mono_frame(to_pcm16(samples), "s16", self._rate)
+        frame.pts = self.frames
+        self._container.mux(self._stream.encode(frame))
+
+
+class StreamEncoder:
+    """Encodes piece by piece. The joined results of `write` and `close` are one playable file."""
+
+    def __init__(self, format: str, rate: int = OUTPUT_RATE) -> None:
+        self._pending: list[bytes] = []
+        # Given nothing to seek in, FFmpeg never goes back to a header that has been sent.
+        self._audio = AudioFile(SimpleNamespace(write=self._pending.append), format, rate)
+
+    def write(self, samples: Samples) -> bytes:
+        self._audio.write(samples)
+        return self._take_pending()
+
+    def close(self) -> bytes:
+        self._audio.close()
+        return self._take_pending()
+
+    def _take_pending(self) -> bytes:
+        data = b"".join(self._pending)
+        self._pending.clear()
+        return data
+
+
+def encode_audio(samples: Samples, format: str, rate: int = OUTPUT_RATE) -> bytes:
+    audio = AudioFile(file := io.BytesIO(), format, rate)
+    audio.write(samples)
+    audio.close()
+    return file.getvalue()
 
 
 def to_pcm16(samples: Samples) -> np.ndarray:

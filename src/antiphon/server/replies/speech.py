@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import IO
 
 from antiphon.media.convert import Converter
-from antiphon.media.encode import AudioEncoder, AudioFile
+from antiphon.media.encode import AudioFile, StreamEncoder
 from antiphon.protocol.errors import AntiphonError
 from antiphon.protocol.events import AudioDelta
 from antiphon.protocol.parts import OUTPUT_RATE, Samples
@@ -83,7 +83,7 @@ class Broadcast:
 
     def __init__(self, format: str, rate: int = OUTPUT_RATE, speed: float = 1.0) -> None:
         self._converter = Converter(rate, speed)
-        self._encoder = AudioEncoder(format, rate)
+        self._encoder = StreamEncoder(format, rate)
         self._held = b""
 
     def add(self, delta: AudioDelta) -> list[bytes]:
