@@ -11,10 +11,10 @@ from antiphon.kernels.ops import Backend, private_store
 from antiphon.kernels.packing import pack
 from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.reference import TorchBackend
-from antiphon.kernels.unmasked import Unmasked
 from antiphon.kernels.weights import BLOCK, EXPERT_GROUP, Experts, Linear, Norm
 from antiphon.protocol.config import Quantization
 from benchmarks.gpu.errors import check_kernel, row_errors
+from benchmarks.gpu.layouts import bidirectional
 from benchmarks.gpu.networks import Network, bfloat16_backend, networks
 from benchmarks.gpu.trial import Trial
 
@@ -89,7 +89,7 @@ def _rotations(backend: Backend, network: Network, heights: Sequence[int]) -> Va
         return ops.rotate(x, heads.queries * heads.size, heads.keys, heads.size, norms[1])
 
     for rows in heights:
-        layout = Layout.bidirectional([rows], random(backend, rows, heads.size).float())
+        layout = bidirectional([rows], random(backend, rows, heads.size).float())
         x = random(backend, rows, (heads.queries + 2 * heads.keys) * heads.size)
         yield f"{rows} rows", partial(_run, rotate, x, layout)
 
@@ -152,7 +152,7 @@ def _paged(backend: Backend, network: Network, sequences: Sequences, mode: str) 
 
 def unmasked(backend: Backend, network: Network, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
     """An encoder's attention, from its queries, keys and values."""
-    heads, layout = network.heads, Unmasked.bidirectional(lengths)
+    heads, layout = network.heads, bidirectional(lengths)
     store = private_store(backend, 1, sum(map(pages_for, lengths)), heads.keys, heads.size)
 
     def attend(ops, x):

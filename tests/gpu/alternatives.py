@@ -14,6 +14,7 @@ from antiphon.kernels.gpu.backend import Choices
 from antiphon.kernels.ops import private_store
 from antiphon.kernels.paged import Run
 from antiphon.kernels.unmasked import Unmasked
+from benchmarks.gpu.layouts import bidirectional
 from tests.gpu.running import check, gpu, mixture, quick_interpreter, real_bfloat16  # noqa: F401
 from tests.kernels.test_kernels import randn
 
@@ -46,7 +47,7 @@ def test_an_encoders_attention(gpu, spy, choice, heads, size, is_torchs):
         ops.store(x, queries * size, store, 1)
         return ops.attend(x, queries, store, 1)
 
-    check(gpu, network, 2 * randn(89, (queries + 2 * keys) * size), Unmasked.bidirectional([3, 70, 16]))
+    check(gpu, network, 2 * randn(89, (queries + 2 * keys) * size), bidirectional([3, 70, 16]))
     assert [each.called for each in calls] == [is_torchs, not is_torchs]
 
     some_rows = Unmasked([Run(range(1, 6), 20, 30)], np.zeros(30, np.int64), np.full(30, 70))

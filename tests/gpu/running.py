@@ -20,6 +20,7 @@ from antiphon.kernels.reference import TorchBackend
 from antiphon.kernels.weights import Experts, Norm
 from antiphon.loader import hardware
 from antiphon.protocol.sampling import SamplingParams
+from benchmarks.gpu.layouts import bidirectional
 from tests.engine.rig import Rig, logits_alone
 from tests.gpu.emulation import quickened, true_bfloat16
 from tests.gpu.tape import Tape
@@ -73,7 +74,7 @@ def test_gated_silu(gpu, width, size):
 @pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 10), (5, 72), (4, 128)])
 @pytest.mark.parametrize("normed", [False, True])
 def test_rotate(gpu, heads, size, normed):
-    layout = Layout.bidirectional([3], randn(3, size).to(DEVICE))
+    layout = bidirectional([3], randn(3, size).to(DEVICE))
     norm = Norm(weights(gpu, size), None, 1e-2) if normed else None
     check(gpu, lambda ops, x: ops.rotate(x, 3, heads, size, norm), randn(3, heads * size + 5), layout)
 

@@ -19,6 +19,7 @@ from antiphon.kernels.packing import Int4Codes, pack
 from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.reference import TorchBackend, TorchOps
 from antiphon.kernels.weights import BLOCK, GROUP, Experts, Norm
+from benchmarks.gpu.layouts import bidirectional
 
 TWIN = TorchBackend(torch.device("cpu"), torch.float32)
 ROWS, WIDTHS = st.integers(1, 30) | st.just(101), st.integers(1, 70) | st.sampled_from([128, 300])
@@ -197,7 +198,7 @@ def test_activations(cpu, rows, width, size):
 @few
 @given(ROWS, st.integers(1, 4), st.integers(1, 40), st.booleans())
 def test_rotate(cpu, rows, heads, half, normed):
-    size, layout = 2 * half, Layout.bidirectional([rows])
+    size, layout = 2 * half, bidirectional([rows])
     layout.rotation = randn(rows, size)
     norm = Norm(randn(size), None, 1e-6) if normed else None
     assert_matches_reference(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,11 +65,3 @@ class Layout:
         self.stop = stop
         self.rotation = rotation  # (rows, head size) float32: cosines, then sines
         self.slots = _slots(runs)
-
-    @classmethod
-    def bidirectional(cls, lengths: Sequence[int], rotation: Tensor | None = None) -> "Layout":
-        """Sequences that each see all of themselves, on pages from 0 up."""
-        bounds = pairwise(accumulate(map(pages_for, lengths), initial=0))
-        runs = [Run(range(*pages), 0, length) for pages, length in zip(bounds, lengths, strict=True)]
-        stop = np.repeat(np.array(lengths, dtype=np.int64), lengths)
-        return cls(runs, np.zeros_like(stop), stop, rotation)

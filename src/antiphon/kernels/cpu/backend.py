@@ -13,10 +13,10 @@ from antiphon.kernels.llvm.machine import Machine, machine_for
 from antiphon.kernels.llvm.recorder import CallRecorder, run_once
 from antiphon.kernels.llvm.target import CpuTarget
 from antiphon.kernels.llvm.values import LANES
-from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Backend, Compiled, Network, Replayable
-from antiphon.kernels.packing import pack
+from antiphon.kernels.ops import Backend, Compiled, Network
 from antiphon.kernels.paged import PAGE, Indices, KvStore, Layout
-from antiphon.kernels.weights import Linear, round_up
+from antiphon.kernels.reference import TorchBackend
+from antiphon.kernels.weights import round_up
 
 _ARENA_BYTES = 64 * 2**20
 _ROW_GRAIN = 256  # Capacity grows in steps, since each growth records again. Untouched rows cost nothing.
@@ -91,14 +91,9 @@ class _Program:
         return torch.from_numpy(self._output[:rows].copy())
 
 
-class CpuBackend:
-    device = torch.device("cpu")
-    dtype = torch.float32
-    quantized = True
-    runs_behind = False
-
+class CpuBackend(TorchBackend):
     def __init__(self, threads: int, target: CpuTarget | None = None, bits: int = 8) -> None:
-        self.bits = bits
+        super().__init__(torch.device("cpu"), torch.float32, quantized=True, bits=bits)
         self._scratch = Scratch()
         self._machine = machine_for(target or CpuTarget.host(), threads)
         self.cache_dtype = torch.float16 if self._machine.target.converts_half else torch.float32
@@ -113,10 +108,6 @@ class CpuBackend:
         if size < _ARENA_BYTES:  # Each arena that is left behind wastes part of a huge page.
             self._arena = room[round_up(size, 64) :]
         return room[:size]
-
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        weight = weight.reshape(-1, *weight.shape[-2:])
-        return pack(weight, len(weight), bias, self.allocate)
 
     def unquantised(self) -> Backend:
         return FloatBackend(self._machine)
@@ -144,9 +135,6 @@ class CpuBackend:
             self._machine, kernel, layers * heads, stretches=stretches, count=len(stretches),
             keys=store.keys, page_stride=store.keys.stride(1), size=size, **others,
         )  # fmt: skip
-
-    def replaying(self, function: Replayable, most_rows: int = MAX_REPLAYED_ROWS) -> Replayable:
-        return function
 
     def compile(self, network: Network) -> Compiled:
         return _Program(self._machine, network, self._scratch)
