@@ -21,13 +21,11 @@ def add_flags(ask: ArgumentParser) -> None:
     ask.add_argument("--max-tokens", type=positive, metavar="N")
     ask.add_argument("--temperature", type=float)
     ask.add_argument("--seed", type=int)
-    drawing = ask.add_argument_group("drawing", "With --image, the picture is an edit of that one.")
-    drawing.add_argument(
-        "--draw", type=Path, metavar="FILE", help="answer with a .png, .jpg or .webp picture"
-    )
-    drawing.add_argument("--size", metavar="WIDTHxHEIGHT")
-    drawing.add_argument("--num-inference-steps", "--steps", type=int, metavar="N")
-    drawing.add_argument("--negative-prompt", metavar="TEXT", help="what to keep out of the picture")
-    drawing.add_argument("--cfg-text-scale", type=float, metavar="X", help="how closely to follow the words")
-    drawing.add_argument("--cfg-img-scale", type=float, metavar="X", help="how closely to follow --image")
+    drawing = ask.add_argument_group("drawing", "With --image, the picture is an edit of it.").add_argument
+    drawing("--draw", type=Path, metavar="FILE", help="answer with a .png, .jpg or .webp picture")
+    drawing("--size", metavar="WIDTHxHEIGHT")
+    drawing("--num-inference-steps", "--steps", type=int, metavar="N")
+    drawing("--negative-prompt", metavar="TEXT", help="what to keep out of the picture")
+    drawing("--guidance-scale", "--cfg-text-scale", type=float, metavar="X", help="how closely to obey words")
+    drawing("--cfg-img-scale", type=float, metavar="X", help="how closely to follow --image")
     add_model_flags(ask)

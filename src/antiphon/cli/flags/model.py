@@ -86,7 +86,9 @@ def _options(name: str) -> dict[str, Any]:
     return {"type": float} if kind is float else {}
 
 
-def add_settings(parser: ArgumentParser, title: str, flags: Mapping[str, str], note: str = "") -> None:
+def add_settings(
+    parser: ArgumentParser, title: str, flags: Mapping[str, str], note: str | None = None
+) -> None:
     """`flags` gives the help of each, by its spellings and then any name for its value."""
     group = parser.add_argument_group(title, note)
     for usage, help in flags.items():
