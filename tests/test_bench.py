@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from antiphon.bench.load import Load, apply, arrivals
+from antiphon.bench.load import Traffic, apply, arrivals
 from antiphon.bench.metrics import measure, summarise
 from antiphon.bench.questions import Questions
 from antiphon.bench.workloads import TimedReply
@@ -124,7 +124,7 @@ def test_tokens_that_come_together_share_their_gap():
     assert measure(reply).values["itl_ms"] == pytest.approx([100, 100, 100, 200])
 
 
-@pytest.mark.parametrize(("load", "peak"), [(Load(3, None), 3), (Load(None, float("inf")), 10)])
+@pytest.mark.parametrize(("load", "peak"), [(Traffic(3, None), 3), (Traffic(None, float("inf")), 10)])
 def test_the_concurrency_is_reached_and_never_passed(load, peak):
     running = []
 

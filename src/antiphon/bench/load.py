@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Load:
+class Traffic:
     concurrency: int | None
     rate: float | None  # Requests a second
 
@@ -31,7 +31,7 @@ def arrivals(count: int, rate: float | None, seed: int) -> list[float]:
 
 
 async def apply(
-    load: Load, count: int, seed: int, request: Callable[[], Awaitable[Result]]
+    load: Traffic, count: int, seed: int, request: Callable[[], Awaitable[Result]]
 ) -> tuple[list[Result], float]:
     """Each request's result, and the seconds that they took in all."""
     placements, start, tasks = asyncio.Semaphore(load.concurrency or count), time.monotonic(), []

@@ -29,10 +29,8 @@ async def _send(socket: ClientConnection, kind: str, **fields: Any) -> None:
 async def _speak(socket: ClientConnection, sound: Samples) -> None:
     """At its natural pace, as from a microphone."""
     converter = Converter()
-    pcm, due = (
-        to_pcm16(np.concatenate([converter.write(sound, INPUT_RATE), converter.close()])),
-        time.monotonic(),
-    )
+    pcm = to_pcm16(np.concatenate([converter.write(sound, INPUT_RATE), converter.close()]))
+    due = time.monotonic()
     for start in range(0, len(pcm), _PACKET):
         packet = pcm[start : start + _PACKET]
         due += len(packet) / OUTPUT_RATE

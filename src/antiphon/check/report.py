@@ -4,12 +4,11 @@ import json
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from antiphon.check.cases import Case
 from antiphon.check.output import new_folder, say
 from antiphon.check.verdict import MAX_STARVATION, Verdict
 from antiphon.media.encode import encode_audio
+from antiphon.media.raw import decode_raw
 
 _ROW = "{:<14}{:<8}{:>7}{:>9}{:>12}{:>10}{:>10}{:>10}"
 
@@ -18,7 +17,7 @@ def _ending(text: str) -> str:
     return text if len(text) <= 100 else "..." + text[-97:]
 
 
-class Report:
+class Scorecard:
     def __init__(self, output: Path) -> None:
         self.replies = self.failures = 0
         self._output = output
@@ -63,7 +62,7 @@ class Report:
 
     def _save(self, name: str, verdict: Verdict) -> None:
         reply = verdict.reply
-        samples = np.frombuffer(reply.pcm, "<i2", len(reply.pcm) // 2) / np.float32(32768)
+        samples = decode_raw(bytes(reply.pcm), "audio/pcm")
         (self.folder / f"{name}.wav").write_bytes(encode_audio(samples, "wav", reply.rate))
         facts = {"text": reply.text, "heard": verdict.heard, "faults": verdict.faults}
         (self.folder / f"{name}.json").write_text(json.dumps(facts, indent=2) + "\n")

@@ -10,7 +10,7 @@ from argparse import Namespace
 from typing import Any
 
 from antiphon.bench import workloads
-from antiphon.bench.load import Load, apply
+from antiphon.bench.load import Traffic, apply
 from antiphon.bench.metrics import METRICS, Measured, measure, summarise
 from antiphon.bench.plot import latency_plot
 from antiphon.bench.questions import Questions
@@ -36,7 +36,7 @@ def _check(flags: Namespace) -> None:
         raise InvalidRequest(f"--ignore-eos is only for --workload {', '.join(_CHATS)}.")
 
 
-def _print(load: Load, result: dict[str, Any], kinds: list[str]) -> None:
+def _print(load: Traffic, result: dict[str, Any], kinds: list[str]) -> None:
     say(f"{load}: {result['completed']} completed, {result['failed']} failed")
     for name, value in result.items():
         if name == "duration" or name.endswith(("throughput", "ok_rate")):
@@ -59,7 +59,7 @@ async def _run(flags: Namespace) -> None:
         realtime if flags.workload == "realtime" else getattr(workloads, flags.workload)
     )
     placements = flags.max_concurrency or [None if flags.request_rate else 1]
-    loads = [Load(*each) for each in itertools.product(placements, flags.request_rate or [None])]
+    loads = [Traffic(*each) for each in itertools.product(placements, flags.request_rate or [None])]
     kinds = ["mean", "median", *(f"p{share:g}" for share in flags.metric_percentiles)]
     extra = ({"ignore_eos": True} if flags.ignore_eos else {}) | flags.extra_body
 

@@ -7,7 +7,7 @@ from antiphon.check.cases import all_cases
 from antiphon.check.listener import Listener
 from antiphon.check.output import run_printably, say
 from antiphon.check.replies import ask, connect, first_model
-from antiphon.check.report import Report
+from antiphon.check.report import Scorecard
 from antiphon.check.verdict import judge
 from antiphon.loader.hub import Source
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LoadError
@@ -26,7 +26,7 @@ async def _run(flags: Namespace) -> None:
         say(f"Asking {model} at {flags.base_url}")
         answered = [(case, await ask(client, model, flags.voice, case)) for case in all_cases()]
     say(f"Listening with {flags.asr_model}")
-    report = Report(flags.output)
+    report = Scorecard(flags.output)
     # Whisper starts only now, since it would take the server's cores and cause gaps.
     with contextlib.closing(Listener(whisper)) as listener:
         await listener.wait_until_ready()
