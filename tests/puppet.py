@@ -97,7 +97,7 @@ class Puppet:
         await out.send(Finished(0, "stop"))
 
 
-def load_model(config):
+def load_model(config, announce):
     if config.model and not Path(config.model).exists():
         raise LoadError("The puppet's folder has gone.")
     puppet = Puppet()

@@ -10,7 +10,6 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.span import Mask, Span
-from antiphon.engine.stream import End
 from antiphon.kernels.reference import TorchBackend
 from tests.engine.rig import Rig, logits_alone
 
@@ -154,7 +153,10 @@ def test_a_stream_is_bounded_and_has_exactly_one_end():
                 await anext(failing)
             assert [item async for item in done] == ["all"]
         assert not scope.stages
-        return unread.end, failing.end, done.end
+        assert [await anext(unread) for _ in range(3)] == [0, 1, 2]
+        for stream, end in (unread, asyncio.CancelledError), (failing, OSError), (done, StopAsyncIteration):
+            with pytest.raises(end):
+                await anext(stream)
 
-    assert asyncio.run(scenario()) == (End.CANCELLED, End.FAILED, End.DONE)
+    asyncio.run(scenario())
     assert sent == [0, 1, 2]

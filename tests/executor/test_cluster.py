@@ -27,7 +27,7 @@ from tests.executor.test_stages import bagel, check_bagel, check_minicpm, check_
 from tests.models.served import FLOAT32, Reply
 from tests.models.test_qwen3_omni import ONE_WORD, STORY, spoken
 from tests.nodes import SETTINGS, Nodes, is_alive
-from tests.server.served import wait_until
+from tests.server.served import restarts, wait_until
 
 SPLIT = {"devices": {0: (0,), 1: (1,)}}
 NARROW = """
@@ -315,7 +315,7 @@ def lose_a_node(nodes, served, requests, is_due, harm=signal.SIGKILL, then=lambd
         while not (had_begun and is_due(replies)):
             await asyncio.sleep(0.001)
         nodes.other.signal(harm)
-        while not served.client.restarts:
+        while not restarts(served.client):
             served.client.check()
             await asyncio.sleep(0.01)
         nodes.other.kill()

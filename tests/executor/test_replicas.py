@@ -22,7 +22,7 @@ from antiphon.protocol.info import ModelInfo
 from antiphon.protocol.parts import Message, Picture
 from antiphon.protocol.requests import ChatRequest, SpeechRequest
 from tests.executor.test_supervision import folder, workers  # noqa: F401
-from tests.server.served import wait_until
+from tests.server.served import restarts, wait_until
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_worker_makes_its_own_gpu_the_current_one(monkeypatch):
         EngineConfig(device="cuda", placement=Placement(devices=(1,))),
         EngineConfig(device="cuda:1"),
     ):
-        assert hardware.placed(config).device == "cuda:1"
+        assert hardware.on_own_device(config).device == "cuda:1"
     assert list(map(str, chosen)) == ["cuda:1"] * 2
 
 
@@ -130,7 +130,7 @@ def test_a_lost_replicas_unanswered_requests_go_elsewhere_and_it_is_replaced(fol
             await begun.acquire()
         assert [report.load.requests for report in await client.loads()] == [3, 3]
         workers()[0].kill()
-        while not client.restarts:
+        while not restarts(client):
             client.check()
             await asyncio.sleep(0.01)
         gate.touch()

@@ -16,7 +16,7 @@ from antiphon.protocol.errors import AntiphonError, LoadError, OutOfMemory, Unav
 from antiphon.protocol.events import Finished
 from antiphon.protocol.requests import SpeechRequest
 from tests.puppet import QUICK
-from tests.server.served import wait_until
+from tests.server.served import restarts, wait_until
 
 
 @pytest.fixture
@@ -73,11 +73,11 @@ def test_a_lost_worker_fails_its_requests_and_is_replaced(client, text, harm, wh
     for error in ask(client, text, "await never", then=lambda: harm(first)):
         assert isinstance(error, Unavailable) and why in error.message
     wait_until(lambda: is_back(client))
-    assert (client.restarts, first.is_running(), len(workers())) == (1, False, 1)
+    assert (restarts(client), first.is_running(), len(workers())) == (1, False, 1)
 
 
 def test_a_step_may_take_longer_than_a_hang_is_borne(client):
-    assert isinstance(ask(client, "step 3")[0], Finished) and not client.restarts
+    assert isinstance(ask(client, "step 3")[0], Finished) and not restarts(client)
 
 
 def test_only_a_step_that_makes_no_headway_is_held_to_the_limit(folder):
@@ -102,7 +102,7 @@ def test_a_worker_that_waits_for_a_runnable_child_is_runnable():
 def test_a_failure_in_one_request_spares_the_others(client):
     raised, vanished, starved, spared = ask(client, "raise secret", "vanish", "allocate", "step 0.1")
     assert type(raised) is type(vanished) is AntiphonError and "secret" not in raised.message
-    assert isinstance(starved, OutOfMemory) and isinstance(spared, Finished) and not client.restarts
+    assert isinstance(starved, OutOfMemory) and isinstance(spared, Finished) and not restarts(client)
 
 
 def test_restarts_back_off_until_the_model_loads_again(client, folder, caplog):
@@ -122,7 +122,7 @@ def test_restarts_back_off_until_the_model_loads_again(client, folder, caplog):
 def test_a_model_that_never_loaded_is_not_tried_again(folder):
     with closing(WorkerClient(EngineConfig(str(folder / "gone")))) as client:
         assert isinstance(client.ready.exception(60), LoadError)
-        assert not client.restarts and not workers()
+        assert not restarts(client) and not workers()
 
 
 @pytest.mark.parametrize(

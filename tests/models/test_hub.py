@@ -18,7 +18,7 @@ from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
 from tests.hub import contents, hub  # noqa: F401
 from tests.models.served import FLOAT32, Served, chat
-from tests.server.served import wait_until
+from tests.server.served import restarts, wait_until
 
 # ruff: noqa: F811
 NAME, VOICES = "some/model", "rhasspy/piper-voices"
@@ -62,7 +62,7 @@ def test_every_worker_and_restart_has_the_first_workers_commit(hub, edition):
         assert client.ready.result(300).max_model_len == 200  # The least of the replicas'
         for worker in {*psutil.Process().children()} - others:
             worker.kill()
-        wait_until(lambda: client.restarts == 2 and all(each.line for each in client._replicas))
+        wait_until(lambda: restarts(client) == 2 and all(each.line for each in client._replicas))
         assert client.info.max_model_len == 200 and hub.resolved == [NAME]
 
 

@@ -147,3 +147,7 @@ def read_wav(data, rate=24_000):
         assert (file.getframerate(), file.getnchannels(), file.getsampwidth()) == (rate, 1, 2)
         assert len(data) == 44 + 2 * file.getnframes()
         return np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768
+
+
+def restarts(client):
+    return sum(replica.supervisor.restarts for replica in client._replicas)

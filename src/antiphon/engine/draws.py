@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from antiphon.engine.batcher import run_together
 from antiphon.engine.sampler import Logits, Sampler, choose_on_device, likeliest, log_softmax, penalised
 from antiphon.kernels.transfer import upload
 
@@ -99,23 +100,19 @@ def _launch_all(loop: asyncio.AbstractEventLoop) -> None:
         alike[scores.device, scores.shape, draw.sampler is None].append((draw, scores))
     for asked in alike.values():
         for start in range(0, len(asked), _MOST_ROWS):
-            _launch(asked[start : start + _MOST_ROWS])
+            run_together(asked[start : start + _MOST_ROWS], _launch, _fail)
 
 
 def _launch(asked: list[_Asked]) -> None:
     draws = [draw for draw, _ in asked]
-    try:
-        logits = torch.cat([scores for _, scores in asked]) if asked[1:] else asked[0][1]
-        launch = _Launch(_scored(logits, _tokens(logits, draws), draws))
-    except Exception as error:
-        if len(draws) == 1:
-            draws[0]._outcome = error
-        else:
-            for each in asked:  # Only the one at fault should fail, and each alone needs less memory.
-                _launch([each])
-    else:
-        for row, draw in enumerate(draws):
-            draw._outcome = launch, row
+    logits = torch.cat([scores for _, scores in asked]) if asked[1:] else asked[0][1]
+    launch = _Launch(_scored(logits, _tokens(logits, draws), draws))
+    for row, draw in enumerate(draws):
+        draw._outcome = launch, row
+
+
+def _fail(asked: _Asked, error: Exception) -> None:
+    asked[0]._outcome = error
 
 
 def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -5,10 +5,9 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Generic
 
-from antiphon.engine.batcher import Batcher, In, Out, _Queued
+from antiphon.engine.batcher import CallQueue, In, Out, Queued
 from antiphon.engine.engine import Engine
 from antiphon.engine.owner import Owner
 from antiphon.kernels.paged import PAGE
@@ -22,7 +21,7 @@ _ELDESTS_TURN = 8  # One step in so many, or small pictures could keep a large o
 
 @dataclass(eq=False)
 class _Batch(Generic[In, Out]):
-    calls: list[_Queued[In, Out]]
+    calls: list[Queued[In, Out]]
     rows: int
     work: Work[Sequence[Out]]
     next_share: float = 0.0
@@ -40,7 +39,7 @@ class _Batch(Generic[In, Out]):
             return end.value
 
 
-class Encodings(Batcher[In, Out]):
+class Encodings(CallQueue[In, Out]):
     """A call stays in the queue until its last step, so the engine treats it as a backlog.
 
     The urgent go first, then listeners, then whoever asks for least. They may overtake a batch under way.
@@ -55,15 +54,15 @@ class Encodings(Batcher[In, Out]):
         batch_rows: int = 0,
     ) -> None:
         """A batch is one item, or several whose rows, in whole pages, add up to at most `batch_rows`."""
-        super().__init__(lambda _: (), batch_rows, lambda item: round_up(rows(item), PAGE), engine.wake)
+        super().__init__(batch_rows, lambda item: round_up(rows(item), PAGE), engine.wake)
         engine.add_queue(self, name)
         self._encode = encode
         self._batches: list[_Batch[In, Out]] = []
-        self._suspects: set[_Queued[In, Out]] = set()  # Their batch failed, so each is tried alone.
+        self._suspects: set[Queued[In, Out]] = set()  # Their batch failed, so each is tried alone.
         self._steps = 0
-        self._missed_turn: _Queued[In, Out] | None = None  # It has the next room that comes free.
+        self._missed_turn: Queued[In, Out] | None = None  # It has the next room that comes free.
 
-    def pending(self) -> list[_Queued[In, Out]]:
+    def pending(self) -> list[Queued[In, Out]]:
         for batch in [each for each in self._batches if all(call.done.done() for call in each.calls)]:
             self._batches.remove(batch)
             batch.work.close()
@@ -78,9 +77,7 @@ class Encodings(Batcher[In, Out]):
             if results is None:
                 return True
             for call, result in list(zip(batch.calls, results, strict=True)):
-                if not call.done.done():
-                    call.owner.steps += 1
-                    call.done.set_result(result)
+                call.answer(result)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
             if len(batch.calls) == 1:
@@ -98,13 +95,12 @@ class Encodings(Batcher[In, Out]):
         calls = [first]
         if first not in self._suspects:
             calls += [call for call in others if call not in begun and call not in self._suspects]
-        totals = list(accumulate(self._size(call.item) for call in calls[:_MAX_BATCH]))
-        count = max(1, sum(total <= self._max_batch for total in totals))
-        work = self._encode([call.item for call in calls[:count]])
-        self._batches.append(_Batch(calls[:count], totals[count - 1], work))
+        calls = self._one_batch(calls[:_MAX_BATCH])
+        items = [call.item for call in calls]
+        self._batches.append(_Batch(calls, sum(map(self._size, items)), self._encode(items)))
         return self._batches[-1]
 
-    def _ranked(self) -> list[_Queued[In, Out]]:
+    def _ranked(self) -> list[Queued[In, Out]]:
         calls, self._steps = self.pending(), self._steps + 1
         eldest = calls[0]
         if not self._steps % _ELDESTS_TURN or (eldest is self._missed_turn and self._has_room(eldest)):
@@ -117,6 +113,6 @@ class Encodings(Batcher[In, Out]):
         ranks = {owner: (owner.urgency(), owner.deadline() >= now, rows) for owner, rows in asked.items()}
         return sorted(calls, key=lambda call: ranks[call.owner])
 
-    def _has_room(self, call: _Queued[In, Out]) -> bool:
+    def _has_room(self, call: Queued[In, Out]) -> bool:
         rows = [self._size(call.item), *(batch.rows for batch in self._batches)]
         return len(rows) == 1 or (len(rows) == 2 and min(rows) <= SMALL_ROWS)

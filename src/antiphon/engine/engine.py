@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from antiphon.engine.batcher import Batcher, In, Out
+from antiphon.engine.batcher import Batcher, CallQueue, In, Out
 from antiphon.engine.headway import Headway
 from antiphon.engine.memory import Blocks, divide
 from antiphon.engine.owner import Owner, Urgency
@@ -28,7 +28,7 @@ _DECODE_ROWS = 8  # A decoding step may check a few guesses too, and wants the l
 _PROBE_CHUNKS = 4  # A larger batch of probes would be no more efficient, and would keep newcomers waiting.
 
 
-_Queue = Scheduler | Probes | Batcher[Any, Any]
+_Queue = Scheduler | Probes | CallQueue[Any, Any]
 
 
 class Engine:
@@ -57,7 +57,7 @@ class Engine:
 
     def add_decoder(self, decoder: Decoder, name: str = "decoder") -> Scheduler:
         most = (self._later_sequences if self.schedulers else None) or self._max_sequences
-        scheduler = Scheduler(decoder, self.schedulers, most, self.chunk_rows, self._work.set)
+        scheduler = Scheduler(decoder, self.schedulers, most, self.chunk_rows, self.wake)
         self.schedulers.append(scheduler)
         self._queues |= {scheduler: name, Probes(scheduler, _PROBE_CHUNKS * self.chunk_rows): "probes"}
         return scheduler
@@ -70,11 +70,11 @@ class Engine:
         name: str = "network",
     ) -> Batcher[In, Out]:
         """A batch is one item, or several whose sizes add up to at most `max_batch`."""
-        batcher = Batcher(run, max_batch, size, self._work.set)
-        self._queues[batcher] = name
+        batcher = Batcher(run, max_batch, size, self.wake)
+        self.add_queue(batcher, name)
         return batcher
 
-    def add_queue(self, queue: Batcher[Any, Any], name: str) -> None:
+    def add_queue(self, queue: CallQueue[Any, Any], name: str) -> None:
         self._queues[queue] = name
 
     def wake(self) -> None:

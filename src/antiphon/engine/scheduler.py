@@ -1,11 +1,11 @@
 """Continuous batching for a decoder: who gets a slot in the next step, and memory."""
 
 import time
-import traceback
 from collections.abc import Callable
 from operator import attrgetter
 
 from antiphon.engine.batch import Chunk, Feed, compute, compute_probes
+from antiphon.engine.batcher import run_together
 from antiphon.engine.owner import Urgency
 from antiphon.engine.pace import Pace
 from antiphon.engine.pages import PagePool
@@ -23,7 +23,6 @@ _EVEN_KEYS = 1024  # On a CPU, attending to about this many costs a row as much 
 _DEAREST_ROW = 8  # Fewer rows than this leaves would be bound by reading the weights.
 _RIDERS_A_CHUNK = 32  # A step takes little longer for one decoding row in so many of a chunk.
 _seniority = attrgetter("sequence.seniority")
-_Compute = Callable[[Decoder, list[Chunk]], None]
 
 
 def missing_embeds(sequence: CachedSequence) -> list[Embeds]:
@@ -89,28 +88,19 @@ class Scheduler:
                 chunks.append(Chunk.of(feed, feed.probe_rows))
         return self._execute(chunks, compute_probes)
 
-    def _execute(self, chunks: list[Chunk], run: _Compute) -> bool:
-        if error := self._attempt(chunks, run):
-            for chunk in chunks:  # Only the request at fault should fail, and each alone needs less memory.
-                if own_error := error if len(chunks) == 1 else self._attempt([chunk], run):
-                    chunk.feed.done.set_exception(own_error)
+    def _execute(self, chunks: list[Chunk], run: Callable[[Decoder, list[Chunk]], None]) -> bool:
+        def attempt(part: list[Chunk]) -> None:
+            with self.pace.step([chunk.run for chunk in part]):
+                run(self.decoder, part)
+
+        if chunks:
+            run_together(chunks, attempt, lambda chunk, error: chunk.feed.done.set_exception(error))
         now = time.monotonic()
         for chunk in chunks:
             owner, chunk.feed.sequence.last_step = chunk.feed.owner, now
             owner.steps += 1
             owner.is_small &= owner.steps < _SMALL_STEPS
         return bool(chunks) or any(feed.done.done() for feed in self._feeds)
-
-    def _attempt(self, chunks: list[Chunk], run: _Compute) -> Exception | None:
-        if not chunks:
-            return None
-        try:
-            with self.pace.step([chunk.run for chunk in chunks]):
-                run(self.decoder, chunks)
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # They hold the batch's activations.
-            return error
-        return None
 
     def _schedule(self, seniors_first: list[Feed]) -> list[Chunk]:
         """Half the slots may go to answers that are urgent or still short, and the rest go by seniority."""

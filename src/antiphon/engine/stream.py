@@ -1,18 +1,11 @@
 """How stages talk: typed items, then exactly one end."""
 
 import asyncio
-import enum
 from collections import deque
 from typing import Generic, Protocol, Self, TypeVar
 
 Item = TypeVar("Item")
 Sent = TypeVar("Sent", contravariant=True)
-
-
-class End(enum.Enum):
-    DONE = enum.auto()
-    FAILED = enum.auto()
-    CANCELLED = enum.auto()
 
 
 class Sink(Protocol[Sent]):
@@ -25,24 +18,23 @@ class Stream(Generic[Item]):
     """Bounded, so a slow reader slows its own writer. The reader gets every item before the end."""
 
     def __init__(self, capacity: int) -> None:
-        self.end: End | None = None
         self._capacity = capacity
         self._items: deque[Item] = deque()
-        self._error: BaseException | None = None
+        self._end: BaseException | type[StopAsyncIteration] | None = None  # Raised after the last item
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
     async def send(self, item: Item) -> None:
         while len(self._items) >= self._capacity:
             self._writable.clear()
             await self._writable.wait()
-        assert self.end is None, "The stream has ended."
+        assert self._end is None, "The stream has ended."
         self._items.append(item)
         self._readable.set()
 
     def finish(self, writer: asyncio.Task[None]) -> None:
-        assert self.end is None, "A stream ends once."
-        self._error = asyncio.CancelledError() if writer.cancelled() else writer.exception()
-        self.end = End.CANCELLED if writer.cancelled() else End.FAILED if self._error else End.DONE
+        assert self._end is None, "A stream ends once."
+        error = asyncio.CancelledError() if writer.cancelled() else writer.exception()
+        self._end = error or StopAsyncIteration
         self._readable.set()
 
     def __aiter__(self) -> Self:
@@ -50,8 +42,8 @@ class Stream(Generic[Item]):
 
     async def __anext__(self) -> Item:
         while not self._items:
-            if self.end:
-                raise self._error or StopAsyncIteration
+            if self._end:
+                raise self._end
             self._readable.clear()
             await self._readable.wait()
         self._writable.set()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from antiphon.executor.affinity import Marks, marks_of
 from antiphon.executor.defaults import with_configured
-from antiphon.executor.messages import AskLoad, Cancel, Emitted, Ended, More, NoMore, Submit
+from antiphon.executor.messages import AskLoad, Cancel, Emitted, Ended, More, Submit
 from antiphon.executor.pins import Agreement
 from antiphon.executor.placement import placed
 from antiphon.executor.process import WorkerProcess
@@ -148,10 +148,6 @@ class WorkerClient:
     def is_busy(self) -> bool:
         return self._router.is_busy
 
-    @property
-    def restarts(self) -> int:
-        return sum(replica.supervisor.restarts for replica in self._replicas)
-
     async def run(
         self,
         request: Request | DuplexRequest,
@@ -175,7 +171,7 @@ class WorkerClient:
         async def feed(pieces: AsyncIterator[Audio]) -> None:
             async for piece in pieces:
                 self._locked(router.pass_on, More(request_id, piece))
-            self._locked(router.pass_on, NoMore(request_id))
+            self._locked(router.pass_on, More(request_id, None))
 
         request = with_configured(request, self.config, self.info)
         if any(getattr(request, name, None) for name in ("voice", "drawing", "speaks")):

@@ -49,12 +49,7 @@ class More:
     """A conversation's next unit, more sound to transcribe, or a later stage's next input."""
 
     request_id: int
-    item: Unit | Audio | bytes
-
-
-@dataclass(frozen=True)
-class NoMore:
-    request_id: int
+    item: Unit | Audio | bytes | None  # None ends them.
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,10 @@
 """The commits and the precision that the first worker finds hold for the others, and after restarts."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import replace
 
 from antiphon.protocol.config import EngineConfig, Pins, Placement
-
-# In a worker: tells the API process, before any weights are downloaded.
-ANNOUNCE: ContextVar[Callable[[Pins], None]] = ContextVar("announce", default=lambda _: None)
 
 
 class Agreement:

@@ -5,18 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from antiphon.executor.affinity import Affinity, Marks
-from antiphon.executor.messages import (
-    WINDOW,
-    Cancel,
-    Emitted,
-    Ended,
-    HaveRead,
-    More,
-    NoMore,
-    Played,
-    Submit,
-    Taken,
-)
+from antiphon.executor.messages import WINDOW, Cancel, Emitted, Ended, HaveRead, More, Played, Submit, Taken
 from antiphon.protocol.duplex import Reaction
 from antiphon.protocol.errors import AntiphonError
 from antiphon.protocol.events import AudioDelta, Started
@@ -101,7 +90,7 @@ class Router:
             caller.calls.add(leg)
         self.pass_on(submission)
 
-    def pass_on(self, message: Submit | More | NoMore | Cancel) -> None:
+    def pass_on(self, message: Submit | More | Cancel) -> None:
         if leg := self._legs.get(message.request_id):
             leg.line.send(message)
             if leg.replay is not None:
@@ -127,7 +116,7 @@ class Router:
                     self.open(message, caller.deliver, Marks(), caller)
                 except AntiphonError as error:
                     line.send(Ended(message.request_id, error))
-            case More() | NoMore():
+            case More():
                 self.pass_on(message)
             case Cancel(request_id):
                 self.cancel(request_id)

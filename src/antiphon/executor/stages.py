@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Item, Sink
-from antiphon.executor.messages import WINDOW, Cancel, Ended, More, NoMore, Submit, Taken
+from antiphon.executor.messages import WINDOW, Cancel, Ended, More, Submit, Taken
 from antiphon.logs import REQUEST_ID
 from antiphon.protocol.config import Placement
 from antiphon.protocol.events import Event
@@ -95,7 +95,7 @@ class Calls:
             while sent - call.taken >= WINDOW:
                 call.has_room.clear()
                 await call.has_room.wait()
-        await out.send(NoMore(call_id))
+        await out.send(More(call_id, None))
 
 
 class Elsewhere:

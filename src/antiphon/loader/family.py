@@ -9,10 +9,9 @@ from antiphon.tasks import Model, Speak, Transcribe
 
 # Each part of a cascade is named after its flag. A whole model takes no other parts.
 Role = Literal["asr_model", "text_model", "vision_model", "tts_model", "whole"]
-Part = Transcribe | Speak | Model
 
 
 class Family(Protocol):
     # From the configuration; and, if the family has `stages`, from the numbers of those on one worker.
     footprint: Callable[..., Footprint]
-    load: Callable[[Materials], Part]
+    load: Callable[[Materials], Model | Transcribe | Speak]

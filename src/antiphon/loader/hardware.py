@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from antiphon.engine.engine import In, Out
+from antiphon.engine.batcher import In, Out
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.kernels.reference import TorchBackend
@@ -65,7 +65,7 @@ def _choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def placed(config: EngineConfig) -> EngineConfig:
+def on_own_device(config: EngineConfig) -> EngineConfig:
     """With the GPU that its placement names. On a CPU, a device's number only tells workers apart."""
     if config.device == "auto":  # A worker that has lost its GPU must not go on with the CPU.
         config = replace(config, device=config.pins.device)

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 from antiphon.executor.stages import Stage
 from antiphon.loader.dummy import Shapes
-from antiphon.loader.family import Family, Part, Role
+from antiphon.loader.family import Family, Role
 from antiphon.loader.footprint import Footprint
 from antiphon.loader.hub import Source, explaining
 from antiphon.loader.materials import Materials
@@ -37,7 +37,7 @@ class Found:
     role: Role
     config: Any
     footprint: Callable[[Collection[int]], Footprint]  # Of these stages
-    load: Callable[[Materials], Part]
+    load: Callable[[Materials], Any]  # Gives what its role asks for
     stages: Mapping[int, Callable[[Materials], Stage[Any, Any]]]
     weights: Sequence[str] | None
     assets: Sequence[str]

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from antiphon.executor.messages import Ping, Pulse, read_messages, write_message
-from antiphon.executor.pins import ANNOUNCE
 from antiphon.logs import start_logging
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import AntiphonError
@@ -50,8 +49,7 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
 
     gc.freeze()
     gc.enable()
-    ANNOUNCE.set(lambda pins: send([pins]))
-    loaded = load_model(config)
+    loaded = load_model(config, lambda pins: send([pins]))
     host, engine = Host(loaded, send), loaded.engine
     computing = asyncio.create_task(engine.run())
     logging.getLogger("antiphon").info("Warming up")

@@ -19,7 +19,6 @@ from antiphon.executor.messages import (
     Ended,
     HaveRead,
     More,
-    NoMore,
     Played,
     Submit,
     Taken,
@@ -125,8 +124,6 @@ class Host:
                 job.task.add_done_callback(partial(self._end, request_id), context=context)
             case More(request_id, item) if request_id in self._jobs:
                 self._jobs[request_id].inbox.put_nowait(item)
-            case NoMore(request_id) if request_id in self._jobs:
-                self._jobs[request_id].inbox.put_nowait(None)
             case Played(request_id, seconds) if request_id in self._jobs:
                 self._jobs[request_id].scope.plays(seconds)
             case Taken() | Ended():
@@ -174,7 +171,7 @@ class Host:
             out: Stream[Any] = scope.stream(work, MAX_CHOICES)
             scope.call_elsewhere = partial(self._calls.make, request_id, out)
             async for item in out:
-                if isinstance(item, More | NoMore):
+                if isinstance(item, More):
                     self._post(item)
                 else:
                     scope.is_starting &= is_brief or isinstance(item, Started)

@@ -1,10 +1,10 @@
 """From a configuration to a model that is ready to serve."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
@@ -12,14 +12,12 @@ from tqdm import tqdm
 
 from antiphon.engine.engine import Engine
 from antiphon.engine.trace import Trace
-from antiphon.executor.pins import ANNOUNCE
 from antiphon.executor.stages import Stages
 from antiphon.kernels.cpu.backend import CpuBackend
 from antiphon.kernels.ops import Backend
 from antiphon.loader import hardware, repository, sizing
 from antiphon.loader.dummy import RandomTensors
 from antiphon.loader.family import Role
-from antiphon.loader.footprint import Footprint
 from antiphon.loader.hub import weight_files
 from antiphon.loader.materials import Materials, find_tokenizer
 from antiphon.models import defaults
@@ -30,7 +28,6 @@ from antiphon.pipelines.cascade.pipeline import Cascade
 from antiphon.pipelines.cascade.tts import SPEAKING, Speaking, Tts, with_default
 from antiphon.protocol.config import EngineConfig, Pins
 from antiphon.protocol.errors import LoadError
-from antiphon.tasks import Speak
 from antiphon.worker.host import Loaded
 
 logger = logging.getLogger(__name__)
@@ -71,7 +68,7 @@ def _choose_sizes(
     name: str, parts: Collection[Found], flags: EngineConfig, threads: int
 ) -> tuple[Backend, list[sizing.Size]]:
     """A stage is called once the answer has begun, which is too late to refuse a long prompt."""
-    footprints: list[Footprint] = [found.footprint(_own_stages(found, flags)) for found in parts]
+    footprints = [found.footprint(_own_stages(found, flags)) for found in parts]
     groups = [int4_group(found.source.name, found.source.quantization) for found in parts]
     choose = partial(sizing.choose, name, footprints)
     for found, footprint in zip(parts, footprints, strict=True):
@@ -119,7 +116,7 @@ def _load_part(
         )
         first: Any = None
         if found.voices:
-            stages.reach(SPEAKING, lambda: Speaking(cast(Speak, found.load(materials)), str(flags.tts_voice)))
+            stages.reach(SPEAKING, lambda: Speaking(found.load(materials), str(flags.tts_voice)))
         elif flags.placement.holds(0):
             first = found.load(materials)
         for number, load in found.stages.items():
@@ -127,9 +124,10 @@ def _load_part(
         return first
 
 
-def load_model(config: EngineConfig) -> Loaded:
+def load_model(config: EngineConfig, announce: Callable[[Pins], None] = lambda _: None) -> Loaded:
+    """It announces what it has settled on before any weights are downloaded."""
     transformers.logging.set_verbosity_error()
-    config, placement = defaults.with_voice_settled(hardware.placed(config)), config.placement
+    config, placement = defaults.with_voice_settled(hardware.on_own_device(config)), config.placement
     repository.begin({config.model: config.revision} if config.model else {}, config.pins.commits)
     name, every, stages = config.model or defaults.NAME, _find_parts(config), Stages(placement)
     voices = None
@@ -139,7 +137,7 @@ def load_model(config: EngineConfig) -> Loaded:
     own = {role: found for role, found in every.items() if _own_stages(found, config)}
     threads = hardware.own_threads(config)
     backend, sizes = _choose_sizes(name, own.values(), config, threads)
-    ANNOUNCE.get()(Pins(repository.commits(), backend.device.type, sizing.precision_of(backend, sizes)))
+    announce(Pins(repository.commits(), backend.device.type, sizing.precision_of(backend, sizes)))
 
     torch.set_num_threads(threads)
     is_frugal = backend.device.type == "cpu" and not config.kv_cache_memory_bytes

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -41,18 +42,14 @@ class Vocabulary:
         self.tokens = [*map(tokenizer.piece, range(size)), *([] if eos else [b"end"])]
         special = tokenizer.special_ids - set(map(tokenizer.token_id, markers))
         self.special_token_ids = [*(token for token in special if token < size), *eos, self.eos_token_id]
-        self._overshooting: dict[bytes, list[int]] = {}
+        self.overshooting = cache(self._overshooting)
         self.compiled = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:
         return self._tokenizer.spell(text.decode())
 
-    def overshooting(self, text: bytes) -> list[int]:
-        if text not in self._overshooting:
-            self._overshooting[text] = [
-                token for token, piece in enumerate(self.tokens) if piece.startswith(text) and piece != text
-            ]
-        return self._overshooting[text]
+    def _overshooting(self, text: bytes) -> list[int]:
+        return [token for token, piece in enumerate(self.tokens) if piece.startswith(text) and piece != text]
 
 
 @dataclass
