@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from antiphon.engine.draws import Choice, Draw, Scores
+from antiphon.engine.draws import Sampled, Scores, TokenDraw
 from antiphon.engine.sampler import Sampler
 from antiphon.protocol.sampling import SamplingParams
 from benchmarks.gpu.machine import seconds_of
@@ -36,8 +36,8 @@ def _samplers(settings: Sequence[dict[str, Any]]) -> list[Sampler]:
     return [Sampler(SamplingParams(seed=seed, **each), range(500)) for seed, each in enumerate(settings)]
 
 
-async def _step(samplers: Sequence[Sampler], rows: Sequence[Scores], **options: Any) -> list[Choice]:
-    draws = [Draw(sampler, row, **options) for sampler, row in zip(samplers, rows, strict=True)]
+async def _step(samplers: Sequence[Sampler], rows: Sequence[Scores], **options: Any) -> list[Sampled]:
+    draws = [TokenDraw(sampler, row, **options) for sampler, row in zip(samplers, rows, strict=True)]
     return [await draw.choice() for draw in draws]
 
 

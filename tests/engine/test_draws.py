@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from antiphon.engine import draws
-from antiphon.engine.draws import Draw
+from antiphon.engine.draws import TokenDraw
 from antiphon.engine.sampler import Sampler
 from antiphon.protocol.sampling import SamplingParams
 
@@ -33,7 +33,7 @@ def on_device(logits):
 def choices(cases, place, steps=LOGITS):
     async def write(settings, mask, alternatives):
         sampler = Sampler(SamplingParams(seed=2**40, **settings), [1, 2, 3], [0])
-        return [await Draw(sampler, place(logits), mask, alternatives).choice() for logits in steps]
+        return [await TokenDraw(sampler, place(logits), mask, alternatives).choice() for logits in steps]
 
     async def together():
         return await asyncio.gather(*(write(*case) for case in cases), return_exceptions=True)
@@ -59,7 +59,7 @@ def test_a_seed_means_the_same_on_the_host_alone_and_in_any_batch():
 
 def test_a_given_token_is_only_scored():
     async def scored(place):
-        asked = [Draw(None, place(logits), None, 2, token) for token, logits in enumerate(LOGITS)]
+        asked = [TokenDraw(None, place(logits), None, 2, token) for token, logits in enumerate(LOGITS)]
         return [await draw.choice() for draw in asked]
 
     ours = asyncio.run(scored(on_device))

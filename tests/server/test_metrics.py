@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from antiphon.executor.client import SOURCE, Report
+from antiphon.executor.client import SOURCE, WorkerReport
 from antiphon.protocol.config import Load, Placement
 from antiphon.protocol.errors import Unavailable
 from antiphon.protocol.events import AudioDelta, Drawn, Finished, Progress, Started, TextDelta
@@ -32,9 +32,9 @@ DRAWN = {0: Started(), 1: Progress(0, 1, 2), 3: Progress(0, 2, 2), 4: Drawn(0, N
 
 def report(placement=Placement(), preemptions=0, restarts=0):  # noqa: B008
     if preemptions is None:
-        return Report(placement, Load(0, 0, 0, 0, 0, 0, 0, 0), False, restarts)
+        return WorkerReport(placement, Load(0, 0, 0, 0, 0, 0, 0, 0), False, restarts)
     queues = (0, 1) if 0 in placement.stages else (2,)
-    return Report(placement, Load(3, 1, 0, 1, 4, 0, 0, preemptions, queues), True, restarts)
+    return WorkerReport(placement, Load(3, 1, 0, 1, 4, 0, 0, preemptions, queues), True, restarts)
 
 
 class Rig:

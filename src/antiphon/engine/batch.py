@@ -29,7 +29,7 @@ class Output(NamedTuple):
     is_pending: bool = False  # The step has only been launched, so reading these will wait for it.
 
     def scores(self, row: int = -1) -> Scores:
-        """A row of logits, for a `Draw`. It holds on to those of its whole batch."""
+        """A row of logits, for a `TokenDraw`. It holds on to those of its whole batch."""
         if self.logits.is_cpu and not self.is_pending:
             return self.logits.numpy()[row]
         return self.logits if self.logits.shape[0] == 1 else self.logits[row][None]

@@ -20,7 +20,7 @@ Scores = Logits | Tensor  # One row of logits: flat on the host, or (1, vocabula
 _MOST_ROWS = 32  # Sorting takes ten times the memory of the logits.
 
 
-class Choice(NamedTuple):
+class Sampled(NamedTuple):
     token: int
     logprob: float | None = None  # Before any temperature, penalty or mask
     alternatives: tuple[tuple[int, float], ...] = ()  # The likeliest first
@@ -37,7 +37,7 @@ class _Launch:
         return self.table.tolist()  # The one wait for the device
 
 
-class Draw:
+class TokenDraw:
     """A token on its way. All that are asked for in one turn of the event loop are launched together."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Draw:
     ) -> None:
         """With no sampler, `token` is only scored. With no count of `alternatives`, it is not scored."""
         self.sampler, self.mask, self.alternatives, self.token = sampler, mask, alternatives, token
-        self._outcome: Choice | tuple[_Launch, int] | Exception | None = None
+        self._outcome: Sampled | tuple[_Launch, int] | Exception | None = None
         if isinstance(scores, Tensor):
             loop = asyncio.get_running_loop()
             if loop not in _asked:
@@ -59,24 +59,24 @@ class Draw:
         else:
             self._outcome = self._on_host(scores)
 
-    async def choice(self) -> Choice:
+    async def choice(self) -> Sampled:
         """Call it once, and as late as can be, since it waits for the device."""
         while self._outcome is None:
             await asyncio.sleep(0)
         if isinstance(self._outcome, Exception):
             raise self._outcome
-        if isinstance(self._outcome, Choice):
+        if isinstance(self._outcome, Sampled):
             return self._outcome
         launch, row = self._outcome
         token, *rest = launch.rows[row]
         if self.sampler:
             self.sampler.accept(int(token))
         if self.alternatives is None:
-            return Choice(int(token))
+            return Sampled(int(token))
         others = sorted(zip(map(int, rest[1::2]), rest[2::2], strict=True), key=lambda x: (-x[1], x[0]))
-        return Choice(int(token), rest[0], tuple(others[: self.alternatives]))
+        return Sampled(int(token), rest[0], tuple(others[: self.alternatives]))
 
-    def _on_host(self, logits: Logits) -> Choice:
+    def _on_host(self, logits: Logits) -> Sampled:
         """Row by row, since each then stays in the processor's cache, and needs no full sort."""
         token = self.token
         if self.sampler:
@@ -84,13 +84,13 @@ class Draw:
                 logits if self.mask is None else np.where(self.mask, logits, np.float32(-np.inf))
             )
         if self.alternatives is None:
-            return Choice(token)
+            return Sampled(token)
         logprobs = log_softmax(logits)
         others = tuple((other, float(logprobs[other])) for other in likeliest(logits, self.alternatives))
-        return Choice(token, float(logprobs[token]), others)
+        return Sampled(token, float(logprobs[token]), others)
 
 
-_Asked = tuple[Draw, Tensor]
+_Asked = tuple[TokenDraw, Tensor]
 _asked: dict[asyncio.AbstractEventLoop, list[_Asked]] = {}
 
 
@@ -115,7 +115,7 @@ def _fail(asked: _Asked, error: Exception) -> None:
     asked[0]._outcome = error
 
 
-def _tokens(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _tokens(logits: Tensor, draws: Sequence[TokenDraw]) -> Tensor:
     samplers, vocabulary = [draw.sampler for draw in draws if draw.sampler], logits.shape[1]
     if not samplers:
         return upload(np.array([draw.token for draw in draws]), logits.device)
@@ -145,7 +145,7 @@ def _edited(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
     return logits if flat is None else flat.view_as(logits)
 
 
-def _scored(logits: Tensor, tokens: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _scored(logits: Tensor, tokens: Tensor, draws: Sequence[TokenDraw]) -> Tensor:
     tokens = tokens[:, None]
     if not (counts := [draw.alternatives for draw in draws if draw.alternatives is not None]):
         return tokens

@@ -42,7 +42,7 @@ def _running(future: Future[Any]) -> Future[Any]:
     return future
 
 
-class Report(NamedTuple):
+class WorkerReport(NamedTuple):
     placement: Placement
     load: Load  # The last that is known, if the worker is away or deep in a step
     is_up: bool
@@ -199,7 +199,7 @@ class WorkerClient:
                 feeding.cancel()
             self._locked(router.cancel, request_id)
 
-    async def loads(self) -> list[Report]:
+    async def loads(self) -> list[WorkerReport]:
         answers = []
         with self._lock:
             for replica in self._replicas:
@@ -210,7 +210,7 @@ class WorkerClient:
         if answers:
             await asyncio.wait(answers, timeout=_LOAD_SECONDS)
         return [
-            Report(each.placement, each.load, bool(each.line), each.supervisor.restarts)
+            WorkerReport(each.placement, each.load, bool(each.line), each.supervisor.restarts)
             for each in self._replicas
         ]
 

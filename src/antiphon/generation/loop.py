@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from antiphon.engine.draws import Choice, Draw, Scores
+from antiphon.engine.draws import Sampled, Scores, TokenDraw
 from antiphon.engine.kv import Context
 from antiphon.engine.sampler import Logits, Sampler
 from antiphon.engine.span import Span
@@ -69,7 +69,7 @@ def talker_params(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     return params.with_defaults(defaults)
 
 
-def _logprob(tokenizer: Tokenizer, choice: Choice) -> Logprob:
+def _logprob(tokenizer: Tokenizer, choice: Sampled) -> Logprob:
     others = (Logprob(token, tokenizer.piece(token), logprob) for token, logprob in choice.alternatives)
     return Logprob(choice.token, tokenizer.piece(choice.token), choice.logprob, tuple(others))
 
@@ -83,7 +83,7 @@ async def score(
         chunk = tokens[start : start + _SCORED_ROWS]
         output = await kv.feed(Span(chunk), outputs=len(chunk))
         draws = [
-            Draw(None, output.scores(row), None, alternatives, token)
+            TokenDraw(None, output.scores(row), None, alternatives, token)
             for row, token in enumerate(tokens[start + 1 : start + 1 + _SCORED_ROWS])
         ]
         logprobs += [_logprob(tokenizer, await draw.choice()) for draw in draws]
@@ -172,12 +172,12 @@ class Generation:
             else:
                 draw, must_end, runs_behind = await self._step(token, count + 1)
 
-    async def _step(self, token: int, count: int) -> tuple[Draw, bool, bool]:
+    async def _step(self, token: int, count: int) -> tuple[TokenDraw, bool, bool]:
         """As `_draw`, and whether the step is pending. A slow reader then holds no logits."""
         output = await self._kv.feed(Span([token]))
         return *await self._draw(output.scores(), count), output.is_pending
 
-    async def _draw(self, scores: Scores, count: int) -> tuple[Draw, bool]:
+    async def _draw(self, scores: Scores, count: int) -> tuple[TokenDraw, bool]:
         """Of the token with this number, and whether a grammar ends the answer with it."""
         params, mask = self._params, None
         if constraint := self._constraint:
@@ -185,5 +185,5 @@ class Generation:
             mask = constraint.allowed(scores, count > params.min_tokens and not params.ignore_eos)
         if mask is not None and np.count_nonzero(mask) == np.count_nonzero(mask[self._possible_ends]):
             # `min_tokens` and `ignore_eos` give way to a grammar.
-            return Draw(None, scores, None, params.logprobs, int(mask.argmax())), True
-        return Draw(self._sampler, scores, mask, params.logprobs), False
+            return TokenDraw(None, scores, None, params.logprobs, int(mask.argmax())), True
+        return TokenDraw(self._sampler, scores, mask, params.logprobs), False

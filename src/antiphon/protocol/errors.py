@@ -1,9 +1,5 @@
 """Errors whose message is meant for the user."""
 
-NO_EARS = "This model cannot hear: start the server with --asr-model."
-NO_VOICE = "This model cannot speak: start the server with --tts-model or --tts-voice."
-NO_ANSWERS = "This model writes no answers: start the server with --text-model."
-
 
 class AntiphonError(Exception):
     """A failure explained in one sentence. `param` names the request field at fault."""

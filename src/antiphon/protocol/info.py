@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from antiphon.protocol.errors import NO_ANSWERS, NO_EARS, NO_VOICE, InvalidRequest
+from antiphon.protocol.errors import InvalidRequest
 
 
 class Task(enum.StrEnum):
@@ -17,11 +17,15 @@ class Task(enum.StrEnum):
     DRAW = enum.auto()
     CONVERSE = enum.auto()
 
+    def refusal(self, param: str | None) -> InvalidRequest:
+        """For a request that needs it of a model that lacks it."""
+        return InvalidRequest(_REFUSALS[self], param, "unsupported_parameter" if self is Task.DRAW else None)
+
 
 _REFUSALS = {
-    Task.GENERATE: NO_ANSWERS,
-    Task.TRANSCRIBE: NO_EARS,
-    Task.SPEAK: NO_VOICE,
+    Task.GENERATE: "This model writes no answers: start the server with --text-model.",
+    Task.TRANSCRIBE: "This model cannot hear: start the server with --asr-model.",
+    Task.SPEAK: "This model cannot speak: start the server with --tts-model or --tts-voice.",
     Task.DRAW: "This model cannot draw pictures.",
     Task.CONVERSE: "This model holds no duplex conversations.",
 }
@@ -90,9 +94,9 @@ class ModelInfo:
         }
         return bool(signs[task])
 
-    def require(self, task: Task, param: str = "model") -> None:
+    def require(self, task: Task, param: str | None = "model") -> None:
         if self.does(task):
             return
         if task is Task.SPEAK and self.voices:
             raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.", param)
-        raise InvalidRequest(_REFUSALS[task], param, "unsupported_parameter" if task is Task.DRAW else None)
+        raise task.refusal(param)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from antiphon.executor.client import WorkerClient
 from antiphon.media.yielding import SMALL_BYTES
 from antiphon.protocol.caller import tenant_of
-from antiphon.protocol.errors import NO_VOICE, InvalidRequest, LimitExceeded, NotFound, Unavailable
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
 from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
 from antiphon.protocol.parts import Audio
@@ -99,7 +99,7 @@ class Service:
         check_length(name, param)
         voices = self.info.voices
         if not voices:
-            raise InvalidRequest(NO_VOICE, param)
+            raise Task.SPEAK.refusal(param)
         if name is None or _STOCK_VOICE.fullmatch(name.lower()):
             return self._voice_for(language) if language and self.info.voices_by_language else voices[0]
         for voice in voices:

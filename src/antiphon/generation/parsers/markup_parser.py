@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from antiphon.generation.parsers.markup import Start, Turn
-from antiphon.generation.parsers.tool_calls import CallReader, Malformed
+from antiphon.generation.parsers.tool_calls import Malformed, ToolCallParser
 from antiphon.protocol.events import CallDelta
 from antiphon.text.hidden import CodeTracker
 from antiphon.text.scanner import SPACES, Reader, Scanner
@@ -218,22 +218,22 @@ class MarkupParser:
     def _call(self) -> _Next:
         scanner, markers, functions = self._scanner, self._turn.calls, self._turn.functions
         assert markers
-        reader = CallReader(scanner, markers, {} if self.is_done else functions, self._send)
+        parser = ToolCallParser(scanner, markers, {} if self.is_done else functions, self._send)
         self._gap.append(scanner.release())
         opener = yield from scanner.accept(markers.opener)
         closer = markers.closer if opener else markers.bare_closer
         try:
-            yield from reader.read()
+            yield from parser.read()
         except Malformed:
             if self._is_reasoning:  # It only spoke of a call.
                 self._keep()
                 return self._reasoning
-            may_be_text = not (reader.has_begun or (functions and (self._is_cut or self.is_done)))
+            may_be_text = not (parser.has_begun or (functions and (self._is_cut or self.is_done)))
             if may_be_text and self._is_quoted(opener or markers.bare_opener):
                 return partial(self._example, opener, closer)
-            return partial(self._stray, closer, "" if reader.has_begun else opener)
+            return partial(self._stray, closer, "" if parser.has_begun else opener)
         finally:
-            self.complete_calls += reader.is_complete
+            self.complete_calls += parser.is_complete
         self._drop()
         yield from scanner.skip()
         self._gap.append(scanner.release())

@@ -62,7 +62,7 @@ def _typed(text: str, types: set[str]) -> str:
     return to_json(text)
 
 
-class CallReader:
+class ToolCallParser:
     """`send` gets the name once the call is certain, and from then on cannot be taken back."""
 
     def __init__(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 
 from antiphon.engine.scope import Scope
 from antiphon.generation.language_model import LanguageModel
-from antiphon.protocol.errors import NO_EARS, InvalidRequest
+from antiphon.protocol.info import Task
 from antiphon.protocol.parts import Audio, Message, Part, Transcript, Video
 from antiphon.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
 from antiphon.tasks import Generate, Transcribe
@@ -20,7 +20,7 @@ class Transcribing:
 
     async def _words(self, audio: Audio) -> str:
         if not self.asr:
-            raise InvalidRequest(NO_EARS, "messages")
+            raise Task.TRANSCRIBE.refusal("messages")
         segments = self.asr.transcribe(self.scope, TranscriptionRequest(audio=audio, language=self.language))
         return "".join([segment.text async for segment in segments]).strip()
 

@@ -10,10 +10,10 @@ from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Sink
 from antiphon.executor.stages import given
 from antiphon.pipelines.cascade.asr import Transcribing
-from antiphon.pipelines.cascade.tts import GREETING, Clause, Narration, Tts, Utterance
-from antiphon.protocol.errors import NO_VOICE, InvalidRequest
+from antiphon.pipelines.cascade.tts import GREETING, Clause, SpokenAnswer, Tts, Utterance
+from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.events import AudioDelta, Event, Segment
-from antiphon.protocol.info import ModelInfo, Voices
+from antiphon.protocol.info import ModelInfo, Task, Voices
 from antiphon.protocol.parts import INPUT_RATE, Audio, Picture, Video
 from antiphon.protocol.requests import (
     ChatRequest,
@@ -100,25 +100,25 @@ class Cascade:
         assert isinstance(request, ChatRequest | CompletionRequest)
         if any(stage != SamplingParams() for stage in request.later_stages):
             raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
-        model, narration, sampling = self._model_for(request), None, request.sampling
+        model, spoken, sampling = self._model_for(request), None, request.sampling
         if request.voice:
             seed = 0 if sampling.seed is None and sampling.temperature == 0 else sampling.seed
             speech = SpeechRequest(voice=request.voice, voice_sample=request.voice_sample, seed=seed)
             scope.plays(0)
-            narration = Narration(await self._accepting(scope, speech, out), scope, speech, sampling.n, out)
+            spoken = SpokenAnswer(await self._accepting(scope, speech, out), scope, speech, sampling.n, out)
         asr, request = Transcribing(self.asr, scope, request.language), replace(request, language=None)
         request = await (
             asr.chat(request) if isinstance(request, ChatRequest) else asr.completion(request, model)
         )
-        if not narration:
+        if not spoken:
             return await model.run(scope, request, out)
-        async with narration.tasks:
-            await model.run(scope, request, narration)
+        async with spoken.tasks:
+            await model.run(scope, request, spoken)
 
     async def _accepting(self, scope: Scope, request: SpeechRequest, out: Sink[Event]) -> Tts:
         """Asks the voice to say nothing, since its refusal should come before the answer begins."""
         if not self.tts:
-            raise InvalidRequest(NO_VOICE, "voice")
+            raise Task.SPEAK.refusal("voice")
         if request != SpeechRequest(text=request.text, voice=self.info.voices[0], seed=request.seed):
             await self.tts.stage(scope, Utterance(request), given(), out)
         return self.tts

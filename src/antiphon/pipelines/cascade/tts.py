@@ -115,7 +115,7 @@ class _Script:
             await self._clauses.put(Clause(spoken, written))
 
 
-class Narration:
+class SpokenAnswer:
     """Stands between a Generate and the client. A choice is `Finished` only once it has been spoken."""
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 
-from antiphon.executor.client import SOURCE, Report
+from antiphon.executor.client import SOURCE, WorkerReport
 from antiphon.protocol.config import Placement
 from antiphon.protocol.duplex import Reaction
 from antiphon.protocol.errors import InvalidRequest
@@ -190,7 +190,7 @@ class Metrics:
                 self._add(name, max(0, value - self._totals[key]), **labels)
                 self._totals[key] = value
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: WorkerReport) -> None:
         placement, load = report.placement, report.load
         labels = self._labels(placement.stages[0], placement)
         self._set("vllm:num_requests_running", load.requests - load.waiting, **labels)

@@ -12,8 +12,8 @@ from antiphon.media.audio import audio_from_array, decode_audio
 from antiphon.media.fetch import fetch
 from antiphon.media.image import as_pil, decode_image, image_from_pil
 from antiphon.media.video import decode_video, video_from_frames
-from antiphon.protocol.errors import NO_EARS, InvalidRequest, LimitExceeded
-from antiphon.protocol.info import Sight
+from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.info import Sight, Task
 from antiphon.protocol.limits import MAX_DECODED_PIXELS, VOICE_SECONDS
 from antiphon.protocol.parts import Audio, Part, Picture, Pixels, Video
 from antiphon.server.schemas.fields import blaming
@@ -54,8 +54,7 @@ class Attachments:
         return await self._recording(source)
 
     async def _recording(self, source: Any) -> Audio:
-        if not self._service.info.hears:
-            raise InvalidRequest(NO_EARS)
+        self._service.info.require(Task.TRANSCRIBE, None)
         source, most = await self._read(source), self._limits.max_chat_audio_seconds
         if isinstance(source, bytes):
             return self._count_audio(await self._service.decode(decode_audio, source, most))
