@@ -216,3 +216,11 @@ def test_what_needs_an_absent_stage_is_refused_before_it_begins(launched, caplog
             with pytest.raises(Unavailable, match="being restarted"):
                 asyncio.run(first_event(**fields))
     assert "stage 1, replica 0" in caplog.text
+
+
+def test_a_worker_that_is_left_with_every_stage_keeps_the_servers_own_limits(monkeypatch):
+    monkeypatch.setattr("antiphon.executor.placement.gpu_count", lambda: 1)
+    shares = {0: {"gpu_memory_utilization": 0.5}}
+    config = EngineConfig(devices={0: (0,), 1: (1,)}, stage_shares=shares, kv_cache_memory_bytes=2**30)
+    [alone] = placed(config)
+    assert (alone.gpu_memory_utilization, alone.kv_cache_memory_bytes) == (None, 2**30)

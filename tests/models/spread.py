@@ -26,7 +26,7 @@ class Spread:
     def __init__(self, model, **flags):
         self._runner, self._ids, threads = asyncio.Runner(), itertools.count(), torch.get_num_threads()
         configs, self._loop = placed(EngineConfig(model and str(model), **flags)), self._runner.get_loop()
-        stages = range(configs[0].placed_stages)
+        stages = range(1 + max(each.placement.stages[-1] for each in configs))
         copies = [sum(stage in each.placement.stages for each in configs) for stage in stages]
         self.router = Router(copies, lambda stage: Unavailable(f"Stage {stage} is away."))
         self.hosts, self.engines, self.lines, self._computing = [], [], [], set()

@@ -10,10 +10,15 @@ import numpy as np
 import pytest
 
 from antiphon import Omni, SamplingParams
+from antiphon.models import defaults
 from antiphon.models.registry import ROLES, find
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import LoadError
+from antiphon.protocol.events import AudioDelta
+from antiphon.protocol.parts import Audio
+from antiphon.protocol.requests import SpeechRequest, TranscriptionRequest
 from tests.models.served import Served, chat
+from tests.models.spread import Spread
 from tests.server.served import token
 
 EXAMPLE = Path(__file__).parents[2] / "examples/morse"
@@ -119,3 +124,77 @@ def test_two_plug_ins_for_one_kind_are_both_named(plug_in, morse):
     plug_in(TEXT_MODEL, "second")
     with pytest.raises(LoadError, match=r"package first and .* package second each claim morse"):
         Served(morse)
+
+
+RUNS_EVERY_TASK = """
+import numpy as np
+from antiphon.plugin import *
+footprint = lambda config: Footprint()
+class load:
+    def __init__(self, given):
+        self.info = ModelInfo(given.name, 0, True, None, ("one",), reads_aloud=True)
+    async def warm_up(self, scope): ...
+    async def run(self, scope, request, out):
+        await out.send(Started())
+        if isinstance(request, TranscriptionRequest):
+            return await out.send(Segment(0, 1, "heard", (), "en", 0, 0))
+        await out.send(AudioDelta(0, np.ones(len(request.text), np.float32), 8000))
+        await out.send(Finished(0, "stop"))
+"""
+RECOGNISER = """
+from antiphon.plugin import *
+ROLE, footprint = "asr_model", lambda config: Footprint()
+settings = {"word": "Hi"}
+class load:
+    def __init__(self, given): ...
+    async def transcribe(self, scope, request):
+        yield Segment(0, 1, settings["word"], (), "en", 0, 0)
+"""
+VOICE = """
+import numpy as np
+from antiphon.plugin import *
+ROLE, footprint, voices = "tts_model", lambda config: Footprint(), lambda config: Voices(("one",))
+class load:
+    def __init__(self, given): ...
+    async def speak(self, scope, request, clauses, out):
+        async for clause in clauses:
+            await out.send(AudioDelta(0, np.array([request.seed is not None], np.float32), 8000))
+"""
+SECOND = Audio(np.zeros(16_000, np.float32))
+
+
+def test_a_whole_model_may_hear_and_speak_through_run_alone(plug_in, morse):
+    plug_in(RUNS_EVERY_TASK)
+    with Served(morse) as served:
+        assert served.one(TranscriptionRequest(audio=SECOND)).text == "heard"
+        assert len(served.one(SpeechRequest(text="Four", voice="one")).samples) == 4
+
+
+def test_a_recogniser_is_heard_by_an_llm_and_may_have_settings_of_its_own(plug_in, morse, tiny_llama):
+    plug_in(RECOGNISER)
+    with Spread(tiny_llama, asr_model=str(morse), device="cpu") as spread:
+        spoken, typed = spread.all([chat(SECOND, max_tokens=1), chat("Hi", max_tokens=1)])
+    assert spoken.prompt == typed.prompt
+
+
+def test_a_voice_is_repeatable_where_the_checkpoint_makes_its_text_so(plug_in, morse, tiny_llama, tmp_path):
+    plug_in(VOICE)
+    greedy = shutil.copytree(tiny_llama, tmp_path / "greedy")
+    (greedy / "generation_config.json").write_text('{"temperature": 0}')
+    asking = {"voice": "one", "max_tokens": 2, "logit_bias": {token("k"): 100}}
+    with Served(greedy, tts_model=str(morse)) as served:
+        replies = served.all([chat("Hi", temperature=each, **asking) for each in (None, 1)])
+    assert [[each.samples[0] for each in reply.only(AudioDelta)] for reply in replies] == [[1], [0]]
+
+
+def test_a_part_cannot_take_the_voices_stage(plug_in, morse):
+    plug_in(VOICE + "stages = lambda *_: {1: None}")
+    with pytest.raises(LoadError, match="Stage 1 is claimed twice"):
+        Served(morse)
+
+
+def test_a_whole_model_refuses_a_voice_without_fetching_one(plug_in, morse, monkeypatch):
+    plug_in(RUNS_EVERY_TASK)
+    monkeypatch.setitem(defaults.PARTS, "tts_model", str(morse.parent))  # It holds no model.
+    with pytest.raises(LoadError, match="takes no other parts"):
+        Served(morse, tts_voice="one")

@@ -40,7 +40,10 @@ def _ranks(config: EngineConfig, stage: int, taken: set[int], gpus: int) -> list
 
 
 def placements(config: EngineConfig) -> list[Placement]:
-    """Stages on one device share a worker. A stage that is not placed goes with the one before it."""
+    """Stages on one device share a worker. A stage that is not placed goes with the one before it.
+
+    Only the model knows how many stages it has, so none is listed past the last that `config` names.
+    """
     if not (config.devices or config.num_replicas or config.tensor_parallel_size > 1):
         return [Placement()]
     is_local = config.distributed_executor_backend != "ray" and config.device != "cpu"
@@ -48,7 +51,7 @@ def placements(config: EngineConfig) -> list[Placement]:
         config = _within(config, gpus)
     devices: dict[_Place, tuple[int, ...]] = {}
     hosts: list[list[_Place]] = []
-    stages = config.placed_stages
+    stages = 1 + max([0, *config.devices, *config.num_replicas, *config.stage_shares])
     for stage in range(stages):
         if stage and stage not in config.devices and config.num_replicas.get(stage, 1) == 1:
             hosts.append(hosts[-1])
@@ -83,15 +86,16 @@ def placements(config: EngineConfig) -> list[Placement]:
 
 def placed(config: EngineConfig) -> list[EngineConfig]:
     """Each worker's own configuration."""
-    configs = []
-    for index, placement in enumerate(placements(config)):
+    configs, every = [], placements(config)
+    stages = {stage for placement in every for stage in placement.stages}
+    for index, placement in enumerate(every):
         own = replace(
             config, placement=placement, trace=config.trace and config.trace + f".{index}" * bool(index)
         )
         own = replace(own, tensor_parallel_size=len(placement.devices) or 1)
         if 0 not in placement.stages:
             own = replace(own, max_num_seqs=config.talker_max_num_seqs or config.max_num_seqs)
-        if len(placement.stages) < config.placed_stages and placement.devices:
+        if len(placement.stages) < len(stages):
             shares = [config.stage_shares.get(stage, {}) for stage in placement.stages]
             total = {name: sum(each.get(name, 0) for each in shares) for name in shares[0]}  # Or no limit
             part = min(1.0, total.get("gpu_memory_utilization", 0))

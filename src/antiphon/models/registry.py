@@ -48,7 +48,7 @@ class Found:
 def _read(family: Family, source: Source, role: Role, flags: EngineConfig) -> Found:
     """The one place that knows which names are optional, and what their absence means."""
     optional = partial(getattr, family)
-    if settings := optional("settings", None):
+    if callable(settings := optional("settings", None)):
         source.describe(settings(source))
     configuration, stages = optional("configuration", None), optional("stages", None)
     config = (

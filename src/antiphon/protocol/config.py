@@ -111,11 +111,6 @@ class EngineConfig:
         return self.default_sampling_params.get(0, {}).get("max_tokens")
 
     @property
-    def placed_stages(self) -> int:
-        """How many are told apart in placing. Only the model knows how many it has."""
-        return 1 + max([0, *self.devices, *self.num_replicas, *self.stage_shares])
-
-    @property
     def sequences_at_once(self) -> int:
         return self.max_num_seqs * self.num_replicas.get(0, 1)
 

@@ -49,10 +49,14 @@ def _find_parts(config: EngineConfig) -> dict[Role, Found]:
         if role != "whole":
             add(getattr(config, role) or (None if config.model else defaults.PARTS.get(role)), role)
     add(config.model, *ROLES)
+    if "whole" in parts and (config.tts_voice or len(parts) > 1):
+        raise LoadError(f"{config.model} is a whole model, and takes no other parts.")
     if config.tts_voice and "tts_model" not in parts:
         add(config.tts_model or defaults.PARTS["tts_model"], "tts_model")
-    if "whole" in parts and len(parts) > 1:
-        raise LoadError(f"{config.model} has its own senses and voice, and takes no other parts.")
+    later = [number for found in parts.values() for number in found.stages]
+    later += [SPEAKING] * ("tts_model" in parts)
+    if twice := [number for number in later if later.count(number) > 1]:
+        raise LoadError(f"Stage {twice[0]} is claimed twice. In a cascade, the voice is stage {SPEAKING}.")
     if not parts:
         raise LoadError("Every part is set to none, which leaves nothing to serve.")
     return parts

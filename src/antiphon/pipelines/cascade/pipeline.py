@@ -9,6 +9,7 @@ import numpy as np
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Sink
 from antiphon.executor.stages import given
+from antiphon.generation.language_model import LanguageModel
 from antiphon.pipelines.cascade.asr import Transcribing
 from antiphon.pipelines.cascade.tts import GREETING, Clause, SpokenAnswer, Tts, Utterance
 from antiphon.protocol.errors import InvalidRequest
@@ -102,6 +103,8 @@ class Cascade:
             raise InvalidRequest("Only the first stage of this model samples.", "sampling_params_list")
         model, spoken, sampling = self._model_for(request), None, request.sampling
         if request.voice:
+            if isinstance(model, LanguageModel):
+                sampling = sampling.with_defaults(model.sampling_defaults)
             seed = 0 if sampling.seed is None and sampling.temperature == 0 else sampling.seed
             speech = SpeechRequest(voice=request.voice, voice_sample=request.voice_sample, seed=seed)
             scope.plays(0)
