@@ -21,6 +21,7 @@ from antiphon.nn import llama, whisper_encoder
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.siglip import Siglip
+from antiphon.nn.work import finish
 from benchmarks.gpu.errors import check_like_peer, row_errors
 from benchmarks.gpu.kernels import random
 from benchmarks.gpu.networks import Network, bfloat16_backend, networks
@@ -95,7 +96,7 @@ def _check_encoder(trial: Trial, network: Network, backend: Backend) -> None:
             whisper_encoder.WhisperEncoder(checkpoint, config),
         )
     expected, theirs = in_both_types(peer, lambda dtype: peer(x.movedim(-1, 0)[None].to(dtype))[0][0])
-    check_like_peer(trial, str(network), row_errors(encoder(x), expected), theirs)
+    check_like_peer(trial, str(network), row_errors(finish(encoder(x)), expected), theirs)
 
 
 def _llama(network: Network, backend: Backend) -> tuple[Module, DecoderWeights]:

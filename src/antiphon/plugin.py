@@ -3,23 +3,23 @@
 from antiphon.engine.aside import Aside
 from antiphon.engine.batch import Output
 from antiphon.engine.encodings import Encodings
-from antiphon.engine.engine import Batcher, Engine
+from antiphon.engine.engine import Engine
 from antiphon.engine.kv import Context, Kv
 from antiphon.engine.sampler import Logits, Sampler, choose_on_device, choose_on_host, log_softmax
 from antiphon.engine.scheduler import STALLED_SECONDS, Scheduler
 from antiphon.engine.scope import Scope
 from antiphon.engine.span import Embeds, Mask, Position, Span, content_hash, shifted
-from antiphon.engine.stream import Sink, Stream
+from antiphon.engine.stream import Sink
 from antiphon.executor.stages import Stage, given
 from antiphon.generation.chat_format import template_arguments
 from antiphon.generation.language_model import LanguageModel, Narrator, answer, answerable
-from antiphon.generation.loop import Generation, Prompt, fit, next_logits, next_scores, talker_params
+from antiphon.generation.loop import Generation, Prompt, fit, next_logits, talker_params
 from antiphon.generation.parsers.markup import Turn
 from antiphon.generation.prompted_asr import transcribe_by_prompt
 from antiphon.generation.warm_up import Discard, rehearse, rehearse_steps
 from antiphon.heap import trim
 from antiphon.loader.configs import plain_config
-from antiphon.loader.dummy import RandomTensors, Shapes, shapes_of
+from antiphon.loader.dummy import RandomTensors, shapes_of
 from antiphon.loader.family import Family
 from antiphon.loader.footprint import Footprint, decoder_footprint
 from antiphon.loader.hardware import choose_backend, on_all_cores
@@ -32,7 +32,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.llama import load_decoder
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.drawing import MAX_PICTURES, Drawing
-from antiphon.protocol.duplex import UNIT_SAMPLES, DuplexRequest, Reaction, Unit, Window
+from antiphon.protocol.duplex import DuplexRequest, Reaction, Unit, Window
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded, LoadError
 from antiphon.protocol.events import (
     AudioDelta,
@@ -79,13 +79,11 @@ __all__ = [
     "MAX_PICTURES",
     "OUTPUT_RATE",
     "STALLED_SECONDS",
-    "UNIT_SAMPLES",
     "VAD_FRAME",
     "VOICE_SECONDS",
     "Aside",
     "Audio",
     "AudioDelta",
-    "Batcher",
     "ChatRequest",
     "Checkpoint",
     "CompletionRequest",
@@ -137,7 +135,6 @@ __all__ = [
     "Scheduler",
     "Scope",
     "Segment",
-    "Shapes",
     "Sight",
     "Sink",
     "Source",
@@ -146,7 +143,6 @@ __all__ = [
     "SpeechRequest",
     "Stage",
     "Started",
-    "Stream",
     "TextDelta",
     "Tokenizer",
     "Transcribe",
@@ -175,7 +171,6 @@ __all__ = [
     "log_softmax",
     "middle_pause",
     "next_logits",
-    "next_scores",
     "on_all_cores",
     "passages",
     "plain_config",

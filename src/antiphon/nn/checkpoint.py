@@ -1,6 +1,7 @@
 """Reads safetensors files into the backend's weights, one tensor at a time."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -84,6 +85,11 @@ class Checkpoint:
         view = copy.copy(self)
         view._prefix = f"{self._prefix}{name}."
         return view
+
+    def numbered(self, tensor: str) -> list["Checkpoint"]:
+        """Its blocks 0, 1 and so on, for as long as they have this tensor."""
+        blocks = (self / index for index in itertools.count())
+        return list(itertools.takewhile(lambda block: tensor in block, blocks))
 
     def on(self, backend: Backend) -> "Checkpoint":
         view = copy.copy(self)

@@ -17,6 +17,10 @@ from antiphon.nn.work import Work, by_rows, mapped, products, step_products
 SMALL_ROWS = 5120  # Two batches may be under way at once, if either has no more.
 
 
+def encoder_parameters(layers: int, width: int, mlp_width: int) -> int:
+    return layers * width * (4 * width + 2 * mlp_width)
+
+
 def _layout(lengths: Sequence[int], page: int, rotation: Tensor | None, top: int, end: int) -> Unmasked:
     """Of the rows from `top` to `end`, of sequences that lie one after another from `page` on."""
     runs, stops, offset = [], [], 0

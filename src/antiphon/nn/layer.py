@@ -58,6 +58,9 @@ class GeluMlp:
     down: Linear
     tanh: bool
 
+    def forward(self, ops: Ops[Rows], x: Rows, residual: Rows | None = None) -> Rows:
+        return ops.linear(ops.gelu(ops.linear(x, self.up), self.tanh), self.down, residual)
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -111,4 +114,4 @@ class Layer:
             return ops.experts(normed, mlp, residual)
         if isinstance(mlp, GatedMlp):
             return ops.linear(ops.gated_silu(ops.linear(normed, mlp.gate_up)), mlp.down, residual)
-        return ops.linear(ops.gelu(ops.linear(normed, mlp.up), mlp.tanh), mlp.down, residual)
+        return mlp.forward(ops, normed, residual)

@@ -81,22 +81,21 @@ def _load_experts(mlp: Checkpoint, config: Config) -> Experts:
     )
 
 
-def load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
-    refuse(unsupported_feature(config))
-    eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / "mlp"
+def _load_layer(layer: Checkpoint, config: Config, index: int, suffix: str) -> Layer:
+    eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / f"mlp{suffix}"
     normed_heads = "q_norm.weight" in attention
     return Layer(
         heads_of(config),
         Attention(
-            layer.norm("input_layernorm", eps),
-            attention.linear("q_proj", "k_proj", "v_proj"),
-            attention.linear("o_proj"),
-            attention.norm("q_norm", eps) if normed_heads else None,
-            attention.norm("k_norm", eps) if normed_heads else None,
+            layer.norm(f"input_layernorm{suffix}", eps),
+            attention.linear(f"q_proj{suffix}", f"k_proj{suffix}", f"v_proj{suffix}"),
+            attention.linear(f"o_proj{suffix}"),
+            attention.norm(f"q_norm{suffix}", eps) if normed_heads else None,
+            attention.norm(f"k_norm{suffix}", eps) if normed_heads else None,
             rotary=True,
             window=_window(config, index),
         ),
-        layer.norm("post_attention_layernorm", eps),
+        layer.norm(f"post_attention_layernorm{suffix}", eps),
         _load_experts(mlp, config) if _has_experts(config, index) else _load_mlp(mlp),
         shared=SharedExpert(_load_mlp(mlp / "shared_expert"), mlp.tensor("shared_expert_gate.weight"))
         if "shared_expert_gate.weight" in mlp
@@ -104,11 +103,17 @@ def load_layer(layer: Checkpoint, config: Config, index: int) -> Layer:
     )
 
 
+def load_layers(body: Checkpoint, config: Config, suffix: str = "") -> list[Layer]:
+    """`suffix` ends the names of a second set of weights."""
+    refuse(unsupported_feature(config))
+    return [_load_layer(body / "layers" / i, config, i, suffix) for i in range(config.num_hidden_layers)]
+
+
 def load_headless(body: Checkpoint, embeddings: Tensor, config: Config, positions: int) -> DecoderWeights:
     return DecoderWeights(
         embeddings,
         Rotary(config.rope_parameters, heads_of(config).size, positions, body.backend.device),
-        [load_layer(body / "layers" / index, config, index) for index in range(config.num_hidden_layers)],
+        load_layers(body, config),
         body.norm("norm", config.rms_norm_eps),
         None,
     )

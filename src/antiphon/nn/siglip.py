@@ -8,7 +8,7 @@ from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.nn.settings import EXACT_GELU, TANH_GELU, require
-from antiphon.nn.work import Work, finish, mapped
+from antiphon.nn.work import Work, mapped
 from antiphon.protocol.parts import Pixels
 
 
@@ -40,13 +40,10 @@ class Siglip:
         norm = checkpoint.norm("post_layernorm", config.layer_norm_eps)
         self._encoder = Encoder(layers, norm, self._backend, len(self._positions))
 
-    def __call__(self, pixels: Tensor, places: Tensor | slice = slice(None)) -> Tensor:
-        return finish(self.encode(pixels, places))
-
     def count(self, pixels: Pixels) -> int:
         return (pixels.shape[0] // self._patch) * (pixels.shape[1] // self._patch)
 
-    def encode(self, pixels: Tensor, places: Tensor | slice = slice(None)) -> Work[Tensor]:
+    def __call__(self, pixels: Tensor, places: Tensor | slice = slice(None)) -> Work[Tensor]:
         """Normalised (height, width, 3) pixels to one row a patch.
 
         A picture that is not of the native size needs its patches' `places` in the table of positions.

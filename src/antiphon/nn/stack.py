@@ -36,7 +36,7 @@ def compile_layers(
 
     def whole(ops: Ops[Rows], x: Rows) -> Rows:
         for index in indices:
-            x = layers[index].forward(ops, x, store, index % len(store.keys))
+            x = layers[index].forward(ops, x, store, index)
         return end(ops, x) if end else x
 
     if not any(layer.total for layer in layers):
@@ -53,23 +53,18 @@ def compile_layers(
 
 
 class Stack:
-    """Pauses after each count of layers in `pauses`. A store with one layer is shared by all in turn."""
+    """Pauses after each count of layers in `pauses`."""
 
     def __init__(
-        self,
-        layers: Sequence[Layer],
-        norm: Norm | None,
-        store: KvStore,
-        backend: Backend,
-        pauses: Collection[int],
+        self, layers: Sequence[Layer], norm: Norm, store: KvStore, backend: Backend, pauses: Collection[int]
     ) -> None:
         counts = [0, *sorted(set(pauses))]
         self._pieces = {
             stop: compile_layers(layers, range(start, stop), store, backend)
             for start, stop in pairwise(counts)
         }
-        end = (lambda ops, x: ops.norm(x, norm)) if norm else None
-        self._last = compile_layers(layers, range(counts[-1], len(layers)), store, backend, end)
+        rest = range(counts[-1], len(layers))
+        self._last = compile_layers(layers, rest, store, backend, lambda ops, x: ops.norm(x, norm))
 
     def __call__(self, x: Tensor, layout: Layout, pause: Pause = lambda _, x: x) -> Tensor:
         for count, piece in self._pieces.items():

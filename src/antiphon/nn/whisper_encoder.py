@@ -2,38 +2,32 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.audio_utils import mel_filter_bank
 
 from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
 from antiphon.nn.layer import Attention, CrossAttention, GeluMlp, Heads, Layer
 from antiphon.nn.settings import EXACT_GELU, Supported, require
-from antiphon.nn.work import Work, finish, mapped, products
+from antiphon.nn.work import Work, mapped, products
 from antiphon.protocol.parts import INPUT_RATE, Samples
 
 HOP = 160
 NORM_EPS = 1e-5
 _FFT = 400
 # `scale_embedding` is not here, since transformers computes that scale and never applies it.
-LAYER_SETTINGS: Supported = {"activation_function": EXACT_GELU}
+_LAYER_SETTINGS: Supported = {"activation_function": EXACT_GELU}
 # Of preprocessor_config.json
 LOG_MEL_SETTINGS: Supported = {"sampling_rate": (INPUT_RATE,), "n_fft": (_FFT,), "hop_length": (HOP,)}
 
 
 def mel_filters(bands: int, fft: int = _FFT, rate: int = INPUT_RATE) -> Tensor:
     """Triangles of equal area on Slaney's scale: linear to 1 kHz, logarithmic from there to 8 kHz."""
-    log_step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(INPUT_RATE / 2 / 1000) / log_step, bands + 2)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
-    bins = np.fft.rfftfreq(fft, 1 / rate)
-    corners = [edges[band : band + 3] for band in range(bands)]
-    return torch.tensor(
-        np.array([np.interp(bins, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
-    ).float()
+    filters = mel_filter_bank(fft // 2 + 1, bands, 0, INPUT_RATE / 2, rate, norm="slaney", mel_scale="slaney")
+    return torch.from_numpy(filters.T).float().contiguous()
 
 
 class LogMel:
@@ -43,10 +37,9 @@ class LogMel:
 
     def __call__(self, samples: Samples, decades: float = 8) -> Tensor:
         """(frames, bands), one frame for each `HOP` samples, and none over `decades` below the loudest."""
-        spectrum = torch.stft(torch.tensor(samples), _FFT, HOP, window=self._window, return_complex=True)[
-            :, :-1
-        ]
-        levels = (self._filters @ (spectrum.real**2 + spectrum.imag**2)).clamp_min(1e-10).log10()
+        spectrum = torch.stft(torch.tensor(samples), _FFT, HOP, window=self._window, return_complex=True)
+        power = spectrum.real[:, :-1] ** 2 + spectrum.imag[:, :-1] ** 2
+        levels = (self._filters @ power).clamp_min(1e-10).log10()
         return (levels.clamp_min(levels.max() - decades).T + 4) / 4
 
 
@@ -90,7 +83,7 @@ class Convolutions:
 
 
 def load_encoder_layers(checkpoint: Checkpoint, config: Any) -> list[Layer]:
-    require(config, LAYER_SETTINGS)
+    require(config, _LAYER_SETTINGS)
     return [
         load_layer(checkpoint / "layers" / index, config.d_model, config.encoder_attention_heads)
         for index in range(config.encoder_layers)
@@ -104,9 +97,6 @@ class WhisperEncoder:
         layers, norm = load_encoder_layers(checkpoint, config), checkpoint.norm("layer_norm", NORM_EPS)
         self._encoder = Encoder(layers, norm, checkpoint.backend, len(self._positions))
 
-    def __call__(self, frames: Tensor) -> Tensor:
-        return finish(self.encode(frames))
-
-    def encode(self, frames: Tensor) -> Work[Tensor]:
+    def __call__(self, frames: Tensor) -> Work[Tensor]:
         x = yield from self._convolve(upload(frames.contiguous(), self._positions.device))
         return (yield from self._encoder(x + self._positions[: len(x)]))[-1]

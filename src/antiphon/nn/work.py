@@ -8,6 +8,7 @@ from torch import Tensor
 from antiphon.kernels.ops import Backend
 from antiphon.kernels.weights import Linear
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Work = Generator[float, None, Result]  # Before each piece, it yields the share of a step that this will take.
 
@@ -42,6 +43,15 @@ def by_rows(backend: Backend, run: Callable[[slice], Tensor], count: int, cost: 
 
 def mapped(backend: Backend, run: Callable[[Tensor], Tensor], x: Tensor, cost: int) -> Work[Tensor]:
     return by_rows(backend, lambda rows: run(x[rows]), len(x), cost)
+
+
+def singly(encode: Callable[[Item], Work[Result]]) -> Callable[[list[Item]], Work[list[Result]]]:
+    """An encoder of one item, for a queue whose batches hold no more."""
+
+    def encode_batch(items: list[Item]) -> Work[list[Result]]:
+        return [(yield from encode(*items))]
+
+    return encode_batch
 
 
 def finish(work: Work[Result]) -> Result:

@@ -27,14 +27,11 @@ def marker_ids(tokenizer: Tokenizer) -> list[int]:
 class PictureBlocks:
     def __init__(self, materials: Materials, markers: Tensor) -> None:
         """`markers` holds the embeddings of `marker_ids`."""
-        checkpoint, tokenizer, holds = (
-            materials.checkpoint,
-            materials.tokenizer,
-            materials.flags.placement.holds,
-        )
+        checkpoint, tokenizer = materials.checkpoint, materials.tokenizer
         self.device, self._dtype = checkpoint.backend.device, checkpoint.backend.dtype
         self._marker_ids, self._markers = marker_ids(tokenizer), markers
         self._patch_id, self._latent_id = (token_of(tokenizer, name) for name in (PICTURE_MARK, LATENT_MARK))
+        holds = materials.flags.placement.holds
         self.vae = Vae(checkpoint, materials.engine, encodes=holds(0), decodes=holds(DENOISING))
         self._latent_places = square(checkpoint.tensor("latent_pos_embed.pos_embed"))
         self.longest_side = STRIDE * len(self._latent_places)
@@ -51,9 +48,8 @@ class PictureBlocks:
         """The same rows at each of these positions."""
         embeds, count = Embeds(make=lambda: self.latent_rows(latent, time)), math.prod(latent.shape[:2])
         span = self.span(count, embeds, 0, is_latent=True)
-        places: list[Any] = [
-            np.full(count + 2, position) for position in positions
-        ]  # A list is slow to read.
+        # A list is slow to read.
+        places: list[Any] = [np.full(count + 2, position) for position in positions]
         return [replace(span, positions=each) for each in places]
 
     def velocity(self, states: Tensor) -> Tensor:

@@ -69,11 +69,9 @@ class Flow:
             )
 
         guided = torch.lerp(without_text, velocity, self.cfg_text_scale)
-        return (
-            mixed(renormalised(guided))
-            if self.cfg_renorm_type == "text_channel"
-            else renormalised(mixed(guided))
-        )
+        if self.cfg_renorm_type == "text_channel":
+            return mixed(renormalised(guided))
+        return renormalised(mixed(guided))
 
 
 NEW_PICTURE = Flow()

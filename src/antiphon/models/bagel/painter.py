@@ -32,14 +32,13 @@ from antiphon.plugin import (
     Turn,
     fit,
     given,
-    next_scores,
 )
 
 _PLAN_TOKENS = 1000
 
 
 @dataclass(frozen=True)
-class _Job:
+class _DrawJob:
     system: list[Span]
     pictures: list[Span]
     text: Span
@@ -84,7 +83,7 @@ class Painter:
             for choice, kv in enumerate(caches):
                 choices.create_task(self._draw_one(scope, job, kv, choice, seed + choice, out))
 
-    def _prepare(self, scope: Scope, request: ChatRequest | CompletionRequest, drawing: Drawing) -> _Job:
+    def _prepare(self, scope: Scope, request: ChatRequest | CompletionRequest, drawing: Drawing) -> _DrawJob:
         if request.sampling.n > MAX_PICTURES:
             raise InvalidRequest(f"The limit for `n` is {MAX_PICTURES} pictures.", "n")
         unfit: dict[str, object] = {request.grammar.param: True} if request.grammar else {}
@@ -102,7 +101,7 @@ class Painter:
         negative = [self._turn(unwrapped(drawing.negative_prompt))] if drawing.negative_prompt else []
         defaults = UNDER_OMNI if self._flags.omni else EDIT if pictures else NEW_PICTURE
         flow = replace(defaults, step_cache=self._flags.step_cache).overridden(drawing, request.options)
-        job = _Job(
+        job = _DrawJob(
             system, pictures, self._turn(commission.text), negative, None, flow, grid, drawing.partial_images
         )
         longest = max(_rows(job.spans) + 2 * commission.thinks, _rows([*system, *pictures, *negative]))
@@ -126,7 +125,7 @@ class Painter:
         return (drawing.height or usual[0]) // STRIDE, (drawing.width or usual[1]) // STRIDE
 
     def _plan_settings(
-        self, request: ChatRequest | CompletionRequest, job: _Job, room: int
+        self, request: ChatRequest | CompletionRequest, job: _DrawJob, room: int
     ) -> SamplingParams:
         budget = request.thinking_budget if isinstance(request, ChatRequest) else None
         is_open, thinker = budget is None and request.sampling.max_tokens is None, self._thinker
@@ -137,12 +136,12 @@ class Painter:
     def _turn(self, text: str) -> Span:
         return Span([self._opener, *self._thinker.tokenizer.encode_plain(text), self._closer])
 
-    def _prompt(self, job: _Job) -> Prompt:
+    def _prompt(self, job: _DrawJob) -> Prompt:
         opening = [Span([self._opener])] if job.plan else []
         return Prompt([*job.spans, *opening], turn=Turn(self._thinker.chat.turn.reasoning))
 
     async def _draw_one(
-        self, scope: Scope, job: _Job, kv: Kv, choice: int, seed: int, out: Sink[Event]
+        self, scope: Scope, job: _DrawJob, kv: Kv, choice: int, seed: int, out: Sink[Event]
     ) -> None:
         finished = Finished(choice, "stop", kv.cached_rows, queued_seconds=scope.queued_seconds)
         if job.plan:
@@ -160,7 +159,7 @@ class Painter:
         thinker, tokens = self._thinker, []
         with kv.fork() as draft:
             generation = Generation(draft, thinker.tokenizer, prompt, params, thinker.eos, finished.choice)
-            async for delta in generation.deltas(await next_scores(draft, prompt.spans[-1])):
+            async for delta in generation.deltas((await draft.feed(prompt.spans[-1])).kept_scores()):
                 tokens += [] if delta.token_id in thinker.eos else [delta.token_id]
                 await out.send(delta)
         await kv.feed(Span([self._opener, *tokens, self._closer]), outputs=0)
@@ -168,7 +167,7 @@ class Painter:
             finished, reason=generation.reason, reasoning_tokens=generation.parser.reasoning_tokens
         )
 
-    async def _guidance_branches(self, kv: Kv, job: _Job) -> list[Kv]:
+    async def _guidance_branches(self, kv: Kv, job: _DrawJob) -> list[Kv]:
         """The context without its text; then, if that differs from the whole, without pictures and plan."""
         if not any(map(job.flow.is_guided, job.flow.times()[:-1])):
             return []

@@ -13,8 +13,9 @@ from antiphon.models.bagel.blocks import PictureBlocks, square
 from antiphon.models.bagel.sizes import Resize
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import vision_config
+from antiphon.nn.layer import GeluMlp
 from antiphon.nn.siglip import Siglip
-from antiphon.nn.work import Work, mapped, products
+from antiphon.nn.work import Work, mapped, products, singly
 from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, content_hash
 
 
@@ -22,12 +23,11 @@ class Pictures:
     def __init__(self, materials: Materials, blocks: PictureBlocks) -> None:
         checkpoint, vision, self._blocks = materials.checkpoint, vision_config(materials.config), blocks
         self._siglip = Siglip(checkpoint / "vit_model.vision_model", vision, channels_last=True)
-        up, down = checkpoint.linear("connector.fc1"), checkpoint.linear("connector.fc2")
-        backend = checkpoint.backend
-        connect = backend.compile(lambda ops, x: ops.linear(ops.gelu(ops.linear(x, up), True), down))
-        self._connect = partial(mapped, backend, connect, cost=products(up, down))
+        mlp = GeluMlp(checkpoint.linear("connector.fc1"), checkpoint.linear("connector.fc2"), tanh=True)
+        connect = checkpoint.backend.compile(mlp.forward)
+        self._connect = partial(mapped, checkpoint.backend, connect, cost=products(mlp.up, mlp.down))
         self._places = square(checkpoint.tensor("vit_pos_embed.pos_embed"))
-        self._see = Encodings(materials.engine, "vision encoder", self._patch_rows, self._siglip.count)
+        self._see = Encodings(materials.engine, "vision encoder", singly(self._rows), self._siglip.count)
         side, patches, patch = blocks.longest_side, len(self._places), vision.patch_size
         self.for_vae = Resize(side, side // 2, STRIDE)
         self.for_vit = Resize(patch * patches, patch * (16 * patches // 70), patch)
@@ -49,14 +49,13 @@ class Pictures:
         count = math.prod(self.for_vae.size(pixels.shape[:2])) // STRIDE**2
         return self._blocks.span(count, _lazy(pixels, compute), position, is_latent=True)
 
-    def _patch_rows(self, pictures: list[Pixels]) -> Work[list[Tensor]]:
-        [pixels] = pictures
+    def _rows(self, pixels: Pixels) -> Work[Tensor]:
         rows, columns = (each // self.for_vit.stride for each in pixels.shape[:2])
         side, device = len(self._places), self._blocks.device
         places = upload(np.add.outer(np.arange(rows) * side, np.arange(columns)).ravel(), device)
-        states = yield from self._siglip.encode(upload(pixels, device) / 127.5 - 1, places)
+        states = yield from self._siglip(upload(pixels, device) / 127.5 - 1, places)
         states = yield from self._connect(states)
-        return [self._blocks.marked(states.unflatten(0, (rows, columns)) + self._places[:rows, :columns])]
+        return self._blocks.marked(states.unflatten(0, (rows, columns)) + self._places[:rows, :columns])
 
 
 def _lazy(pixels: Pixels, compute: Callable[[], Awaitable[Tensor]]) -> Embeds:

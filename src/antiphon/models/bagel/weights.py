@@ -8,7 +8,6 @@ from typing import Any
 from antiphon.nn import llama
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import DecoderWeights
-from antiphon.nn.layer import Attention, GatedMlp, Layer
 from antiphon.nn.paired import WeightSet
 from antiphon.nn.settings import require
 
@@ -26,37 +25,17 @@ def vision_config(config: Any) -> Any:
     return vision
 
 
-def _drawing_layer(layer: Checkpoint, config: Any) -> Layer:
-    layer = layer.narrowed()
-    eps, attention, mlp = config.rms_norm_eps, layer / "self_attn", layer / f"mlp{_DRAWING}"
-    return Layer(
-        llama.heads_of(config),
-        Attention(
-            layer.norm(f"input_layernorm{_DRAWING}", eps),
-            attention.linear(*(f"{name}_proj{_DRAWING}" for name in "qkv")),
-            attention.linear(f"o_proj{_DRAWING}"),
-            attention.norm(f"q_norm{_DRAWING}", eps),
-            attention.norm(f"k_norm{_DRAWING}", eps),
-            rotary=True,
-        ),
-        layer.norm(f"post_attention_layernorm{_DRAWING}", eps),
-        GatedMlp(mlp.linear("gate_proj", "up_proj"), mlp.linear("down_proj")),
-    )
-
-
 def load_decoder(
     checkpoint: Checkpoint, config: Any, positions: int, only_tokens: list[int] | None = None
 ) -> DecoderWeights:
     """With `only_tokens` it writes no text: it has no head, and its table has just their rows."""
     require(config, {"use_sliding_window": (False,)})
     root = checkpoint / "language_model"
-    layers = [
-        _drawing_layer(root / "model.layers" / index, config) for index in range(config.num_hidden_layers)
-    ]
-    drawing = WeightSet(layers, root.norm(f"model.norm{_DRAWING}", config.rms_norm_eps))
+    body = root / "model"
+    layers = llama.load_layers(body.narrowed(), config, _DRAWING)
+    drawing = WeightSet(layers, body.norm(f"norm{_DRAWING}", config.rms_norm_eps))
     if only_tokens is None:
         return replace(llama.load_decoder(root, "model", config, positions), second_set=drawing)
-    body = root / "model"
     weights = llama.load_headless(body.narrowed(), body.table("embed_tokens", only_tokens), config, positions)
     return replace(weights, second_set=drawing)
 
@@ -93,11 +72,8 @@ def _decoder_shapes(config: Any) -> Shapes:
 
 
 def _vision_shapes(vision: Any, outputs: int) -> Shapes:
-    width, inner, patches = (
-        vision.hidden_size,
-        vision.intermediate_size,
-        (vision.image_size // vision.patch_size) ** 2,
-    )
+    width, inner = vision.hidden_size, vision.intermediate_size
+    patches = (vision.image_size // vision.patch_size) ** 2
     layer: Shapes = {f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")}
     layer |= {
         "layer_norm1": (width,),

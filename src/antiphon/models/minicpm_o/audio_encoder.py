@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 from transformers import WhisperConfig
 
-from antiphon.kernels.ops import Ops, Rows
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
-from antiphon.kernels.weights import Linear
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.whisper_encoder import HOP, NORM_EPS, Convolutions, LogMel, load_encoder_layers
-from antiphon.nn.work import Work, finish, mapped, products
+from antiphon.nn.work import Work, finish, mapped
 from antiphon.plugin import (
     INPUT_RATE,
     Audio,
@@ -40,10 +38,6 @@ _SLIDE_SECONDS, _SETTLED_SECONDS = 10, 5
 _RANGE = 2  # Whisper's eight decades, in its scaled levels
 
 
-def _multiply(linear: Linear, ops: Ops[Rows], x: Rows) -> Rows:
-    return ops.linear(x, linear)
-
-
 def _alone(works: list[Work[Tensor]]) -> Work[list[Tensor]]:
     return [(yield from works[0])]
 
@@ -64,11 +58,10 @@ class AudioEncoder:
         self.log_mel = LogMel(config.num_mel_bins)
         self._convolve = Convolutions(root)
         projector = materials.checkpoint / "audio_projection_layer"
-        linears = projector.linear("linear1"), projector.linear("linear2")
-        first, second = (root.backend.compile(partial(_multiply, each)) for each in linears)
-        self._project = partial(
-            mapped, root.backend, lambda x: second(first(x).relu()), cost=products(*linears)
-        )
+        first, second = projector.projection("linear1"), projector.projection("linear2")
+        width = materials.config.hidden_size
+        cost = (config.d_model + width) * width
+        self._project = partial(mapped, root.backend, lambda x: second(first(x).relu()), cost=cost)
         self._in_steps = Encodings(materials.engine, "audio encoder", _alone, lambda _: 1)
         self._pool: int = getattr(materials.config, "audio_pool_step", 5)
         self._block = int(_BLOCK * getattr(materials.config, "audio_chunk_length", 1.0))
@@ -83,16 +76,16 @@ class AudioEncoder:
         samples = np.concatenate([clip.samples for clip in clips])
         while self._rows_for(len(samples)) < sum(counts):  # Each clip's length was rounded up.
             samples = np.pad(samples, (0, 2 * HOP * self._pool))
-        digest, hearing = content_hash(samples, repr(counts).encode()), asyncio.Lock()
-        heard: list[Tensor] = []
+        digest, encoding = content_hash(samples, repr(counts).encode()), asyncio.Lock()
+        encoded: list[Tensor] = []
 
         async def embed(index: int) -> Tensor:
-            async with hearing:
-                if not heard:
+            async with encoding:
+                if not encoded:
                     pieces = (samples[start : start + _PIECE] for start in range(0, len(samples), _PIECE))
-                    rows = [await self._hear(scope, piece) for piece in pieces if self._rows_for(len(piece))]
-                    heard.extend(torch.cat(rows)[: sum(counts)].split(counts))
-            return heard[index]
+                    rows = [await self._rows(scope, piece) for piece in pieces if self._rows_for(len(piece))]
+                    encoded.extend(torch.cat(rows)[: sum(counts)].split(counts))
+            return encoded[index]
 
         return [
             Span(
@@ -102,7 +95,7 @@ class AudioEncoder:
             for index, count in enumerate(counts)
         ]
 
-    async def _hear(self, scope: Scope, piece: Samples) -> Tensor:
+    async def _rows(self, scope: Scope, piece: Samples) -> Tensor:
         padded = np.pad(piece, (0, min(_WINDOW_REACH, _PIECE - len(piece))))
         frames = (await asyncio.to_thread(self.log_mel, padded))[: -(-len(piece) // HOP)]
         with Kv(self.scheduler, scope) as kv:

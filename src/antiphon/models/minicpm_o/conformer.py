@@ -10,7 +10,6 @@ from torch.nn.functional import leaky_relu, pad, scaled_dot_product_attention, s
 from antiphon.kernels.ops import Ops
 from antiphon.kernels.weights import Linear
 from antiphon.models.minicpm_o.streams import Past, angles, convolve, heads, normed
-from antiphon.models.minicpm_o.weights import numbered
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.settings import Supported
 
@@ -81,7 +80,7 @@ class Conformer:
         ]
         self._ahead, self._behind = (root.linear(f"pre_lookahead_layer.conv{index}") for index in (1, 2))
         self._slow, self._fast = (
-            [_ConformerBlock(block, name == "encoders") for block in numbered(root / name, "norm_ff.weight")]
+            [_ConformerBlock(each, name == "encoders") for each in (root / name).numbered("norm_ff.weight")]
             for name in ("encoders", "up_encoders")
         )
         self._up = root.linear("up_layer.conv")

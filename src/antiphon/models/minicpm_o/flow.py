@@ -23,7 +23,6 @@ from antiphon.models.minicpm_o.streams import (
     heads,
     normed,
 )
-from antiphon.models.minicpm_o.weights import numbered
 from antiphon.nn.checkpoint import Checkpoint
 
 MAX_STREAMS = 8  # In one batch
@@ -105,7 +104,7 @@ class MelFlow:
     def __init__(self, root: Checkpoint, guidance: float) -> None:
         """`root` must have a backend that does not quantise."""
         estimator, backend = root / "decoder.estimator", root.backend
-        blocks = numbered(estimator / "blocks", "mlp.fc1.weight")
+        blocks = (estimator / "blocks").numbered("mlp.fc1.weight")
         self._backend, self._guidance = backend, guidance
         self._encode, self._speaker = Conformer(root), root.projection("spk_embed_affine_layer")
         self._input, self._output = estimator.linear("in_proj"), estimator.linear("final_layer.linear")

@@ -23,8 +23,9 @@ from antiphon.models.minicpm_o.talker import backbone, settle
 from antiphon.models.minicpm_o.talking import TALKING, Talking, Task, passage_tokens
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.voices import default_sample, imitable
+from antiphon.nn.encoder import encoder_parameters
 from antiphon.plugin import (
-    UNIT_SAMPLES,
+    INPUT_RATE,
     Audio,
     ChatRequest,
     CompletionRequest,
@@ -91,12 +92,8 @@ def footprint(config: Any, stages: Collection[int] = (0, TALKING, PLAYING)) -> F
     voice = backbone(config.tts_config)
     talker = decoder_footprint(voice)
     others = 6 * config.hidden_size**2
-    others += audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
-    others += (
-        vision.num_hidden_layers
-        * vision.hidden_size
-        * (4 * vision.hidden_size + 2 * vision.intermediate_size)
-    )
+    others += encoder_parameters(audio.encoder_layers, audio.d_model, audio.encoder_ffn_dim)
+    others += encoder_parameters(vision.num_hidden_layers, vision.hidden_size, vision.intermediate_size)
     thinker = decoder_footprint(config, others)
     scale = (voice.hidden_size / _PUBLISHED_WIDTH) ** 2 * (PLAYING in stages)
     halves = {  # Two bytes each
@@ -176,7 +173,7 @@ class MiniCpmO:
     async def warm_up(self, scope: Scope) -> None:
         parts: tuple[Part, ...] = ("Hello",)
         if self._on_gpu and self.info.max_model_len >= 512:  # Each encoder has kernels of its own to compile.
-            parts += Audio(np.zeros(UNIT_SAMPLES, np.float32)), Picture(np.zeros((448, 448, 3), np.uint8))
+            parts += Audio(np.zeros(INPUT_RATE, np.float32)), Picture(np.zeros((448, 448, 3), np.uint8))
         await rehearse(self, scope, self.thinker.tokenizer, parts, self._rehearsed)
 
 

@@ -12,9 +12,9 @@ _GROUP_TOKENS = 10
 _READ_ROWS = 64  # Each row comes with logits, which are large.
 
 
-async def _read(reader: Context, tokens: list[int], ends_text: bool) -> Group:
+async def _read(kv: Context, tokens: list[int], ends_text: bool) -> Group:
     chunks = (tokens[start : start + _READ_ROWS] for start in range(0, len(tokens), _READ_ROWS))
-    states = [(await reader.feed(Span(chunk), outputs=len(chunk))).hidden for chunk in chunks]
+    states = [(await kv.feed(Span(chunk), outputs=len(chunk))).hidden for chunk in chunks]
     return Group(tokens, states, ends_text)
 
 
@@ -45,8 +45,8 @@ class Narration:
 
             text = self.scope.stream(think, room)  # The text need not wait for its slower speech.
             task = replace(self.task, manner=replace(self.task.manner, choice=choice))
-            with closing(prompted.fork()) as reader:
-                async with aclosing(self._groups(reader, text)) as groups:
+            with closing(prompted.fork()) as kv:
+                async with aclosing(self._groups(kv, text)) as groups:
                     was_stopped = await self.talking(self.scope, task, groups, self.out)
             async for _ in text:  # The speech may end before the text does.
                 pass
@@ -54,7 +54,7 @@ class Narration:
 
         return narrate
 
-    async def _groups(self, reader: Context, text: AsyncIterator[int]) -> AsyncGenerator[Group, None]:
+    async def _groups(self, kv: Context, text: AsyncIterator[int]) -> AsyncGenerator[Group, None]:
         if not self.task.manner.is_streamed:
             parts: list[list[int]] = [[]]
             async for token in passages(text, self.thinker.tokenizer.piece, self.passage_tokens):
@@ -63,7 +63,7 @@ class Narration:
                 else:
                     parts[-1].append(token)
             for part in filter(None, parts):
-                yield await _read(reader, part, ends_text=part is parts[-1])
+                yield await _read(kv, part, ends_text=part is parts[-1])
             return
         following = await anext(text, None)
         while following is not None:
@@ -71,4 +71,4 @@ class Narration:
             while following is not None and len(tokens) < _GROUP_TOKENS:
                 tokens.append(following)
                 following = await anext(text, None)
-            yield await _read(reader, tokens, ends_text=following is None)
+            yield await _read(kv, tokens, ends_text=following is None)

@@ -69,9 +69,8 @@ class Playing:
                 else:
                     sound = await playout.add(each.codes, each.begins_turn, each.ends_turn)
                 if each.reaction:
-                    if (
-                        len(sound) and not each.ends_turn
-                    ):  # A short start is put off, to run on into the next.
+                    # A short start is put off, to run on into the next.
+                    if len(sound) and not each.ends_turn:
                         sound = np.pad(sound, (max(0, OUTPUT_RATE - len(sound)), 0))
                     await send_reaction(scope, replace(each.reaction, samples=sound), out)
                 elif len(sound):

@@ -1,6 +1,7 @@
 """The names and shapes of the tensors, for `--load-format dummy`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import LlamaModel, Qwen3ForCausalLM, SiglipVisionConfig, SiglipVisionModel, WhisperConfig
@@ -9,13 +10,13 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from antiphon.models.minicpm_o.features import BANDS
 from antiphon.models.minicpm_o.hift import DILATIONS, FFT, HARMONICS, STRIDES
 from antiphon.models.minicpm_o.talker import backbone
-from antiphon.plugin import Shapes, shapes_of
+from antiphon.plugin import shapes_of
 
-_Listed = dict[str, tuple[int, ...]]
+Shapes = dict[str, Sequence[int]]
 _TIME_FEATURES = 256
 
 
-def _layers(prefix: str, names: str, *shape: int) -> _Listed:
+def _layers(prefix: str, names: str, *shape: int) -> Shapes:
     """A weight of this shape and a bias, for each of the names."""
     parts = {"weight": shape, "bias": shape[:1]}
     return {f"{prefix}{name}.{part}": each for name in names.split() for part, each in parts.items()}
@@ -48,20 +49,17 @@ def shapes(config: Any) -> Shapes:
     }
 
 
-def _encoder(flow: Any) -> _Listed:
+def _encoder(flow: Any) -> Shapes:
     settings = flow["encoder"]
     width, inner, heads = (int(settings[name]) for name in ("output_size", "linear_units", "attention_heads"))
-    listed: _Listed = {"input_embedding.weight": (int(flow["vocab_size"]), width)}
+    listed: Shapes = {"input_embedding.weight": (int(flow["vocab_size"]), width)}
     listed |= _layers("", "spk_embed_affine_layer", BANDS, int(flow["spk_embed_dim"]))
     listed |= _layers("", "encoder_proj", BANDS, width)
     listed |= _layers("encoder.", "embed.out.0 up_embed.out.0", width, width)
     listed |= _layers("encoder.", "embed.out.1 up_embed.out.1 after_norm", width)
-    for name, kernel in {
-        "pre_lookahead_layer.conv1": 4,
-        "pre_lookahead_layer.conv2": 3,
-        "up_layer.conv": 5,
-    }.items():
-        listed |= _layers("encoder.", name, width, width, kernel)
+    listed |= _layers("encoder.", "pre_lookahead_layer.conv1", width, width, 4)
+    listed |= _layers("encoder.", "pre_lookahead_layer.conv2", width, width, 3)
+    listed |= _layers("encoder.", "up_layer.conv", width, width, 5)
     for stack, count in (("encoders", "num_blocks"), ("up_encoders", "num_up_blocks")):
         for at in (f"encoder.{stack}.{index}." for index in range(int(settings[count]))):
             listed |= _layers(at, "norm_mha norm_ff", width)
@@ -73,7 +71,7 @@ def _encoder(flow: Any) -> _Listed:
     return listed
 
 
-def _estimator(settings: Any) -> _Listed:
+def _estimator(settings: Any) -> Shapes:
     width, size, root = int(settings["hidden_size"]), int(settings["head_dim"]), "decoder.estimator."
     attended, inner = size * int(settings["num_heads"]), int(width * float(settings["mlp_ratio"]))
     listed = _layers(root, "t_embedder.mlp.0", width, _TIME_FEATURES)
@@ -90,7 +88,7 @@ def _estimator(settings: Any) -> _Listed:
     return listed
 
 
-def _hift(width: int) -> _Listed:
+def _hift(width: int) -> Shapes:
     listed = _layers("", "conv_pre", width, BANDS, 7) | _layers("", "m_source.l_linear", 1, HARMONICS)
     listed |= _layers("f0_predictor.", "condnet.0", width, BANDS, 3)
     listed |= _layers("f0_predictor.condnet.", "2 4 6 8", width, width, 3)

@@ -14,9 +14,8 @@ from transformers import LlamaConfig
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
 from antiphon.models.minicpm_o.weights import unnormed
-from antiphon.nn.decoder import Decoder, DecoderWeights
-from antiphon.nn.llama import heads_of, load_layer
-from antiphon.nn.rotary import Rotary
+from antiphon.nn.decoder import Decoder
+from antiphon.nn.llama import load_headless
 from antiphon.nn.settings import SILU, Supported, require
 from antiphon.plugin import (
     Kv,
@@ -65,15 +64,9 @@ class Talker:
         tts, root = materials.config.tts_config, materials.checkpoint / "tts"
         config, backend, head = backbone(tts), root.backend, root / "head_code.0.parametrizations.weight"
         positions = config.max_position_embeddings
-        weights = DecoderWeights(
-            root.table("emb_code.0"),
-            Rotary(config.rope_parameters, heads_of(config).size, positions, backend.device),
-            [
-                load_layer(root / "model.layers" / index, config, index)
-                for index in range(config.num_hidden_layers)
-            ],
-            root.norm("model.norm", config.rms_norm_eps),
-            backend.linear(unnormed(head.read("original0"), head.read("original1"))),
+        weights = replace(
+            load_headless(root / "model", root.table("emb_code.0"), config, positions),
+            head=backend.linear(unnormed(head.read("original0"), head.read("original1"))),
         )
         self.scheduler = materials.engine.add_decoder(
             Decoder(weights, backend, pages_for(positions) + 1), name="talker"

@@ -91,11 +91,9 @@ class Thinker(LanguageModel):
                 marked = _RAW_MARK.sub(lambda match: _MARKS[_RAW_KINDS[match[1] or match[2]]], request.prompt)
                 request = replace(request, prompt=marked)
         prompt = super().render(scope, request)
-        return (
-            replace(prompt, spans=self._expand(scope, self._messages(prompt.tokens, media), request))
-            if media
-            else prompt
-        )
+        if not media:
+            return prompt
+        return replace(prompt, spans=self._expand(scope, self._messages(prompt.tokens, media), request))
 
     def _messages(self, tokens: Sequence[int], media: Sequence[Media]) -> list[list[list[int] | Media]]:
         """The prompt, cut where a message begins, with the media in the places of their marks."""
@@ -110,10 +108,8 @@ class Thinker(LanguageModel):
                 messages.append([text := [token]])
             elif token in self._kinds:
                 part = waiting[self._kinds[token]].popleft()
-                messages[-1] += [
-                    *(_with_sound(part) if isinstance(part, Video) and part.sound else [part]),
-                    text := [],
-                ]
+                messages[-1] += _with_sound(part) if isinstance(part, Video) and part.sound else [part]
+                messages[-1].append(text := [])
             else:
                 text.append(token)
         return messages

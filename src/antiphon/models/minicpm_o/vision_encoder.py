@@ -16,7 +16,7 @@ from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.settings import require
 from antiphon.nn.siglip import Siglip
-from antiphon.nn.work import Work, by_rows, mapped, products
+from antiphon.nn.work import Work, by_rows, mapped, products, singly
 from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, content_hash, read_json
 
 _WIDTH_A_HEAD = 128  # Heads are wider where this does not divide the width.
@@ -113,7 +113,7 @@ class VisionEncoder:
         self._buckets = vision.image_size // vision.patch_size
         self._tower = Siglip(materials.checkpoint / "vpm", vision)
         self._resample = _Resampler(materials.checkpoint / "resampler")
-        self._encode = Encodings(materials.engine, "vision encoder", self._encode_piece, self._tower.count)
+        self._encode = Encodings(materials.engine, "vision encoder", singly(self._rows), self._tower.count)
         self._spell = materials.tokenizer.encode
         self._placeholders = self._spell("<unk>") * len(self._resample.queries)
 
@@ -130,15 +130,12 @@ class VisionEncoder:
                     uncut.clear()  # This function lives as long as its rows, through a whole conversation.
             return await self._encode(scope, pieces[index])
 
-        spans = []
+        spans: list[Span] = []
         for index in range(1 + columns * rows):
             tag, begins_row = "slice" if index else "image", index > 1 and (index - 1) % columns == 0
             embeds = Embeds(compute=partial(embed, index), digest=digest + bytes([index]))
-            spans += [
-                Span(self._spell(f"{between_rows * begins_row}<{tag}>")),
-                Span(self._placeholders, embeds),
-            ]
-            spans.append(Span(self._spell(f"</{tag}>")))
+            opener, closer = self._spell(f"{between_rows * begins_row}<{tag}>"), self._spell(f"</{tag}>")
+            spans += Span(opener), Span(self._placeholders, embeds), Span(closer)
         return spans
 
     def _bucketed(self, count: int) -> Tensor:
@@ -146,9 +143,9 @@ class VisionEncoder:
         bounds = torch.arange(1 / self._buckets, 1.0, 1 / self._buckets)
         return torch.bucketize(torch.arange(0, 1 - 1e-6, 1 / count), bounds, right=True)
 
-    def _encode_piece(self, pieces: list[Pixels]) -> Work[list[Tensor]]:
-        [piece], device = pieces, self._resample.queries.device
+    def _rows(self, piece: Pixels) -> Work[Tensor]:
+        device = self._resample.queries.device
         rows, columns = (side // self._slicing.patch for side in piece.shape[:2])
         places = (self._bucketed(rows)[:, None] * self._buckets + self._bucketed(columns)).flatten()
-        patches = yield from self._tower.encode(upload(piece, device) / 127.5 - 1, upload(places, device))
-        return [(yield from self._resample(patches, columns))]
+        patches = yield from self._tower(upload(piece, device) / 127.5 - 1, upload(places, device))
+        return (yield from self._resample(patches, columns))

@@ -1,12 +1,10 @@
 """Token2wav's files, as checkpoints."""
 
-from itertools import count, takewhile
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from antiphon.nn.checkpoint import Checkpoint
 from antiphon.plugin import LoadError, explaining
 
 _NORMED_NAMES = {
@@ -19,11 +17,6 @@ def unnormed(gain: Tensor, direction: Tensor) -> Tensor:
     """A weight that was stored under weight normalisation."""
     direction = direction.float()
     return direction * gain.float() / direction.flatten(1).norm(dim=1).view_as(gain)
-
-
-def numbered(stack: Checkpoint, tensor: str) -> list[Checkpoint]:
-    """The stack's blocks, each of which has this tensor."""
-    return list(takewhile(lambda block: tensor in block, (stack / index for index in count())))
 
 
 class Pickled(dict[str, Tensor]):

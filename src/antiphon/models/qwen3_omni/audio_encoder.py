@@ -13,8 +13,8 @@ from antiphon.kernels.transfer import upload
 from antiphon.kernels.weights import round_up
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.encoder import Encoder
-from antiphon.nn.settings import require
-from antiphon.nn.whisper_encoder import LAYER_SETTINGS, NORM_EPS, load_layer
+from antiphon.nn.layer import GeluMlp
+from antiphon.nn.whisper_encoder import NORM_EPS, load_encoder_layers
 from antiphon.nn.work import Work, mapped, products
 from antiphon.plugin import on_all_cores
 
@@ -32,7 +32,6 @@ class FrameWindow:
 
 class AudioEncoder:
     def __init__(self, tower: Checkpoint, config: Any) -> None:
-        require(config, LAYER_SETTINGS)
         backend, width = tower.backend, config.d_model
         self._backend = backend
         self._piece = 2 * config.n_window
@@ -49,22 +48,19 @@ class AudioEncoder:
         rates = torch.exp(-math.log(10_000) / (width // 2 - 1) * torch.arange(width // 2))
         angles = torch.arange(self.rows_for(self._piece))[:, None] * rates
         self._positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(backend.device, backend.dtype)
-        layers = [
-            load_layer(tower / "layers" / i, width, config.encoder_attention_heads)
-            for i in range(config.encoder_layers)
-        ]
+        layers = load_encoder_layers(tower, config)
         most_rows = _MAX_BATCH * round_up(self.rows_for(self._window), PAGE)
         self._encoder = Encoder(layers, tower.norm("ln_post", NORM_EPS), backend, most_rows)
         self.batch_rows = self._encoder.batch_rows
-        first, second = tower.linear("proj1"), tower.linear("proj2")
-        self._row_cost = products(first, second)
-        self._project = backend.compile(
-            lambda ops, x: ops.linear(ops.gelu(ops.linear(x, first), tanh=False), second)
-        )
+        mlp = GeluMlp(tower.linear("proj1"), tower.linear("proj2"), tanh=False)
+        self._project, self._row_cost = backend.compile(mlp.forward), products(mlp.up, mlp.down)
 
     def rows_for(self, frames: int) -> int:
         pieces, rest = divmod(frames, self._piece)
         return pieces * math.ceil(self._piece / _STRIDE) + math.ceil(rest / _STRIDE)
+
+    def count(self, window: FrameWindow) -> int:
+        return self.rows_for(len(window.frames))
 
     def windows(self, frames: Tensor) -> list[FrameWindow]:
         return [FrameWindow(part, min(self._piece, len(frames))) for part in frames.split(self._window)]
@@ -80,7 +76,7 @@ class AudioEncoder:
         pieces = upload(padded, self._positions.device).to(self._positions).unflatten(0, (-1, window.piece))
         x = yield from mapped(self._backend, self._convolve, pieces, window.piece * self._frame_cost)
         rows = self._flatten(x.flatten(0, 1)) + self._positions[: x.shape[1]].repeat(len(x), 1)
-        return rows[: self.rows_for(len(window.frames))]
+        return rows[: self.count(window)]
 
     def __call__(self, windows: list[FrameWindow]) -> Work[list[Tensor]]:
         inputs = []

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from antiphon.kernels.transfer import upload
 from antiphon.models.qwen3_omni.audio_encoder import AudioEncoder
-from antiphon.models.qwen3_omni.vision_encoder import Patches, VisionEncoder
+from antiphon.nn.qwen_vision import Patches, QwenVision
 from antiphon.nn.settings import PIXEL_SETTINGS, require
 from antiphon.nn.whisper_encoder import HOP, LOG_MEL_SETTINGS, LogMel
 from antiphon.plugin import (
@@ -95,16 +95,10 @@ class Encoders:
         self._audio = audio = AudioEncoder(thinker / "audio_tower", config.audio_config)
         largest = 2 * max(most, _VIDEO_AREAS[1]) // vision.patch_size**2
         levels = (settings.get(name, 0.5) for name in ("image_mean", "image_std"))
-        self._vision = VisionEncoder(thinker / "visual", vision, largest, *levels)
+        self._vision = QwenVision(thinker / "visual", vision, largest, *levels)
         engine = materials.engine
-        self._hear = Encodings(
-            engine,
-            "audio encoder",
-            audio,
-            lambda window: audio.rows_for(len(window.frames)),
-            audio.batch_rows,
-        )
-        self._see = Encodings(engine, "vision encoder", self._vision, len, self._vision.batch_rows)
+        self._encode_audio = Encodings(engine, "audio encoder", audio, audio.count, audio.batch_rows)
+        self._encode_vision = Encodings(engine, "vision encoder", self._vision, len, self._vision.batch_rows)
 
     def block(self, scope: Scope, part: Audio | Picture | Video) -> Block:
         if isinstance(part, Audio):
@@ -121,7 +115,7 @@ class Encoders:
 
         async def compute() -> Tensor:
             windows = self._audio.windows(await asyncio.to_thread(self._log_mel, samples))
-            return torch.cat(await asyncio.gather(*(self._hear(scope, window) for window in windows)))
+            return torch.cat(await asyncio.gather(*(self._encode_audio(scope, each) for each in windows)))
 
         places = [(index, index, index) for index in range(count)]
         return Block([self._config.audio_token_id] * count, places, count, content_hash(samples), compute)
@@ -146,11 +140,11 @@ class Encoders:
             ]
             return self._vision.patches(np.stack([sized[0], sized[-1]]))
 
-        async def see(pair: Sequence[Pixels]) -> Tensor:
-            return await self._see(scope, await asyncio.to_thread(resize, pair))
+        async def encode(pair: Sequence[Pixels]) -> Tensor:
+            return await self._encode_vision(scope, await asyncio.to_thread(resize, pair))
 
         async def compute() -> Tensor:
-            return torch.cat(await asyncio.gather(*map(see, pairs)))
+            return torch.cat(await asyncio.gather(*map(encode, pairs)))
 
         digest = content_hash(repr((token, height, width)).encode(), *map(np.ascontiguousarray, frames))
         return Block([token] * len(places), places, _extent(places), digest, compute)

@@ -12,6 +12,7 @@ from antiphon.models.qwen3_omni.narration import Narration
 from antiphon.models.qwen3_omni.talker import REHEARSED_TOKENS, TALKING, Talker
 from antiphon.models.qwen3_omni.thinker import Thinker, speaks
 from antiphon.models.qwen3_omni.voice import REHEARSED_FRAMES, VOCODING, Voice
+from antiphon.nn.encoder import encoder_parameters
 from antiphon.nn.llama import multiplied_parameters
 from antiphon.plugin import (
     INPUT_RATE,
@@ -47,8 +48,8 @@ def stages(config: Any, flags: EngineConfig) -> dict[int, Callable[[Materials], 
 
 def _thinker_footprint(config: Any) -> Footprint:
     audio, vision = config.audio_config, config.vision_config
-    encoders = audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
-    encoders += vision.depth * vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+    encoders = encoder_parameters(audio.encoder_layers, audio.d_model, audio.encoder_ffn_dim)
+    encoders += encoder_parameters(vision.depth, vision.hidden_size, vision.intermediate_size)
     patches = LARGEST_PICTURE // vision.patch_size**2
     media_values = 20 * patches * vision.hidden_size  # The states that are tapped, and a layer's
     decoder = decoder_footprint(config.text_config, encoders)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from antiphon.models.qwen3_omni.talker import TALKING, Heard, Talker, TalkerState
+from antiphon.models.qwen3_omni.talker import TALKING, Talker, TalkerState, UserTurns
 from antiphon.nn.decoder import Decoder
 from antiphon.plugin import (
     Context,
@@ -19,6 +19,7 @@ from antiphon.plugin import (
     Scope,
     Sink,
     TextDelta,
+    given,
     read_json,
     shifted,
 )
@@ -33,8 +34,8 @@ class Narration:
         self._talker = materials.stages.reach(TALKING, partial(Talker, materials, thinker))
         speakers, settings = self._ids.talker_config.speaker_id, materials.folder / "generation_config.json"
         self.speakers: dict[str, int] = {name.lower(): code for name, code in speakers.items()}
-        given = read_json(settings)
-        self.defaults = {name: given.get(f"talker_{name}", value) for name, value in _SAMPLING.items()}
+        stated = read_json(settings)
+        self.defaults = {name: stated.get(f"talker_{name}", value) for name, value in _SAMPLING.items()}
 
     async def prepare(
         self,
@@ -45,28 +46,25 @@ class Narration:
         thinker: Context,
         prompt: Prompt,
     ) -> Narrator:
-        heard = await self._listen(thinker, prompt)
+        turns = await self._user_turns(thinker, prompt)
 
         async def narrate(choice: int, deltas: AsyncIterator[TextDelta]) -> bool:
             async def think(to_talker: Sink[int]) -> None:
-                held = [delta async for delta in deltas] if self._waits_for_text else []
-                for token in (token for delta in held for token in delta.returned_ids):
-                    await to_talker.send(token)
-                async for delta in deltas:
+                source = given(*[delta async for delta in deltas]) if self._waits_for_text else deltas
+                async for delta in source:
                     for token in delta.returned_ids:
                         await to_talker.send(token)
 
             text = scope.stream(think, self._most_tokens)  # The text need not wait for its slower speech.
-            was_stopped = await self._talker(
-                scope, TalkerState(heard, self.speakers[voice], params, choice), text, out
-            )
+            state = TalkerState(turns, self.speakers[voice], params, choice)
+            was_stopped = await self._talker(scope, state, text, out)
             async for _ in text:  # The talker may end before the text does.
                 pass
             return bool(was_stopped)
 
         return narrate
 
-    async def _listen(self, thinker: Context, prompt: Prompt) -> Heard:
+    async def _user_turns(self, thinker: Context, prompt: Prompt) -> UserTurns:
         tokens, ids = prompt.tokens, self._ids
         places = [place for span in prompt.spans for place in span.positions or ()]
         kept: list[int] = []
@@ -81,7 +79,7 @@ class Narration:
                 positions += [shifted(place, position - first) for place in places[start:stop]]
                 position += following - first
         if not kept:
-            return Heard()
+            return UserTurns()
         is_media = np.concatenate(
             [np.full(len(span.tokens), span.embeds is not None) for span in prompt.spans]
         )[kept]
@@ -89,4 +87,4 @@ class Narration:
         # The reference never tells the talker that a video has sound, and it then just counts rows.
         has_video_sound = any(span.embeds and len(set(span.tokens)) > 1 for span in prompt.spans)
         said, media_rows = [tokens[index] for index in kept], np.flatnonzero(is_media).tolist()
-        return Heard(said, None if has_video_sound else positions, media_rows, states)
+        return UserTurns(said, None if has_video_sound else positions, media_rows, states)

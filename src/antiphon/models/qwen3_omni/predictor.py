@@ -13,7 +13,7 @@ from antiphon.kernels.paged import Layout, Run, pages_for
 from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import Decoder
-from antiphon.nn.llama import heads_of, load_layer
+from antiphon.nn.llama import heads_of, load_layers
 from antiphon.nn.rotary import Rotary
 from antiphon.nn.stack import Stack
 from antiphon.plugin import Output, Sampler, choose_on_device, choose_on_host
@@ -37,7 +37,8 @@ class Predictor:
     Codes are chosen on the device, so the host waits once a frame and not sixteen times.
     """
 
-    def __init__(self, root: Checkpoint, config: Any, talker: Decoder, end_code: int) -> None:
+    def __init__(self, root: Checkpoint, talker_config: Any, talker: Decoder) -> None:
+        config, end_code = talker_config.code_predictor_config, talker_config.codec_eos_token_id
         body, backend, self._count = root / "model", root.backend, config.num_code_groups - 1
         self._talker, self._vocabulary = talker, config.vocab_size
         self._forbidden = np.setdiff1d(np.arange(talker.vocabulary)[-_CONTROL_CODES:], end_code)
@@ -45,9 +46,7 @@ class Predictor:
         self._heads = [root.projection(f"lm_head.{index}") for index in range(self._count)]
         heads, self._pages_each = heads_of(config), pages_for(self._count + 1)
         self._rotary = Rotary(config.rope_parameters, heads.size, self._count + 1, backend.device)
-        layers = [
-            load_layer(body / "layers" / index, config, index) for index in range(config.num_hidden_layers)
-        ]
+        layers = load_layers(body, config)
         store = private_store(backend, len(layers), MAX_BATCH * self._pages_each, heads.keys, heads.size)
         self._stack = Stack(layers, body.norm("norm", config.rms_norm_eps), store, backend, ())
         self._layout = cache(self._lay_out)  # A graph reads these for as long as it lives.

@@ -11,8 +11,8 @@ from torch.nn.functional import silu
 
 from antiphon.kernels.paged import pages_for
 from antiphon.kernels.transfer import upload
-from antiphon.models.qwen3_omni.mrope import with_mrope
 from antiphon.models.qwen3_omni.predictor import MAX_BATCH, Frame, Opening, Predictor
+from antiphon.models.qwen3_omni.thinker import with_mrope
 from antiphon.models.qwen3_omni.voice import REHEARSED_FRAMES, VOCODING, Voice
 from antiphon.nn.checkpoint import Checkpoint
 from antiphon.nn.decoder import Decoder
@@ -57,7 +57,7 @@ def _embedding(checkpoint: Checkpoint) -> Callable[[Sequence[int]], Tensor]:
 
 
 @dataclass(frozen=True)
-class Heard:
+class UserTurns:
     """The prompt's user turns: text by its tokens, and media by what the thinker made of them."""
 
     tokens: Sequence[int] = ()
@@ -70,7 +70,7 @@ class Heard:
 class TalkerState:
     """One choice's settings, and how its speech ended."""
 
-    heard: Heard
+    turns: UserTurns
     speaker: int
     params: SamplingParams
     choice: int
@@ -97,16 +97,8 @@ class Talker:
         )
         self._decoder = Decoder(weights, root.backend, materials.pages + pages_for(own_rows))
         self._scheduler = materials.engine.add_decoder(self._decoder, name="talker")
-        self._predict = materials.engine.add_network(
-            Predictor(
-                root / "code_predictor",
-                config.code_predictor_config,
-                self._decoder,
-                config.codec_eos_token_id,
-            ),
-            MAX_BATCH,
-            name="code predictor",
-        )
+        predictor = Predictor(root / "code_predictor", config, self._decoder)
+        self._predict = materials.engine.add_network(predictor, MAX_BATCH, name="code predictor")
         self._embed = thinker.embed if thinker else _embedding(materials.checkpoint)
         self._spelling = materials.tokenizer.piece
         [self._newline] = materials.tokenizer.encode("\n")
@@ -126,21 +118,21 @@ class Talker:
             (REHEARSED_TOKENS, REHEARSED_FRAMES) if self._decoder.device.type == "cuda" else (1, 2)
         )
         params = SamplingParams(max_tokens=frames, min_tokens=frames, temperature=1.0, top_k=50)
-        heard = Heard([self._newline] * min(tokens, self._context // 2))
-        speech = TalkerState(heard, next(iter(self._config.speaker_id.values())), params, 0)
+        turns = UserTurns([self._newline] * min(tokens, self._context // 2))
+        speech = TalkerState(turns, next(iter(self._config.speaker_id.values())), params, 0)
         await self(scope, speech, given(*[self._newline] * frames), Discard())
 
     def _text(self, tokens: Sequence[int]) -> Tensor:
         return self._project_text(self._embed(tokens))
 
-    def _heard(self, heard: Heard) -> Span:
-        if not heard.tokens:
+    def _user_span(self, turns: UserTurns) -> Span:
+        if not turns.tokens:
             return Span([])
-        rows = self._text(heard.tokens)
-        if heard.states is not None:
-            states = heard.states.to(rows.device, rows.dtype)
-            rows[upload(heard.media_rows, rows.device)] = self._project_state(states)
-        return Span.of(rows, heard.positions)
+        rows = self._text(turns.tokens)
+        if turns.states is not None:
+            states = turns.states.to(rows.device, rows.dtype)
+            rows[upload(turns.media_rows, rows.device)] = self._project_state(states)
+        return Span.of(rows, turns.positions)
 
     def _opening(self, speaker: int, first_token: int) -> Span:
         ids, codes = self._ids, self._config
@@ -176,7 +168,7 @@ class Talker:
         async def say(first_token: int, trailing: AsyncIterator[Tensor]) -> bool:
             """Whether it came to the passage's end."""
             speech.text_tokens, speech.has_read_passage, start = 1, False, speech.frames
-            unfed = [self._heard(speech.heard), self._opening(speech.speaker, first_token)]
+            unfed = [self._user_span(speech.turns), self._opening(speech.speaker, first_token)]
             with Kv(self._scheduler, scope) as kv:
                 while speech.frames != params.max_tokens:
                     frame, embedded = await self._predict(

@@ -1,13 +1,14 @@
 """The language model, and how its prompts hold media."""
 
-from collections import defaultdict, deque
+import copy
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from antiphon.models.qwen3_omni.encoders import SIGHT, Encoders
-from antiphon.models.qwen3_omni.mrope import with_mrope
 from antiphon.nn.llama import load_decoder
+from antiphon.nn.rotary import INTERLEAVING_KEYS
 from antiphon.plugin import (
     Audio,
     Embeds,
@@ -21,6 +22,7 @@ from antiphon.plugin import (
     Scope,
     Span,
     Video,
+    shifted,
 )
 
 _TEMPLATE_TYPES = {Audio: "audio", Picture: "image", Video: "video"}
@@ -30,16 +32,23 @@ def speaks(config: Any, flags: EngineConfig) -> bool:
     return config.enable_audio_output and flags.pipeline != "qwen3_omni_moe_thinker_only"
 
 
+def with_mrope(config: Any) -> Any:
+    """Where a text configuration is silent, these are what transformers builds the architecture with."""
+    config, rope = copy.copy(config), config.rope_parameters
+    layout = {} if any(rope.get(name) is not None for name in INTERLEAVING_KEYS) else {"interleaved": True}
+    config.rope_parameters = {"mrope_section": [24, 20, 20]} | rope | layout
+    return config
+
+
 class Thinker(LanguageModel):
     sight = SIGHT
     default_max_tokens = 2048
 
     def __init__(self, materials: Materials) -> None:
         whole, config = materials.config, materials.config.thinker_config
+        root = materials.checkpoint / "thinker"
         weights = replace(
-            load_decoder(
-                materials.checkpoint / "thinker", "model", with_mrope(config.text_config), materials.context
-            ),
+            load_decoder(root, "model", with_mrope(config.text_config), materials.context),
             additions=len(config.vision_config.deepstack_visual_indexes),
             tap=whole.talker_config.accept_hidden_layer if speaks(whole, materials.flags) else None,
         )
@@ -55,8 +64,6 @@ class Thinker(LanguageModel):
         self._sound_marks: tuple[int, int] = config.audio_start_token_id, config.audio_end_token_id
 
     def content(self, parts: Sequence[Part]) -> Any:
-        if all(isinstance(part, str) for part in parts):
-            return "".join(map(str, parts))
         return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": _TEMPLATE_TYPES[type(part)]}
             for part in parts
@@ -67,17 +74,13 @@ class Thinker(LanguageModel):
 
     def spans(self, scope: Scope, tokens: Sequence[int], media: Sequence[Media]) -> list[Span]:
         """Every span has explicit positions, which the talker reads too."""
-        waiting: defaultdict[type, deque[Media]] = defaultdict(deque)
-        for part in media:
-            waiting[type(part)].append(part)
-        marks = [index for index, token in enumerate(tokens) if token in self._pads] if media else []
-        if sorted(self._pads[tokens[mark]].__name__ for mark in marks) != sorted(
-            type(part).__name__ for part in media
-        ):
-            message = (
-                "The prompt needs one <|audio_pad|>, <|image_pad|> or <|video_pad|> for each piece of media."
-            )
-            raise InvalidRequest(message, "prompt")
+        waiting = {
+            pad: deque(part for part in media if isinstance(part, kind)) for pad, kind in self._pads.items()
+        }
+        marks = [index for index, token in enumerate(tokens) if token in waiting] if media else []
+        if media and any(tokens.count(pad) != len(parts) for pad, parts in waiting.items()):
+            message = "The prompt needs one <|audio_pad|>, <|image_pad|> or <|video_pad|>"
+            raise InvalidRequest(f"{message} for each piece of media.", "prompt")
         spans: list[Span] = []
         position = start = 0
 
@@ -87,12 +90,10 @@ class Thinker(LanguageModel):
             position += len(text)
 
         for mark in marks:
-            part = waiting[self._pads[tokens[mark]]].popleft()
+            part = waiting[tokens[mark]].popleft()
             block, has_sound = self._encoders.block(scope, part), isinstance(part, Video) and part.sound
             add_text([*tokens[start:mark], *(self._sound_marks[:1] if has_sound else ())])
-            places = [
-                (position + time, position + row, position + column) for time, row, column in block.places
-            ]
+            places = [shifted(place, position) for place in block.places]
             spans.append(Span(block.tokens, Embeds(compute=block.compute, digest=block.digest), places))
             position, start = position + block.extent, mark + 1
             add_text(self._sound_marks[1:] if has_sound else ())

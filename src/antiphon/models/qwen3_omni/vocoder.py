@@ -17,7 +17,7 @@ from antiphon.kernels.ops import Ops
 from antiphon.kernels.reference import rotate_halves
 from antiphon.kernels.transfer import upload
 from antiphon.nn.checkpoint import Checkpoint
-from antiphon.nn.layer import Attention, GatedMlp, Layer
+from antiphon.nn.layer import Attention, GatedMlp, GeluMlp, Layer
 from antiphon.nn.llama import heads_of
 from antiphon.nn.rotary import Rotary
 from antiphon.nn.settings import SILU, require
@@ -109,10 +109,8 @@ def _block(block: Checkpoint, rate: int) -> Step:
 
 def _conv_next(block: Checkpoint) -> Step:
     mix, norm = _causal(block / "dwconv", is_depthwise=True), block.norm("norm", 1e-6)
-    up, down, gain = block.linear("pwconv1"), block.linear("pwconv2"), block.tensor("gamma")
-    mlp = block.backend.compile(
-        lambda ops, x: ops.linear(ops.gelu(ops.linear(ops.norm(x, norm), up), tanh=False), down)
-    )
+    inner, gain = GeluMlp(block.linear("pwconv1"), block.linear("pwconv2"), tanh=False), block.tensor("gamma")
+    mlp = block.backend.compile(lambda ops, x: inner.forward(ops, ops.norm(x, norm)))
     return lambda x, tails: x + (gain * mlp(mix(x, tails).mT.flatten(0, 1))).view_as(x.mT).mT
 
 
@@ -122,10 +120,8 @@ def _load_layer(layer: Checkpoint, config: Any) -> Layer:
             layer.read(f"{name}.weight").float() * layer.read(f"{scale}.scale").float()[:, None]
         )
 
-    qkv, output = (
-        (layer / "self_attn").linear("q_proj", "k_proj", "v_proj"),
-        scaled("self_attn.o_proj", "self_attn_layer_scale"),
-    )
+    qkv = (layer / "self_attn").linear("q_proj", "k_proj", "v_proj")
+    output = scaled("self_attn.o_proj", "self_attn_layer_scale")
     return Layer(
         heads_of(config),
         Attention(layer.norm("input_layernorm", config.rms_norm_eps), qkv, output),
@@ -167,10 +163,8 @@ class Vocoder:
         self._recorded = cache(lambda length, is_first: self._backend.replaying(self._run, MAX_BATCH))
         steps: list[Step] = []
         for index, ratio in enumerate(config.upsampling_ratios):
-            steps += [
-                _upsample(root / "upsample" / index / 0, ratio),
-                _conv_next(root / "upsample" / index / 1),
-            ]
+            block = root / "upsample" / index
+            steps += _upsample(block / 0, ratio), _conv_next(block / 1)
         decoder, last = root / "decoder", len(config.upsample_rates)
         steps.append(_causal(decoder / 0))
         first, *others = (

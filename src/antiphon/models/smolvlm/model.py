@@ -13,10 +13,11 @@ from torch import Tensor
 
 from antiphon.kernels.transfer import upload
 from antiphon.models.smolvlm.tiling import Tiling
+from antiphon.nn.encoder import encoder_parameters
 from antiphon.nn.llama import load_decoder
 from antiphon.nn.settings import PIXEL_SETTINGS, require
 from antiphon.nn.siglip import Siglip
-from antiphon.nn.work import Work, mapped
+from antiphon.nn.work import Work, mapped, singly
 from antiphon.plugin import (
     Embeds,
     Encodings,
@@ -43,9 +44,9 @@ _VIDEO_FPS, _VIDEO_FRAMES = 1.0, 8  # Each frame costs as much as a picture.
 
 def footprint(config: Any) -> Footprint:
     vision = config.vision_config
-    layers = vision.num_hidden_layers * (4 * vision.hidden_size + 2 * vision.intermediate_size)
-    connector = config.scale_factor**2 * config.text_config.hidden_size
-    return decoder_footprint(config.text_config, (layers + connector) * vision.hidden_size)
+    encoder = encoder_parameters(vision.num_hidden_layers, vision.hidden_size, vision.intermediate_size)
+    connector = config.scale_factor**2 * vision.hidden_size * config.text_config.hidden_size
+    return decoder_footprint(config.text_config, encoder + connector)
 
 
 class SmolVlm(LanguageModel):
@@ -56,18 +57,15 @@ class SmolVlm(LanguageModel):
         )
         self._vision = Siglip(checkpoint / "model.vision_model", config.vision_config)
         self._project = checkpoint.projection("model.connector.modality_projection.proj")
-        self._encode = Encodings(materials.engine, "vision encoder", self._encode_tile, self._vision.count)
+        self._encode = Encodings(materials.engine, "vision encoder", singly(self._rows), self._vision.count)
         self._backend, self._width = checkpoint.backend, config.text_config.hidden_size
 
-        settings, side = (
-            read_json(materials.folder / "preprocessor_config.json"),
-            config.vision_config.image_size,
-        )
+        settings = read_json(materials.folder / "preprocessor_config.json")
         require(settings, PIXEL_SETTINGS)
+        side = config.vision_config.image_size
         longest = settings.get("size", {}).get("longest_edge", 4 * side)
-        self._tiling = Tiling(
-            side, longest, Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
-        )
+        resample = Image.Resampling(settings.get("resample", Image.Resampling.LANCZOS))
+        self._tiling = Tiling(side, longest, resample)
         self._mean, self._deviation = (
             torch.tensor(settings.get(name, 0.5), device=self._backend.device)
             for name in ("image_mean", "image_std")
@@ -121,20 +119,16 @@ class SmolVlm(LanguageModel):
         spans = []
         runs = groupby(self.tokenizer.encode(text), lambda token: token == self._image_token)
         for index, (is_tile, run) in enumerate(runs):  # Text and tiles take turns.
-            embeds = (
-                Embeds(compute=partial(embed, index // 2), digest=digest + bytes([index]))
-                if is_tile
-                else None
-            )
-            spans.append(Span(list(run), embeds))
+            embeds = Embeds(compute=partial(embed, index // 2), digest=digest + bytes([index]))
+            spans.append(Span(list(run), embeds if is_tile else None))
         return spans
 
-    def _encode_tile(self, tiles: list[Pixels]) -> Work[list[Tensor]]:
-        [tile], side, merged = tiles, self._rows_a_side, self._merged
+    def _rows(self, tile: Pixels) -> Work[Tensor]:
+        side, merged = self._rows_a_side, self._merged
         pixels = (upload(tile, self._backend.device) / 255 - self._mean) / self._deviation
-        patches = yield from self._vision.encode(pixels)
+        patches = yield from self._vision(pixels)
         squares = patches.view(side, merged, side, merged, -1).transpose(1, 2).reshape(side * side, -1)
-        return [(yield from mapped(self._backend, self._project, squares, squares.shape[1] * self._width))]
+        return (yield from mapped(self._backend, self._project, squares, squares.shape[1] * self._width))
 
 
 load = SmolVlm

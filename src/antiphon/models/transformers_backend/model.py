@@ -15,7 +15,6 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from antiphon.plugin import (
     STALLED_SECONDS,
-    Batcher,
     Footprint,
     LanguageModel,
     LoadError,
@@ -129,9 +128,7 @@ class TransformersModel(LanguageModel):
         self._chunk_rows, self._cache_tokens = materials.engine.chunk_rows, materials.cache_tokens
         self._max_sequences = materials.flags.max_num_seqs
         self.sequences: list[_Sequence] = []  # The oldest first
-        self.step: Batcher[tuple[_Sequence, int], Tensor | None] = materials.engine.add_network(
-            on_all_cores(lambda steps: [self._step(*steps[0])]), name="language model"
-        )
+        self.step = materials.engine.add_network(on_all_cores(self._steps), name="language model")
         self.set_up_text(materials, first.logits.shape[-1])
 
     def begin(self, scope: Scope) -> _Sequence:
@@ -155,6 +152,9 @@ class TransformersModel(LanguageModel):
             if held + len(sequence.tokens) > self._cache_tokens:
                 held -= victim.computed
                 victim.forget()
+
+    def _steps(self, batch: list[tuple[_Sequence, int]]) -> list[Tensor | None]:
+        return [self._step(*each) for each in batch]
 
     @torch.no_grad()
     def _step(self, sequence: _Sequence, outputs: int) -> Tensor | None:

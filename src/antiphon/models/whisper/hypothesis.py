@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from antiphon.models.whisper.pieces import Piece
-from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP, Controls
-from antiphon.plugin import INPUT_RATE, Segment, Tokenizer
+from antiphon.models.whisper.tokens import SECONDS_A_TIMESTAMP
+from antiphon.plugin import INPUT_RATE, LANGUAGES, Segment, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Hypothesis:
         repeats = len(set(triples)) < 0.85 * len(triples)
         return repeats or not self.ended
 
-    def segments(self, piece: Piece, controls: Controls, tokenizer: Tokenizer) -> list[Segment]:
+    def segments(self, piece: Piece, first_timestamp: int, tokenizer: Tokenizer) -> list[Segment]:
         """Text runs from the time before it to the time after it, or else to the piece's ends."""
-        zero, offset, limit = controls.first_timestamp, piece.start / INPUT_RATE, piece.end / INPUT_RATE
+        zero, offset, limit = first_timestamp, piece.start / INPUT_RATE, piece.end / INPUT_RATE
         runs = [list(run) for _, run in groupby(self.tokens, lambda token: token >= zero)]
-        language = controls.language_name(self.language)
+        language = LANGUAGES.get(self.language, self.language)
 
         def seconds(timestamp: int) -> float:
             return round(min(offset + (timestamp - zero) * SECONDS_A_TIMESTAMP, limit), 3)

@@ -16,7 +16,7 @@ from antiphon.models.whisper.tokens import Controls
 from antiphon.nn.decoder import Decoder, DecoderWeights
 from antiphon.nn.settings import require
 from antiphon.nn.whisper_encoder import HOP, LOG_MEL_SETTINGS, NORM_EPS, LogMel, WhisperEncoder, load_layer
-from antiphon.nn.work import Work
+from antiphon.nn.work import singly
 from antiphon.plugin import (
     INPUT_RATE,
     Embeds,
@@ -32,7 +32,6 @@ from antiphon.plugin import (
     Segment,
     Sink,
     Span,
-    Stream,
     TranscriptionRequest,
     content_hash,
     log_softmax,
@@ -75,10 +74,8 @@ class Whisper:
         self._controls = Controls(materials.folder)
         require(read_json(materials.folder / "preprocessor_config.json"), LOG_MEL_SETTINGS)
         self._log_mel = LogMel(config.num_mel_bins)
-        self._encoder = WhisperEncoder(root / "model.encoder", config)
-        self._encode = Encodings(
-            materials.engine, "audio encoder", self._encode_frames, lambda mel: len(mel) // 2
-        )
+        encoder = singly(WhisperEncoder(root / "model.encoder", config))
+        self._encode = Encodings(materials.engine, "audio encoder", encoder, lambda mel: len(mel) // 2)
         decoder = root / "model.decoder"
         weights = DecoderWeights(
             decoder.table("embed_tokens"),
@@ -108,9 +105,9 @@ class Whisper:
         return self._transcribe(scope, self._controls.settled(request))
 
     async def _transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
-        under_way: deque[Stream[Segment]] = deque()
+        under_way: deque[AsyncIterator[Segment]] = deque()
         async for piece in pieces(request.audio.samples, 0, self._takes_shortcuts):
-            under_way.append(scope.stream(partial(self._hear, scope, request, piece)))
+            under_way.append(scope.stream(partial(self._transcribe_piece, scope, request, piece)))
             # The first speech goes alone if it has to show the language.
             if len(under_way) == _WINDOWS_CACHED or not request.language:
                 async for segment in under_way.popleft():
@@ -120,7 +117,7 @@ class Whisper:
             async for segment in stream:
                 yield segment
 
-    async def _hear(
+    async def _transcribe_piece(
         self, scope: Scope, request: TranscriptionRequest, piece: Piece, out: Sink[Segment]
     ) -> None:
         recording, trim = request.audio.samples, self._takes_shortcuts
@@ -137,9 +134,9 @@ class Whisper:
                 middle = rest.start + middle_pause(rest.samples)
                 for start, stop in (rest.start, middle), (middle, rest.end):
                     async for half in pieces(recording[:stop], start, trim):
-                        await self._hear(scope, request, half, out)
+                        await self._transcribe_piece(scope, request, half, out)
                 return
-            segments = hypothesis.segments(rest, self._controls, self._tokenizer)
+            segments = hypothesis.segments(rest, self._controls.first_timestamp, self._tokenizer)
             for segment in segments:
                 await out.send(segment)
             reached = int(segments[-1].end * INPUT_RATE) if segments else rest.end
@@ -158,9 +155,8 @@ class Whisper:
         memory = self._memory(scope, samples, WINDOW)
         hypothesis = await self._read(scope, request, memory, self._positions)
         for temperature in _LOOP_TEMPERATURES:
-            if (
-                not hypothesis.ended and len(samples) <= _LONGEST_UNDIVIDED
-            ):  # Only a loop takes every position.
+            # Only a loop takes every position.
+            if not hypothesis.ended and len(samples) <= _LONGEST_UNDIVIDED:
                 shaken = replace(request, temperature=temperature, seed=request.seed or 0)
                 hypothesis = await self._read(scope, shaken, memory, self._positions)
         return hypothesis
@@ -173,10 +169,6 @@ class Whisper:
             return await self._encode(scope, await asyncio.to_thread(self._log_mel, padded))
 
         return Span([0] * rows, Embeds(compute=encode, digest=content_hash(padded)), mask=Mask.MEMORY)
-
-    def _encode_frames(self, windows: list[Tensor]) -> Work[list[Tensor]]:
-        [frames] = windows
-        return [(yield from self._encoder.encode(frames))]
 
     async def _read(
         self, scope: Scope, request: TranscriptionRequest, memory: Span, most_tokens: int

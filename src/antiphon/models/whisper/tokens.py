@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from antiphon.plugin import LANGUAGES, LoadError, Logits, TranscriptionRequest, language_codes, read_json
+from antiphon.plugin import LoadError, Logits, TranscriptionRequest, language_codes, read_json
 
 SECONDS_A_TIMESTAMP = 0.02
 
@@ -37,10 +37,6 @@ class Controls:
 
     def detect_language(self, logits: Logits, among: Sequence[str]) -> str:
         return max(among or self._languages, key=lambda code: logits[self._languages[code]], default="en")
-
-    @staticmethod
-    def language_name(code: str) -> str:
-        return LANGUAGES.get(code, code)
 
     def task(self, language: str, translate: bool, timestamps: bool) -> list[int]:
         """What follows the start token. An English-only model takes no language and no task."""

@@ -1,4 +1,4 @@
-"""A pair of frames to thinker rows, one for each square of merged patches."""
+"""Qwen's vision tower: a pair of frames to one row for each square of merged patches."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from antiphon.nn.layer import Attention, GeluMlp, Heads, Layer
 from antiphon.nn.rotary import Rotary
 from antiphon.nn.settings import EXACT_GELU, TANH_GELU, Supported, require
 from antiphon.nn.work import Work, by_rows, products, step_products
-from antiphon.plugin import Pixels
+from antiphon.protocol.parts import Pixels
 
 _SUPPORTED: Supported = {
     "hidden_act": EXACT_GELU + TANH_GELU,
@@ -39,34 +39,29 @@ class Patches:
 
 class _Merger:
     def __init__(self, merger: Checkpoint) -> None:
-        norm, first, second = merger.norm("ln_q", _EPS), merger.linear("mlp.0"), merger.linear("mlp.2")
-        self._widths = len(norm.weight), first.inputs  # Some normalise each patch, and some each square.
-        self.products = products(first, second)
+        norm = merger.norm("ln_q", _EPS)
+        mlp = GeluMlp(merger.linear("mlp.0"), merger.linear("mlp.2"), tanh=False)
+        self._widths = len(norm.weight), mlp.up.inputs  # Some normalise each patch, and some each square.
+        self.products = products(mlp.up, mlp.down)
         self._norm = merger.backend.compile(lambda ops, x: ops.norm(x, norm))
-        self._mlp = merger.backend.compile(
-            lambda ops, x: ops.linear(ops.gelu(ops.linear(x, first), tanh=False), second)
-        )
+        self._mlp = merger.backend.compile(mlp.forward)
 
     def __call__(self, patches: Tensor) -> Tensor:
         return self._mlp(self._norm(patches.reshape(-1, self._widths[0])).reshape(-1, self._widths[1]))
 
 
 def _load_layer(block: Checkpoint, config: Any) -> Layer:
+    up, down = block.linear("mlp.linear_fc1"), block.linear("mlp.linear_fc2")
+    qkv, output = block.linear("attn.qkv"), block.linear("attn.proj")
     return Layer(
         Heads(config.num_heads, config.num_heads, config.hidden_size // config.num_heads),
-        Attention(
-            block.norm("norm1", _EPS), block.linear("attn.qkv"), block.linear("attn.proj"), rotary=True
-        ),
+        Attention(block.norm("norm1", _EPS), qkv, output, rotary=True),
         block.norm("norm2", _EPS),
-        GeluMlp(
-            block.linear("mlp.linear_fc1"),
-            block.linear("mlp.linear_fc2"),
-            tanh=config.hidden_act in TANH_GELU,
-        ),
+        GeluMlp(up, down, tanh=config.hidden_act in TANH_GELU),
     )
 
 
-class VisionEncoder:
+class QwenVision:
     def __init__(self, visual: Checkpoint, config: Any, max_patches: int, mean: Any, deviation: Any) -> None:
         require(config, _SUPPORTED)
         require(config.rope_parameters, {"rope_type": ("axial", "default")})
