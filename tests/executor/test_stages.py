@@ -78,8 +78,8 @@ def test_a_stages_result_and_its_refusal_come_back(doubled, monkeypatch):
 def test_a_client_that_stops_reading_stops_every_stage_and_no_one_else(doubled, monkeypatch):
     monkeypatch.setattr("antiphon.models.qwen3_omni.voice.MAX_CHUNK", 1)
     monkeypatch.setattr("antiphon.models.qwen3_omni.voice._FIRST_CHUNK", 1)
-    for module in "host", "router", "stages":
-        monkeypatch.setattr(f"antiphon.executor.{module}.WINDOW", 4)
+    for module in "worker.host", "executor.router", "executor.stages":
+        monkeypatch.setattr(f"antiphon.{module}.WINDOW", 4)
     monkeypatch.setattr("antiphon.worker.host.MAX_CHOICES", 4)
     request = spoken(STORY, talker={"min_tokens": 4000}, ignore_eos=True, max_tokens=40)
 

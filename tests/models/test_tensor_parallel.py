@@ -242,7 +242,7 @@ def test_what_cannot_be_split_is_refused(tiny_llama, flags, complaint):
 def test_too_few_gpus_are_refused(monkeypatch, devices, complaint):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(LoadError, match=complaint):
-        ranks.least_free_memory(
+        ranks.devices(
             EngineConfig(tensor_parallel_size=2, placement=Placement(devices=devices)), torch.device("cuda:1")
         )
 

@@ -35,16 +35,8 @@ def _followers_gpus(config: EngineConfig, device: torch.device) -> list[int]:
     return gpus[1:]
 
 
-def _devices(config: EngineConfig, device: torch.device) -> list[torch.device]:
+def devices(config: EngineConfig, device: torch.device) -> list[torch.device]:
     return [device, *(torch.device("cuda", gpu) for gpu in _followers_gpus(config, device))]
-
-
-def least_free_memory(config: EngineConfig, device: torch.device) -> int:
-    return min(map(hardware.free_memory, _devices(config, device)))
-
-
-def least_total_memory(config: EngineConfig, device: torch.device) -> int:
-    return min(map(hardware.total_memory, _devices(config, device)))
 
 
 def _share(footprint: Footprint, config: EngineConfig, device: torch.device) -> Footprint:

@@ -73,7 +73,7 @@ def peak_bytes(footprint: Footprint, backend: Backend, tokens: int) -> int:
 
 def _own_memory(config: EngineConfig, device: torch.device) -> int:
     """This worker's share of an idle device, beside the other replicas of its stage."""
-    placement, total = config.placement, ranks.least_total_memory(config, device)
+    placement, total = config.placement, min(map(hardware.total_memory, ranks.devices(config, device)))
     on_cpu = min(placement.sharers, config.num_replicas.get(placement.stages[0], 1))
     return total // (placement.colocated if device.type == "cuda" else on_cpu)
 
@@ -115,7 +115,7 @@ def choose(
             break
         except _TooLarge as error:
             note = f", since {error}"
-    free = ranks.least_free_memory(config, backend.device)
+    free = min(map(hardware.free_memory, ranks.devices(config, backend.device)))
     try:
         sizes = fit(
             min(free, _own_memory(config, backend.device)) if config.placement.colocated > 1 else free

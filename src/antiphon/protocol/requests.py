@@ -68,9 +68,8 @@ class DrawRequest:
     prompt: str
     pictures: tuple[Picture, ...] = ()  # To edit
     drawing: Drawing = field(default_factory=Drawing)
-    sampling: SamplingParams = field(
-        default_factory=SamplingParams
-    )  # `n` and `seed`; the rest is for a plan.
+    # Its `n` and `seed` are the pictures'. The rest is for a plan.
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     thinks: bool | None = None  # Write a plan first.
     thinking_budget: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)

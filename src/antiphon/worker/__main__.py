@@ -18,6 +18,7 @@ from antiphon.executor.messages import Ping, Pulse, read_messages, write_message
 from antiphon.logs import start_logging
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import AntiphonError
+from antiphon.protocol.info import ModelInfo
 from antiphon.worker.host import Host
 
 _PR_SET_PDEATHSIG = 1
@@ -56,7 +57,7 @@ async def _serve(config: EngineConfig, incoming: IO[bytes], send: Callable[[list
     await host.warm_up()
     gc.collect()
     gc.freeze()  # Otherwise each full collection walks torch and transformers, and a stream stutters.
-    send([loaded.info])
+    send([loaded.model.info if loaded.model else ModelInfo("", 0, False, None, ())])
     await computing
 
 

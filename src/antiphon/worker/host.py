@@ -30,7 +30,7 @@ from antiphon.protocol.caller import Lane
 from antiphon.protocol.config import Load, Placement
 from antiphon.protocol.duplex import DuplexRequest
 from antiphon.protocol.events import Event, Started
-from antiphon.protocol.info import ModelInfo, Task
+from antiphon.protocol.info import Task
 from antiphon.protocol.parts import INPUT_RATE
 from antiphon.protocol.requests import DrawRequest, GenerationRequest, Request, TranscriptionRequest
 from antiphon.protocol.sampling import MAX_CHOICES
@@ -90,10 +90,6 @@ class Loaded(NamedTuple):
     model: Model | None  # Only a worker with the first stage gets requests.
     engine: "Engine"
     stages: Stages = Stages(Placement())
-
-    @property
-    def info(self) -> ModelInfo:
-        return self.model.info if self.model else ModelInfo("", 0, False, None, ())
 
 
 class Host:
