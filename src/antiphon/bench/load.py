@@ -34,17 +34,17 @@ async def apply(
     load: Traffic, count: int, seed: int, request: Callable[[], Awaitable[Result]]
 ) -> tuple[list[Result], float]:
     """Each request's result, and the seconds that they took in all."""
-    placements, start, tasks = asyncio.Semaphore(load.concurrency or count), time.monotonic(), []
+    slots, start, tasks = asyncio.Semaphore(load.concurrency or count), time.monotonic(), []
 
-    async def placed() -> Result:
+    async def in_slot() -> Result:
         try:
             return await request()
         finally:
-            placements.release()
+            slots.release()
 
     async with asyncio.TaskGroup() as group:
         for arrival in arrivals(count, load.rate, seed):
             await asyncio.sleep(start + arrival - time.monotonic())
-            await placements.acquire()
-            tasks.append(group.create_task(placed()))
+            await slots.acquire()
+            tasks.append(group.create_task(in_slot()))
     return [task.result() for task in tasks], time.monotonic() - start

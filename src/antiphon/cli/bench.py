@@ -58,8 +58,8 @@ async def _run(flags: Namespace) -> None:
     send: workloads.Workload = (
         realtime if flags.workload == "realtime" else getattr(workloads, flags.workload)
     )
-    placements = flags.max_concurrency or [None if flags.request_rate else 1]
-    loads = [Traffic(*each) for each in itertools.product(placements, flags.request_rate or [None])]
+    concurrencies = flags.max_concurrency or [None if flags.request_rate else 1]
+    loads = [Traffic(*each) for each in itertools.product(concurrencies, flags.request_rate or [None])]
     kinds = ["mean", "median", *(f"p{share:g}" for share in flags.metric_percentiles)]
     extra = ({"ignore_eos": True} if flags.ignore_eos else {}) | flags.extra_body
 
