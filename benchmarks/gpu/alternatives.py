@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from antiphon.kernels.gpu.backend import Choices, GpuBackend
+from antiphon.kernels.gpu.rowwise import gated_silu
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS
+from antiphon.kernels.weights import Experts, FloatLinear
 from benchmarks.gpu.errors import check_kernel, row_errors
 from benchmarks.gpu.kernels import mixture, random, routed_rows, unmasked
 from benchmarks.gpu.machine import seconds_of
@@ -14,6 +18,21 @@ from benchmarks.gpu.networks import Network, bfloat16_backend, networks
 from benchmarks.gpu.trial import Trial
 
 _LAYERS = 8  # Calls that are timed together. Each reads other experts, so the card's cache is little help.
+
+
+def by_grouped_mm(x: Tensor, experts: Experts, order: Tensor, counts: Tensor) -> Tensor:
+    """With torch's `grouped_mm`, which takes only float weights whose rows are multiples of 16 bytes.
+
+    Except in bfloat16 on sm_90 and sm_100, it waits for the device, and so cannot be in a graph.
+    """
+    assert isinstance(experts.gate_up, FloatLinear) and isinstance(experts.down, FloatLinear)
+    rows, ends = x.index_select(0, order // experts.top_k), counts.cumsum(0, dtype=torch.int32)
+    hidden = gated_silu(functional.grouped_mm(rows, experts.gate_up.weight.mT, offs=ends))
+    results = functional.grouped_mm(hidden, experts.down.weight.mT, offs=ends)
+    return rows.index_copy_(0, order.long(), results)
+
+
+_CHOICES = {"triton": Choices("triton"), "torch": Choices("torch", by_grouped_mm)}
 
 
 def _attention(network: Network, rows: int, backend: GpuBackend, _: int) -> Callable[[], Tensor]:
@@ -29,7 +48,7 @@ def _experts(network: Network, rows: int, backend: GpuBackend, calls: int) -> Ca
 
 
 def _compare(trial: Trial, network: Network, rows: int) -> None:
-    choice, make = ("experts", _experts) if network.experts else ("encoder_attention", _attention)
+    make = _experts if network.experts else _attention
     calls = trial.sized(_LAYERS, 1) if network.experts else 1
     name, outputs, seconds = (
         f"{network}, {'experts' if network.experts else 'attention'} of {rows} rows",
@@ -37,9 +56,9 @@ def _compare(trial: Trial, network: Network, rows: int) -> None:
         [],
     )
     with trial.step(name):
-        for whose in ("triton", "torch"):
+        for whose, choices in _CHOICES.items():
             backend = bfloat16_backend(trial)  # It draws the same numbers again.
-            backend.choices = Choices(**{choice: whose})
+            backend.choices = choices
             work = make(network, rows, backend, calls)
             outputs.append(work().float())
             seconds.append(seconds_of(trial, work) / calls)

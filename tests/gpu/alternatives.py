@@ -14,6 +14,7 @@ from antiphon.kernels.gpu.backend import Choices
 from antiphon.kernels.ops import private_store
 from antiphon.kernels.paged import Run
 from antiphon.kernels.unmasked import Unmasked
+from benchmarks.gpu.alternatives import by_grouped_mm
 from benchmarks.gpu.layouts import bidirectional
 from tests.gpu.running import check, gpu, mixture, quick_interpreter, real_bfloat16  # noqa: F401
 from tests.kernels.test_kernels import randn
@@ -58,7 +59,8 @@ def test_an_encoders_attention(gpu, spy, choice, heads, size, is_torchs):
     ("rows", "count", "top_k", "renormalise"), [(1, 20, 3, True), (2, 1, 1, False), (19, 6, 2, False)]
 )
 def test_experts_by_grouped_mm(gpu, spy, rows, count, top_k, renormalise):
-    gpu.choices, grouped_mm = Choices(experts="torch"), spy(torch.nn.functional, "grouped_mm")
+    gpu.choices = Choices(multiply_experts=by_grouped_mm)
+    grouped_mm = spy(torch.nn.functional, "grouped_mm")
     experts, x = mixture(gpu, 40, 24, count, top_k, renormalise), randn(rows, 40)
     x[:, :count] = randn(rows, count).argsort() / 4  # No ties, which torch breaks in no stated order
     check(gpu, lambda ops, x: ops.experts(x, experts, x / 8), x)

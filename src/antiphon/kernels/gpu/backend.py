@@ -1,5 +1,6 @@
 """The GPU backend: the reference, with Triton kernels wherever torch would wait or launch many times."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -9,8 +10,7 @@ from torch import Tensor
 
 from antiphon.kernels import unmasked
 from antiphon.kernels.gpu import attention, graphs, matmul, rowwise
-from antiphon.kernels.gpu.experts import experts as mix_experts
-from antiphon.kernels.gpu.experts import torch_experts
+from antiphon.kernels.gpu.experts import by_tiles, mix_experts
 from antiphon.kernels.gpu.step import Step
 from antiphon.kernels.ops import MAX_REPLAYED_ROWS, Compiled, Network, Replayable
 from antiphon.kernels.paged import KvStore, Layout
@@ -23,7 +23,7 @@ class Choices:
     """Whose kernels run, where torch has some of its own. docs/gpu.md gives the reasons for the defaults."""
 
     encoder_attention: Literal["auto", "triton", "torch"] = "auto"
-    experts: Literal["triton", "torch"] = "triton"
+    multiply_experts: Callable[..., Tensor] = by_tiles
 
     def attends_in_torch(self, head_size: int) -> bool:
         is_padded_by_ours = head_size.bit_count() > 1
@@ -47,8 +47,7 @@ class GpuOps(TorchOps):
         return rowwise.gated_silu(x.contiguous())
 
     def experts(self, x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-        mix = torch_experts if self.choices.experts == "torch" else mix_experts
-        return mix(x.contiguous(), experts, residual.contiguous())
+        return mix_experts(x.contiguous(), experts, residual.contiguous(), self.choices.multiply_experts)
 
     def rotate(self, x: Tensor, column: int, heads: int, size: int, norm: Norm | None) -> Tensor:
         assert self.layout is not None and self.layout.rotation is not None

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from antiphon.kernels.gpu.matmul import tile_arguments, weight_tile
-from antiphon.kernels.gpu.rowwise import gated_silu
-from antiphon.kernels.weights import Experts, FloatLinear, Linear
+from antiphon.kernels.weights import Experts, Linear
 
 _BLOCK = 1024
 _FEW_PAIRS = 16  # The shortest matrix that tensor cores multiply
@@ -169,20 +168,12 @@ def _grouped(x: Tensor, linear: Linear, order: Tensor, counts: Tensor, gated: bo
     return y
 
 
-def _by_tiles(x: Tensor, experts: Experts, order: Tensor, counts: Tensor) -> Tensor:
+def by_tiles(x: Tensor, experts: Experts, order: Tensor, counts: Tensor) -> Tensor:
     hidden = _grouped(x, experts.gate_up, order, counts, gated=True)
     return _grouped(hidden, experts.down, order, counts, gated=False)
 
 
-def _by_grouped_mm(x: Tensor, experts: Experts, order: Tensor, counts: Tensor) -> Tensor:
-    assert isinstance(experts.gate_up, FloatLinear) and isinstance(experts.down, FloatLinear)
-    rows, ends = x.index_select(0, order // experts.top_k), counts.cumsum(0, dtype=torch.int32)
-    hidden = gated_silu(functional.grouped_mm(rows, experts.gate_up.weight.mT, offs=ends))
-    results = functional.grouped_mm(hidden, experts.down.weight.mT, offs=ends)
-    return rows.index_copy_(0, order.long(), results)
-
-
-def _routed(x: Tensor, experts: Experts, residual: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
+def mix_experts(x: Tensor, experts: Experts, residual: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
     (rows, width), count, top_k = residual.shape, len(experts.router), experts.top_k
     pairs, logits = rows * top_k, functional.linear(x, experts.router)
     chosen, order, counts = (x.new_empty(size, dtype=torch.int32) for size in (pairs, pairs, count))
@@ -193,15 +184,3 @@ def _routed(x: Tensor, experts: Experts, residual: Tensor, multiply: Callable[..
     results = multiply(x, experts, order, counts)
     _mix[rows, triton.cdiv(width, _BLOCK)](results, shares, residual, y, width, top_k, _BLOCK)
     return y
-
-
-def experts(x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-    return _routed(x, experts, residual, _by_tiles)
-
-
-def torch_experts(x: Tensor, experts: Experts, residual: Tensor) -> Tensor:
-    """With torch's `grouped_mm`, which takes only float weights whose rows are multiples of 16 bytes.
-
-    Except in bfloat16 on sm_90 and sm_100, it waits for the device, and so cannot be in a graph.
-    """
-    return _routed(x, experts, residual, _by_grouped_mm)

@@ -7,7 +7,6 @@ on when all are done. No task belongs to a thread, so one that wakes late delays
 import ctypes
 import functools
 import queue
-import sys
 import threading
 from importlib.metadata import version
 from pathlib import Path
@@ -140,11 +139,7 @@ class Machine:
         self.addresses = {kernel: address_of(kernel.__name__) for kernel in _kernels_for(target)}
         entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
         self._run_program = entry(address_of("run_program"))
-        if sys.platform == "win32":
-            yield_core = ctypes.windll.kernel32.SwitchToThread
-        else:
-            yield_core = ctypes.CDLL(None).sched_yield
-        self._yield_core = ctypes.cast(yield_core, ctypes.c_void_p).value
+        self._yield_core = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         self._invitations: queue.SimpleQueue[tuple[tuple[Any, ...], object]] = queue.SimpleQueue()
         for _ in range(threads - 1):
             threading.Thread(target=self._help, name="kernels", daemon=True).start()
