@@ -218,7 +218,7 @@ def test_a_hang_up_stops_drawing(painter, stream):
 
 
 def test_ask_refuses_a_step_count_before_loading(tmp_path):
-    flags = "--model", tmp_path, "--draw", tmp_path / "cat.png", "--steps", 1
+    flags = "--model", tmp_path, "--draw", tmp_path / "cat.png", "--steps", 201
     assert "num_inference_steps" in complaint("ask", "A cat", *flags)
 
 
