@@ -14,8 +14,8 @@ from antiphon.engine.sampler import Sampler
 from antiphon.loader import hardware
 from antiphon.models.bagel import flow, weights
 from antiphon.models.bagel.model import footprint
+from antiphon.models.bagel.pictures import Resize
 from antiphon.models.bagel.prompts import PLAN_FIRST, REASON_FIRST
-from antiphon.models.bagel.sizes import Resize
 from antiphon.models.registry import find
 from antiphon.protocol.config import EngineConfig, Placement
 from antiphon.protocol.drawing import Drawing

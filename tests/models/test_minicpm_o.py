@@ -21,12 +21,12 @@ from antiphon.loader import hardware
 from antiphon.loader.dummy import RandomTensors
 from antiphon.loader.hub import Source, weight_files
 from antiphon.models.minicpm_o import features
-from antiphon.models.minicpm_o.audio_encoder import Listening
+from antiphon.models.minicpm_o.audio_encoder import StreamEncoder
 from antiphon.models.minicpm_o.duplex import Duplex
 from antiphon.models.minicpm_o.playing import Manner
 from antiphon.models.minicpm_o.shapes import shapes, token2wav_shapes
 from antiphon.models.minicpm_o.talker import Speech, settle
-from antiphon.models.minicpm_o.talking import Task
+from antiphon.models.minicpm_o.talking import TalkerState
 from antiphon.models.minicpm_o.token2wav import _Chunk
 from antiphon.models.minicpm_o.weights import Pickled
 from antiphon.models.minicpm_o.window import Forgetting
@@ -110,7 +110,7 @@ class Watched(Duplex):
             if request.speaks:
                 params = settle(SamplingParams(temperature=request.temperature), request.seed)
                 await served.model.talking(
-                    scope, Task(params, Manner(request.voice_sample), True), groups, self
+                    scope, TalkerState(params, Manner(request.voice_sample), True), groups, self
                 )
             self.reactions += [group.reaction async for group in groups]
             return self
@@ -162,8 +162,8 @@ def test_streamed_audio_rows_match_past_the_slide_and_the_reset(served, cases):
     case = cases.duplex["long"]
 
     async def rows(scope):
-        listening = Listening(served.model.thinker.audio_encoder, scope)
-        return [await listening.hear(unit.samples) for unit in cases.units(case)]
+        encoder = StreamEncoder(served.model.thinker.audio_encoder, scope)
+        return [await encoder.encode(unit.samples) for unit in cases.units(case)]
 
     tensors = load_file(cases.folder / case["tensors"])
     for index, ours in enumerate(run(served, rows)[0]):

@@ -3,20 +3,47 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
 from antiphon.kernels.transfer import upload
 from antiphon.models.bagel.blocks import PictureBlocks, square
-from antiphon.models.bagel.sizes import Resize
 from antiphon.models.bagel.vae import STRIDE
 from antiphon.models.bagel.weights import vision_config
 from antiphon.nn.layer import GeluMlp
 from antiphon.nn.siglip import Siglip
 from antiphon.nn.work import Work, mapped, products, singly
 from antiphon.plugin import Embeds, Encodings, Materials, Pixels, Scope, Span, content_hash
+
+Size = tuple[int, int]  # Height, width
+_MAX_AREA = 14 * 14 * 9 * 1024
+
+
+@dataclass(frozen=True)
+class Resize:
+    """The authors' rule."""
+
+    longest: int
+    shortest: int
+    stride: int
+
+    def size(self, size: Size) -> Size:
+        size = self._scaled(size, max(min(self.longest / max(size), 1), self.shortest / min(size)))
+        if (area := size[0] * size[1]) > _MAX_AREA:
+            size = self._scaled(size, _MAX_AREA / area)  # With no square root, as the authors have it
+        return self._scaled(size, self.longest / max(size)) if max(size) > self.longest else size
+
+    def _scaled(self, size: Size, scale: float) -> Size:
+        height, width = (max(1, round(round(side * scale) / self.stride)) * self.stride for side in size)
+        return height, width
+
+    def __call__(self, pixels: Pixels) -> Pixels:
+        height, width = self.size(pixels.shape[:2])
+        return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
 
 
 class Pictures:

@@ -115,7 +115,7 @@ class AudioEncoder:
         return rows.unfold(0, self._pool, self._pool).mean(dim=2)
 
 
-class Listening:
+class StreamEncoder:
     """One conversation's sound, a second at a time."""
 
     def __init__(self, audio_encoder: AudioEncoder, scope: Scope) -> None:
@@ -123,7 +123,7 @@ class Listening:
         self._latest = np.zeros(_LEAD, np.float32)
         self._peaks: list[float] = []  # Of recent seconds. The loudest sets the floor of the levels.
 
-    async def hear(self, second: Samples) -> Tensor:
+    async def encode(self, second: Samples) -> Tensor:
         kept = slice(1 if self._peaks else 0, -1)  # The convolutions get two more frames on each side.
         self._latest = np.concatenate([self._latest[-_CARRIED - _OVERLAP :], second])
         frames = self._audio_encoder.log_mel(self._latest[:-_CARRIED], math.inf)[-2 * _BLOCK - 5 : -1]

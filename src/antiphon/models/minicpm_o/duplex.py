@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from antiphon.models.minicpm_o.audio_encoder import Listening
+from antiphon.models.minicpm_o.audio_encoder import StreamEncoder
 from antiphon.models.minicpm_o.talking import Group
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.token2wav import NO_SOUND
@@ -30,6 +30,7 @@ from antiphon.plugin import (
 )
 
 _INSTRUCTIONS = "Streaming Omni Conversation."
+_ROW_SAMPLES = INPUT_RATE // 10
 _UNIT_TOKENS = 20
 _UNIT_CHARACTERS = 28  # More would take over a second to say.
 _SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
@@ -39,7 +40,7 @@ _PENALTY, _PENALISED_PICKS = 1.05, 512
 class Duplex:
     def __init__(self, thinker: Thinker, scope: Scope, request: DuplexRequest) -> None:
         self._thinker, self._scope, self._request = thinker, scope, request
-        self.kv, self._listening = Kv(thinker.scheduler, scope), Listening(thinker.audio_encoder, scope)
+        self.kv, self._sound = Kv(thinker.scheduler, scope), StreamEncoder(thinker.audio_encoder, scope)
         self._listen, self._go_on, self._end_unit, self._end_turn = (
             thinker.token(f"<|{name}|>") for name in ("listen", "tts_bos", "chunk_eos", "turn_eos")
         )
@@ -63,9 +64,7 @@ class Duplex:
         system = f"system\n{request.instructions or _INSTRUCTIONS}" + "\n" * bool(sample)
         spans, suffix = [Span(spell("<|im_start|>") + plain(system))], spell("<|im_end|>")
         if sample:
-            whole_rows = Audio(
-                sample.samples[: len(sample.samples) // (INPUT_RATE // 10) * (INPUT_RATE // 10)]
-            )
+            whole_rows = Audio(sample.samples[: len(sample.samples) // _ROW_SAMPLES * _ROW_SAMPLES])
             spans += [Span(spell("<|audio_start|>")), *thinker.audio_encoder.spans(self._scope, [whole_rows])]
             suffix = spell("<|audio_end|>") + suffix
         if request.opening.strip():
@@ -79,10 +78,8 @@ class Duplex:
         return [token for span in spans for token in span.tokens]
 
     def _check_room(self, spans: list[Span]) -> None:
-        if (
-            len(self.kv) + sum(len(span.tokens) for span in spans) + self._most_tokens
-            >= self._thinker.context
-        ):
+        rows = len(self.kv) + sum(len(span.tokens) for span in spans)
+        if rows + self._most_tokens >= self._thinker.context:
             raise LimitExceeded(
                 f"The conversation is over this model's maximum context length, a limit of "
                 f"{self._thinker.context} tokens (--max-model-len): a `sliding_window_mode` lets one go on.",
@@ -94,7 +91,7 @@ class Duplex:
         spans = [Span([thinker.token("<unit>")])]
         for index, frame in enumerate(unit.frames):  # The first of a pair is seen in more detail.
             spans += thinker.vision_encoder.spans(self._scope, frame, 1 if index else len(unit.frames))
-        spans.append(Span.of(await self._listening.hear(unit.samples)))
+        spans.append(Span.of(await self._sound.encode(unit.samples)))
         self._check_room(spans)
         is_forced = self._is_forced(unit)
         logits = await next_logits(self.kv, *spans)
@@ -147,10 +144,8 @@ class Duplex:
         logits[self._banned] = -np.inf
         logits[list(set(self._picks))] /= _PENALTY  # Whatever their sign, as the model's makers do
         pick, said = self._sampler.sample(logits), self._words(tokens[1:])
-        if (
-            said
-            and len(self._spelled(said + self._words([pick])).decode(errors="ignore")) >= _UNIT_CHARACTERS
-        ):
+        text = self._spelled(said + self._words([pick])).decode(errors="ignore")
+        if said and len(text) >= _UNIT_CHARACTERS:
             return self._end_unit
         if tokens and not (self._turn_is_open or self._hears_speech or pick in self._terminators):
             return self._listen  # A turn that has just ended is not taken up again in silence.

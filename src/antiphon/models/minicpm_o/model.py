@@ -20,7 +20,7 @@ from antiphon.models.minicpm_o.narration import Narration
 from antiphon.models.minicpm_o.playing import PLAYING, Manner, Playing, rehearsed_codes, send_reaction
 from antiphon.models.minicpm_o.shapes import shapes as shapes
 from antiphon.models.minicpm_o.talker import backbone, settle
-from antiphon.models.minicpm_o.talking import TALKING, Talking, Task, passage_tokens
+from antiphon.models.minicpm_o.talking import TALKING, TalkerState, Talking, passage_tokens
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.models.minicpm_o.voices import default_sample, imitable
 from antiphon.nn.encoder import encoder_parameters
@@ -150,8 +150,8 @@ class MiniCpmO:
             return await answer(scope, self.thinker, request, out, None)
         talking, *_ = request.later_stages or [SamplingParams()]  # A vocoder, the third, samples nothing.
         manner = Manner(imitable(_voice_sample(request)), request.is_streamed)
-        task = Task(settle(talking, request.sampling.seed), manner)
-        narration = Narration(self.thinker, self.talking, self._passage_tokens, scope, task, out)
+        state = TalkerState(settle(talking, request.sampling.seed), manner)
+        narration = Narration(self.thinker, self.talking, self._passage_tokens, scope, state, out)
         if request.is_streamed:
             scope.plays(0)
         await answer(scope, self.thinker, request, out, narration.prepare)
@@ -165,7 +165,8 @@ class MiniCpmO:
         async with aclosing(duplex.groups(units)) as groups:
             if request.speaks:
                 params = SamplingParams(temperature=0 if request.temperature == 0 else None)
-                await self.talking(scope, Task(settle(params, request.seed), manner, True), groups, out)
+                state = TalkerState(settle(params, request.seed), manner, is_duplex=True)
+                await self.talking(scope, state, groups, out)
             async for group in groups:  # With no voice, a reaction is complete as it is.
                 assert group.reaction
                 await send_reaction(scope, group.reaction, out)

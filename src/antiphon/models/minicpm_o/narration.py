@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
-from antiphon.models.minicpm_o.talking import Group, Task
+from antiphon.models.minicpm_o.talking import Group, TalkerState
 from antiphon.models.minicpm_o.thinker import Thinker
 from antiphon.plugin import Context, Event, Narrator, Prompt, Scope, Sink, Span, Stage, TextDelta, passages
 
@@ -21,10 +21,10 @@ async def _read(kv: Context, tokens: list[int], ends_text: bool) -> Group:
 @dataclass(frozen=True)
 class Narration:
     thinker: Thinker
-    talking: Stage[Task, Group]
+    talking: Stage[TalkerState, Group]
     passage_tokens: int
     scope: Scope
-    task: Task
+    state: TalkerState
     out: Sink[Event]
 
     async def prepare(self, first: Context, prompt: Prompt) -> Narrator:
@@ -44,10 +44,10 @@ class Narration:
                     left = 0 if delta.token_id == ending else max(0, left - len(delta.returned_ids))
 
             text = self.scope.stream(think, room)  # The text need not wait for its slower speech.
-            task = replace(self.task, manner=replace(self.task.manner, choice=choice))
+            state = replace(self.state, manner=replace(self.state.manner, choice=choice))
             with closing(prompted.fork()) as kv:
                 async with aclosing(self._groups(kv, text)) as groups:
-                    was_stopped = await self.talking(self.scope, task, groups, self.out)
+                    was_stopped = await self.talking(self.scope, state, groups, self.out)
             async for _ in text:  # The speech may end before the text does.
                 pass
             return bool(was_stopped or b"".join(map(self.thinker.tokenizer.piece, unsaid)).strip())
@@ -55,7 +55,7 @@ class Narration:
         return narrate
 
     async def _groups(self, kv: Context, text: AsyncIterator[int]) -> AsyncGenerator[Group, None]:
-        if not self.task.manner.is_streamed:
+        if not self.state.manner.is_streamed:
             parts: list[list[int]] = [[]]
             async for token in passages(text, self.thinker.tokenizer.piece, self.passage_tokens):
                 if token is None:

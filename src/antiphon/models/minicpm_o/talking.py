@@ -32,7 +32,7 @@ class Group:
 
 
 @dataclass
-class Task:
+class TalkerState:
     params: SamplingParams
     manner: Manner
     is_duplex: bool = False
@@ -56,65 +56,60 @@ class Talking:
         self._passage_codes, self._rehearsed = _passage_codes(materials.config), rehearsed_codes(materials)
 
     async def __call__(
-        self, scope: Scope, task: Task, groups: AsyncIterator[Group], out: Sink[Event]
+        self, scope: Scope, state: TalkerState, groups: AsyncIterator[Group], out: Sink[Event]
     ) -> bool:
         """True if the speech was stopped short."""
-        speech = Speech(self.talker, scope, task.params, task.manner.choice)
-        say = (
-            self._say_units
-            if task.is_duplex
-            else self._say_groups
-            if task.manner.is_streamed
-            else self._say_passages
-        )
+        speech = Speech(self.talker, scope, state.params, state.manner.choice)
+        say = self._say_groups if state.manner.is_streamed else self._say_passages
+        if state.is_duplex:
+            say = self._say_units
         with speech.kv:
-            async with aclosing(say(task, speech, groups)) as codes:
-                await self.playing(scope, task.manner, codes, out)
-        return task.was_stopped
+            async with aclosing(say(state, speech, groups)) as codes:
+                await self.playing(scope, state.manner, codes, out)
+        return state.was_stopped
 
     async def warm_up(self, scope: Scope) -> None:
         params = settle(SamplingParams(max_tokens=self._rehearsed, min_tokens=self._rehearsed), None)
-        await self(scope, Task(params, Manner()), given(Group((), (), ends_text=True)), Discard())
+        await self(scope, TalkerState(params, Manner()), given(Group((), (), ends_text=True)), Discard())
 
     async def _say(
-        self, task: Task, speech: Speech, group: Group, least: int, limit: int
+        self, state: TalkerState, speech: Speech, group: Group, least: int, limit: int
     ) -> AsyncIterator[int]:
-        asked, before = task.params.max_tokens, task.said
-        least = max(least, task.params.min_tokens - before if group.ends_text else 0)
+        asked, before = state.params.max_tokens, state.said
+        least = max(least, state.params.min_tokens - before if group.ends_text else 0)
         most = limit if asked is None else min(asked - before, limit)
-        is_whole = group.ends_text or not task.manner.is_streamed
-        async for code in speech.say(
-            self.talker.condition(group.tokens, group.states, is_whole), least, most
-        ):
-            task.said += 1
+        is_whole = group.ends_text or not state.manner.is_streamed
+        condition = self.talker.condition(group.tokens, group.states, is_whole)
+        async for code in speech.say(condition, least, most):
+            state.said += 1
             yield code
-        task.was_stopped = task.said - before == most
-        if task.said - before == limit:
+        state.was_stopped = state.said - before == most
+        if state.said - before == limit:
             logger.warning(
                 "Speech was stopped after %d codes, for %d tokens of text.", limit, len(group.tokens)
             )
 
     async def _say_passages(
-        self, task: Task, speech: Speech, groups: AsyncIterator[Group]
+        self, state: TalkerState, speech: Speech, groups: AsyncIterator[Group]
     ) -> AsyncGenerator[Codes, None]:
         """Each is said afresh, as if it were the whole answer."""
-        least = 0 if task.params.min_tokens else _PASSAGE_CODES[0]
-        while not task.was_stopped and (group := await anext(groups, None)):
-            yield Codes([code async for code in self._say(task, speech, group, least, self._passage_codes)])
+        least = 0 if state.params.min_tokens else _PASSAGE_CODES[0]
+        while not state.was_stopped and (group := await anext(groups, None)):
+            yield Codes([code async for code in self._say(state, speech, group, least, self._passage_codes)])
             speech.recent.clear()
             await speech.restart()
 
     async def _say_groups(
-        self, task: Task, speech: Speech, groups: AsyncIterator[Group]
+        self, state: TalkerState, speech: Speech, groups: AsyncIterator[Group]
     ) -> AsyncGenerator[Codes, None]:
-        while not task.was_stopped and (group := await anext(groups, None)):
-            async for code in self._say(task, speech, group, 0, _GROUP_CODES):
+        while not state.was_stopped and (group := await anext(groups, None)):
+            async for code in self._say(state, speech, group, 0, _GROUP_CODES):
                 yield Codes([code])
-        if task.said:
+        if state.said:
             yield Codes([], ends_turn=True)
 
     async def _say_units(
-        self, task: Task, speech: Speech, groups: AsyncIterator[Group]
+        self, state: TalkerState, speech: Speech, groups: AsyncIterator[Group]
     ) -> AsyncGenerator[Codes, None]:
         """Gives each unit's tokens a second of codes, or less at the ends of a turn."""
         is_open = False
