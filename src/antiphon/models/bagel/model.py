@@ -1,4 +1,4 @@
-"""Sizes and loads BAGEL, and hands each request to the writer or the painter."""
+"""Sizes and loads BAGEL, and hands each request to the thinker or the painter."""
 
 import math
 from collections.abc import Callable, Collection
