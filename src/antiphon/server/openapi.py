@@ -71,9 +71,9 @@ def document(routes: Sequence[BaseRoute], options: Sequence[Option]) -> Json:
     written = get_openapi(title="Antiphon", version=version("antiphon"), description=_ABOUT, routes=routes)
     failures = {code: {"description": why} | _content(_ErrorReply, [JSON]) for code, why in _FAILURES.items()}
     bodies: list[type[Fields]] = [_ErrorReply]
-    for route in (each for each in routes if isinstance(each, APIRoute) and each.include_in_schema):
-        [method], stated = route.methods or (), vars(route.endpoint)
-        operation = written["paths"][route.path_format][method.lower()]
+    shown = (route for route in routes if isinstance(route, APIRoute) and route.include_in_schema)
+    for route, method in ((each, method) for each in shown for method in each.methods or ()):
+        operation, stated = written["paths"][route.path_format][method.lower()], vars(route.endpoint)
         operation["responses"].pop("422", None)  # FastAPI's own refusal, which no route gives
         operation["responses"] |= failures
         if body := stated.get("body"):

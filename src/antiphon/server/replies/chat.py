@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from antiphon.protocol.events import AudioDelta, CallDelta, Drawn, Event, Finished, Logprob, TextDelta
-from antiphon.server.replies.choices import Choice, Plan, logprob_number, token_name
+from antiphon.server.replies.choices import Choice, Plan, logprob_entries
 from antiphon.server.replies.speech import Broadcast, Recording, to_base64
 from antiphon.server.schemas.chat import ChatBody
 from antiphon.server.schemas.fields import Json
@@ -38,15 +38,8 @@ class Answer:
         elif isinstance(event, Finished) and self._speaks:
             self._service.transcripts.current().add(self._audio_id, self._choice.text)
 
-    def _entry(self, logprob: Logprob) -> Json:
-        name = token_name(logprob, self._body.return_tokens_as_token_ids)
-        return {"token": name, "logprob": logprob_number(logprob), "bytes": list(logprob.piece)}
-
     def _fields(self, logprobs: Sequence[Logprob], token_ids: list[int], reason: str | None = None) -> Json:
-        entries = [
-            self._entry(each) | {"top_logprobs": list(map(self._entry, each.alternatives))}
-            for each in logprobs
-        ]
+        entries = logprob_entries(logprobs, self._body.return_tokens_as_token_ids)
         has_logprobs = entries or (self._body.logprobs and not self._body.stream)
         fields = {
             "index": self._index,

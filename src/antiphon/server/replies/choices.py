@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from antiphon.protocol.events import Echo, Event, Finished, Logprob, TextDelta
@@ -17,6 +17,13 @@ def logprob_number(logprob: Logprob) -> float | None:
 
 def token_name(logprob: Logprob, as_id: bool) -> str:
     return f"token_id:{logprob.token_id}" if as_id else logprob.piece.decode(errors="backslashreplace")
+
+
+def logprob_entries(logprobs: Sequence[Logprob], as_ids: bool = False) -> list[Json]:
+    def entry(each: Logprob) -> Json:
+        return {"token": token_name(each, as_ids), "logprob": logprob_number(each), "bytes": list(each.piece)}
+
+    return [entry(each) | {"top_logprobs": list(map(entry, each.alternatives))} for each in logprobs]
 
 
 @dataclass

@@ -52,7 +52,6 @@ class ChatFields(FormatFields, ThinkFields):
 
 
 class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
-    nests = DrawingFields.nests
     unsupported = {  # noqa: RUF012
         **GenerationFields.unsupported,
         **UNSUPPORTED_DRAWING,
@@ -94,12 +93,8 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
         choices = {"audio.voice": voice_name(self.audio.voice), "voice": self.voice, "speaker": self.speaker}
         named = next(((name, param) for param, name in choices.items() if name is not None), None)
         if self.modalities is None:
-            speaks = bool(
-                named
-                or self.ref_audio
-                or "audio" in self.model_fields_set
-                or ("audio" in service.conventions.modalities and service.info.voices)
-            )
+            by_default = "audio" in service.conventions.modalities and service.info.voices
+            speaks = bool(named or self.ref_audio or "audio" in self.model_fields_set or by_default)
         else:
             speaks = "audio" in self.modalities
         voice = service.voice(*(named or (None, "modalities"))) if speaks or named else None

@@ -1,6 +1,5 @@
 """The items of a Responses conversation, as typed messages."""
 
-import base64
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ from antiphon.media.fetch import decode_base64
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.limits import MAX_MESSAGES
 from antiphon.protocol.parts import Message, ToolCall
+from antiphon.server.replies.speech import to_base64
 from antiphon.server.schemas.attachments import Attachments
 from antiphon.server.schemas.content import MAX_PARTS, ContentPart, PendingMessage, decode_messages
 from antiphon.server.schemas.fields import Fields, Items, Json, blaming, read_later
@@ -20,7 +20,7 @@ _SEAL = "antiphon:"
 
 def seal(reasoning: str) -> str:
     """Some clients send reasoning back only as `encrypted_content`. Ours is no secret."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+    return _SEAL + to_base64(reasoning.encode())
 
 
 class _ResponsePart(ContentPart):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from antiphon.protocol.errors import AntiphonError
 from antiphon.protocol.events import Event, Finished, Logprob, TextDelta
-from antiphon.server.replies.choices import logprob_number, token_name
+from antiphon.server.replies.choices import logprob_entries
 from antiphon.server.routes.responses.body import ResponseBody
 from antiphon.server.routes.responses.items import seal
 from antiphon.server.schemas.fields import Json
@@ -24,11 +24,6 @@ _CONSTANT: dict[str, Json] = {"message": {"role": "assistant"}, "reasoning": {"s
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
-
-
-def _logprob(logprob: Logprob) -> Json:
-    name = token_name(logprob, as_id=False)
-    return {"token": name, "logprob": logprob_number(logprob), "bytes": list(logprob.piece)}
 
 
 @dataclass
@@ -119,9 +114,7 @@ class ResponseBuilder:
         if not self._item or self._item.kind != kind:
             yield from self._open(kind)
         assert self._item
-        entries = [
-            _logprob(each) | {"top_logprobs": list(map(_logprob, each.alternatives))} for each in logprobs
-        ]
+        entries = logprob_entries(logprobs)
         self._item.pieces.append(text)
         self._item.logprobs += entries
         extras = {"logprobs": entries} if kind == "message" else {}
