@@ -39,8 +39,15 @@ def cases(shared):
 
 
 @pytest.fixture(scope="module")
-def bagel(cases):
+def golden(cases):
+    """The checkpoint that the goldens were made with."""
     with Served(cases.tiny, **FLOAT32) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def bagel(tiny_bagel):
+    with Served(tiny_bagel, **FLOAT32) as served:
         yield served
 
 
@@ -100,8 +107,8 @@ def assert_holds(cases, case, reply):
         assert cases.pixel_error(case, pictures(reply)[0]) <= 1, case["id"]
 
 
-def test_every_golden_holds_in_each_of_its_tensors(cases, bagel, monkeypatch):
-    given, blocks = bagel.model.thinker.pictures, bagel.model.thinker.blocks
+def test_every_golden_holds_in_each_of_its_tensors(cases, golden, monkeypatch):
+    given, blocks = golden.model.thinker.pictures, golden.model.thinker.blocks
     watched = [(given._see, "_encode"), (blocks.vae, "encode"), (blocks, "velocity"), (blocks.vae, "decode")]
     spies = [spy(monkeypatch, *each) for each in [*watched, (flow.Flow, "guide"), (Sampler, "sample")]]
     seen, encoded, velocities, decoded, guided, sampled = spies
@@ -109,7 +116,7 @@ def test_every_golden_holds_in_each_of_its_tensors(cases, bagel, monkeypatch):
     for name, case in cases.all.items():
         for calls in spies:
             calls.clear()
-        assert_holds(cases, case, bagel.one(replace(cases.request(case), cache_salt=name)))
+        assert_holds(cases, case, golden.one(replace(cases.request(case), cache_salt=name)))
         ours = {"logits": torch.from_numpy(sampled[0][1])} if sampled else {}
         ours |= {"vit_embeds": seen[0][-1][0][1:-1]} if seen else {}
         if encoded:
@@ -126,7 +133,7 @@ def test_every_golden_holds_in_each_of_its_tensors(cases, bagel, monkeypatch):
             assert error <= (2e-3 if key == "latent" else 1e-3), (name, key)
 
 
-def test_the_vae_holds_its_goldens_on_the_kernels(cases, bagel):
+def test_the_vae_holds_its_goldens_on_the_kernels(cases, golden):
     drawn = [case for case in cases.all.values() if "image" in case][:3]
     with Served(cases.tiny) as served:
         vae = served.model.thinker.blocks.vae
@@ -136,7 +143,7 @@ def test_the_vae_holds_its_goldens_on_the_kernels(cases, bagel):
             pixels = served._runner.run(vae.decode(Owner(), latent.reshape(rows, -1, 64)))
             assert cases.pixel_error(case, pixels) <= 1
         encoded = served._runner.run(vae.encode(Owner(), pixels))
-    expected = bagel._runner.run(bagel.model.thinker.blocks.vae.encode(Owner(), pixels))
+    expected = golden._runner.run(golden.model.thinker.blocks.vae.encode(Owner(), pixels))
     torch.testing.assert_close(encoded, expected, rtol=0, atol=1e-4)
 
 
@@ -148,13 +155,13 @@ def test_the_goldens_hold_together_in_a_cache_that_holds_few(cases):
         assert_holds(cases, case, reply)
 
 
-def test_int8_draws_exactly_the_same_alone_in_a_batch_and_from_the_cache(cases):
+def test_int8_draws_exactly_the_same_alone_in_a_batch_and_from_the_cache(tiny_bagel):
     requests = [
         draw(PICTURE, "Add a fox."),
         draw("A fox", think=True, cfg_img_scale=2),
         chat("Hi", max_tokens=40, logprobs=0),
     ]
-    with Served(cases.tiny) as served:
+    with Served(tiny_bagel) as served:
         alone = [served.one(each) for each in requests]
         cached = [served.one(each) for each in requests]
         batched = served.all([replace(each, cache_salt="apart") for each in requests])
@@ -230,13 +237,13 @@ def test_under_omni_the_thought_stays_in_the_text_and_the_defaults_are_theirs(ca
             assert served.one(request).text == "<think>Red.</think> Here."
 
 
-def test_the_defaults_are_the_authors_for_each_task(cases, bagel):
+def test_the_defaults_are_the_authors_for_each_task(cases, golden):
     for name, size in [("text2img", {"height": 96, "width": 128}), ("img2img", {})]:
         request = replace(cases.request(cases.all[name]), drawing=Drawing(num_inference_steps=8, **size))
-        assert_holds(cases, cases.all[name], bagel.one(request))
+        assert_holds(cases, cases.all[name], golden.one(request))
 
 
-def test_a_templated_prompt_draws_what_its_chat_does(cases, bagel):
+def test_a_templated_prompt_draws_what_its_chat_does(cases, golden):
     request = cases.request(case := cases.all["img2img_think"])
     picture, text = request.messages[0].parts
     prompt = f"<|im_start|>{PLAN_FIRST}<|im_end|><|fim_middle|><|im_start|>{text}<|im_end|>"
@@ -246,7 +253,7 @@ def test_a_templated_prompt_draws_what_its_chat_does(cases, bagel):
     wrapped = replace(request, messages=(Message("user", (picture, f"<|im_start|>{text}<|im_end|>")),))
     whole = replace(request, messages=(Message("user", (prompt, picture)),), template_arguments={})
     told = replace(whole, messages=(Message("system", (PLAN_FIRST,)), *request.messages))
-    for reply in bagel.all([raw, wrapped, whole, told]):
+    for reply in golden.all([raw, wrapped, whole, told]):
         assert_holds(cases, case, reply)
 
 
@@ -304,9 +311,9 @@ def test_any_shape_of_picture_fits_the_position_tables():
         )
 
 
-def test_an_early_copy_with_an_invalid_config_loads(cases, tmp_path):
+def test_an_early_copy_with_an_invalid_config_loads(tiny_bagel, tmp_path):
     for name in ("llm_config.json", "vit_config.json"):
-        shutil.copy(cases.tiny / name, tmp_path)
+        shutil.copy(tiny_bagel / name, tmp_path)
     for text in ('{"name": ["BAGEL-7B-MoT"],}', '{"name": ["BAGEL-7B-MoT"]}'):
         (tmp_path / "config.json").write_text(text)
         assert found(tmp_path).weights == ("ema.safetensors", "ae.safetensors")

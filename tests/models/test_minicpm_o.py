@@ -50,8 +50,15 @@ def cases(shared):
 
 
 @pytest.fixture(scope="module")
-def served(cases):
+def golden(cases):
+    """The checkpoint that the goldens were made with."""
     with Served(cases.tiny, **FLOAT32) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def served(tiny_minicpm_o):
+    with Served(tiny_minicpm_o, **FLOAT32) as served:
         yield served
 
 
@@ -125,13 +132,13 @@ class Watched(Duplex):
         return super()._choose(logits, tokens)
 
 
-def test_every_chat_golden_holds_in_a_batch_and_spoken_ones_alone(served, cases, spoken):
+def test_every_chat_golden_holds_in_a_batch_and_spoken_ones_alone(golden, cases, spoken):
     requests = [cases.chat_request(case) for case in cases.chat.values()]
     requests = [replace(each, sampling=replace(each.sampling, logprobs=0)) for each in requests]
-    together = served.all(requests)
+    together = golden.all(requests)
     for case, request, batched in zip(cases.chat.values(), requests, together, strict=True):
         spoken.clear()
-        alone = served.one(request) if request.voice else batched  # Most of its prompt is cached.
+        alone = golden.one(request) if request.voice else batched  # Most of its prompt is cached.
         tensors = load_file(cases.folder / case["tensors"])
         for reply in (alone, batched):
             assert (reply.prompt, reply.tokens) == (case["prompt_ids"], case["output_ids"]), case["name"]
@@ -147,34 +154,34 @@ def test_every_chat_golden_holds_in_a_batch_and_spoken_ones_alone(served, cases,
             assert np.array_equal(alone.samples, batched.samples)
 
 
-def test_media_rows_match(served, cases):
+def test_media_rows_match(golden, cases):
     for case in cases.chat.values():
         if (expected := load_file(cases.folder / case["tensors"]).get("media_embeds")) is not None:
 
             async def rows(scope, case=case):
-                spans = served.model.thinker.render(scope, cases.chat_request(case)).spans
+                spans = golden.model.thinker.render(scope, cases.chat_request(case)).spans
                 return torch.cat([await span.embeds.compute() for span in spans if span.embeds])
 
-            close(run(served, rows)[0], expected, 5e-4)
+            close(run(golden, rows)[0], expected, 5e-4)
 
 
-def test_streamed_audio_rows_match_past_the_slide_and_the_reset(served, cases):
+def test_streamed_audio_rows_match_past_the_slide_and_the_reset(golden, cases):
     case = cases.duplex["long"]
 
     async def rows(scope):
-        encoder = StreamEncoder(served.model.thinker.audio_encoder, scope)
+        encoder = StreamEncoder(golden.model.thinker.audio_encoder, scope)
         return [await encoder.encode(unit.samples) for unit in cases.units(case)]
 
     tensors = load_file(cases.folder / case["tensors"])
-    for index, ours in enumerate(run(served, rows)[0]):
+    for index, ours in enumerate(run(golden, rows)[0]):
         close(ours, tensors[f"unit{index}.audio_embeds"], 5e-4)
 
 
-def test_every_duplex_golden_holds_in_one_batch(served, cases, spoken):
+def test_every_duplex_golden_holds_in_one_batch(golden, cases, spoken):
     held = run(
-        served,
+        golden,
         *(
-            Watched.holding(served, cases.duplex_request(case), cases.units(case))
+            Watched.holding(golden, cases.duplex_request(case), cases.units(case))
             for case in cases.duplex.values()
         ),
     )
@@ -196,10 +203,10 @@ def test_every_duplex_golden_holds_in_one_batch(served, cases, spoken):
                 assert len(reaction.samples) == (made if unit["end_of_turn"] else max(made, 24_000))
 
 
-def test_a_voices_features_match(served, cases):
+def test_a_voices_features_match(golden, cases):
     expected, token2wav = (
         load_file(cases.folder / "token2wav_inputs.safetensors"),
-        served.model.talking.playing.token2wav,
+        golden.model.talking.playing.token2wav,
     )
     samples, voice = token2wav.voices.default_sample.samples, token2wav.voices.default
     close(LogMel(128)(samples).T, expected["tokenizer_mel"], 1e-3)
@@ -209,10 +216,10 @@ def test_a_voices_features_match(served, cases):
     assert voice.codes == expected["prompt_tokens"].tolist()
 
 
-def test_both_token2wav_goldens_hold(served, cases):
+def test_both_token2wav_goldens_hold(golden, cases):
     for name in cases.token2wav:
         assert (
-            served._runner.run(cases.token2wav_error(served.model.talking.playing.token2wav, name))
+            golden._runner.run(cases.token2wav_error(golden.model.talking.playing.token2wav, name))
             <= SOUND_TOLERANCE
         )
 
@@ -324,14 +331,14 @@ def test_a_voice_comes_from_a_sample_or_else_the_system_message(served, cases):
     assert np.array_equal(shown, named) and not np.array_equal(shown, overruled)
 
 
-def test_prompts_of_every_kind(served, cases):
-    case, spell = cases.chat["image_first"], served.model.thinker.tokenizer.encode
+def test_prompts_of_every_kind(golden, cases):
+    case, spell = cases.chat["image_first"], golden.model.thinker.tokenizer.encode
     picture, text = cases.chat_request(case).messages[0].parts
     raw = f"<|im_start|>user\n(<image>./</image>){text}<|im_end|>\n<|im_start|>assistant\n"
     raw += "<think>\n\n</think>\n\n"
     sounding = Video((picture.pixels,) * 2, 2, Audio(cases.stream[:2].ravel()))
     clips = [Audio(cases.stream[0, :count]) for count in (1, 1281, 1281, 1281)]
-    completion, unmarked, typed, thinking, video, _, _ = replies = served.all([
+    completion, unmarked, typed, thinking, video, _, _ = replies = golden.all([
         CompletionRequest(prompt=raw, media=(picture,), sampling=SamplingParams(max_tokens=1)),
         CompletionRequest(prompt="No mark", media=(picture,)),
         chat(picture, "<|image_pad|><|audio|><unk><|listen|>", max_tokens=1),
@@ -375,10 +382,10 @@ def test_only_speech_lets_a_turn_go_on_past_its_end(served, is_speech):
     assert (reaction.decision, reaction.ends_turn, bool(reaction.text)) == ("speak", not is_speech, is_speech)
 
 
-def test_a_turn_that_is_cut_short_leaves_no_speech_behind(served, cases):
+def test_a_turn_that_is_cut_short_leaves_no_speech_behind(golden, cases):
     case = cases.duplex["seeded"]
     units = [SILENCE, replace(SILENCE, must_listen=True), SILENCE]
-    [ours] = run(served, Watched.holding(served, cases.duplex_request(case), units))
+    [ours] = run(golden, Watched.holding(golden, cases.duplex_request(case), units))
     assert [reaction.decision for reaction in ours.reactions] == ["speak", "forced_listen", "forced_listen"]
     assert len(ours.speech) == 0
 
@@ -466,7 +473,7 @@ def test_a_default_voice_is_read_in_any_usual_kind_of_wav(codec, tmp_path):
     assert np.array_equal(features.read_wave(tmp_path / "voice.wav").samples, expected)
 
 
-def test_a_missing_asset_is_named(cases, tmp_path):
-    shutil.copytree(cases.tiny, tmp_path / "model", ignore=shutil.ignore_patterns("campplus.onnx"))
+def test_a_missing_asset_is_named(tiny_minicpm_o, tmp_path):
+    shutil.copytree(tiny_minicpm_o, tmp_path / "model", ignore=shutil.ignore_patterns("campplus.onnx"))
     with pytest.raises(LoadError, match=r"campplus\.onnx"):
         Served(tmp_path / "model", **FLOAT32)

@@ -44,8 +44,15 @@ def tensors(folder):
 
 
 @pytest.fixture(scope="module")
-def omni(folder):
+def golden(folder):
+    """The checkpoint that the goldens were made with."""
     with Served(folder / "tiny", **FLOAT32) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def omni(tiny_qwen3_omni):
+    with Served(tiny_qwen3_omni, **FLOAT32) as served:
         yield served
 
 
@@ -55,7 +62,7 @@ def spoken(*parts, voice="ethan", talker=None, **sampling):
     )
 
 
-def test_a_talker_that_must_wait_for_its_thinker_says_the_same(omni, tensors, monkeypatch):
+def test_a_talker_that_must_wait_for_its_thinker_says_the_same(golden, tensors, monkeypatch):
     step = loop.Generation._step
 
     async def slowly(*arguments):
@@ -63,17 +70,17 @@ def test_a_talker_that_must_wait_for_its_thinker_says_the_same(omni, tensors, mo
         return await step(*arguments)
 
     monkeypatch.setattr(loop.Generation, "_step", slowly)
-    story, *words = omni.all([spoken(STORY), *[spoken(ONE_WORD, voice="chelsie")] * 30])
+    story, *words = golden.all([spoken(STORY), *[spoken(ONE_WORD, voice="chelsie")] * 30])
     for reply, name in [(story, "long"), *((word, "one_token") for word in words)]:
         np.testing.assert_allclose(reply.samples, tensors[f"{name}.waveform"].ravel(), rtol=0, atol=1e-4)
     kinds = list(map(type, story))
     assert kinds[: kinds.index(AudioDelta)].count(TextDelta) < len(story.tokens)  # The stages overlap.
 
 
-def test_text_alone_never_runs_the_talker(omni):
-    talker = omni.engine.schedulers[1]
+def test_text_alone_never_runs_the_talker(golden):
+    talker = golden.engine.schedulers[1]
     before = talker.prefix_queries
-    assert omni.one(chat(ONE_WORD)).text == "all"
+    assert golden.one(chat(ONE_WORD)).text == "all"
     assert talker.prefix_queries == before
 
 
@@ -129,12 +136,12 @@ def media(seed):
     ]
 
 
-def test_int8_repeats_exactly_with_media_of_odd_sizes(folder):
+def test_int8_repeats_exactly_with_media_of_odd_sizes(tiny_qwen3_omni):
     requests = [
         spoken(part, "Hi", max_tokens=4, seed=3, talker={"max_tokens": 6, "min_tokens": 6}, min_tokens=4)
         for part in media(0)
     ]
-    with Served(folder / "tiny") as served:
+    with Served(tiny_qwen3_omni) as served:
         alone = [served.one(replace(request, cache_salt="alone")) for request in requests]
         for _ in ("computed", "from the prefix cache"):
             for reply, expected in zip(served.all(requests), alone, strict=True):
