@@ -1,7 +1,7 @@
 """The tasks that a model may do, one method each, and how a request finds its own."""
 
-from collections.abc import AsyncIterator
-from typing import Any, Protocol, cast, runtime_checkable
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Protocol, TypeGuard, TypeVar, cast, runtime_checkable
 
 from antiphon.engine.scope import Scope
 from antiphon.engine.stream import Sink
@@ -20,6 +20,8 @@ from antiphon.protocol.requests import (
 )
 from antiphon.text.speakable import Clauses
 
+_Task = TypeVar("_Task")
+
 
 @runtime_checkable
 class WarmsUp(Protocol):
@@ -28,12 +30,11 @@ class WarmsUp(Protocol):
 
 
 class Model(WarmsUp, Protocol):
-    """What is served. It also has a method for each task that its `info` claims."""
+    """What is served. It also derives from each task, but for Generate, that it has a method for."""
 
     info: ModelInfo
 
 
-@runtime_checkable
 class Generate(Model, Protocol):
     async def run(self, scope: Scope, request: Request, out: Sink[Event]) -> None:
         """Sends `Started`, then text, sound or pictures, then `Finished` for each choice.
@@ -42,7 +43,6 @@ class Generate(Model, Protocol):
         """
 
 
-@runtime_checkable
 class Transcribe(Protocol):
     def transcribe(self, scope: Scope, request: TranscriptionRequest) -> AsyncIterator[Segment]:
         """Refuses a bad request when called, before it is iterated."""
@@ -56,7 +56,6 @@ class TranscribeLive(Transcribe, Protocol):
         """Yields words as soon as they are certain. None is ever taken back."""
 
 
-@runtime_checkable
 class Speak(Protocol):
     async def speak(
         self, scope: Scope, request: SpeechRequest, clauses: AsyncIterator[str], out: Sink[Event]
@@ -64,7 +63,6 @@ class Speak(Protocol):
         """Sends an `AudioDelta` or more for each clause. It refuses a bad request before it reads any."""
 
 
-@runtime_checkable
 class Draw(Protocol):
     async def draw(self, scope: Scope, request: DrawRequest, out: Sink[Event]) -> None:
         """Sends `Started`; then, for each of `n` pictures, any `Progress`, `Drawn` and `Finished`."""
@@ -145,17 +143,22 @@ def _to_draw(request: ChatRequest | CompletionRequest) -> DrawRequest:
     )
 
 
+def _derives(model: Model, task: Callable[..., _Task]) -> TypeGuard[_Task]:
+    """A method's name is not enough, since a model may have a helper of that name."""
+    return task in type(model).__mro__
+
+
 async def perform(
     model: Model, scope: Scope, request: Request | DuplexRequest, inputs: AsyncIterator[Any], out: Sink[Event]
 ) -> None:
     """`inputs` are what follows a request: a conversation's units, or a live transcription's sound."""
     model.info.require(task_of(request))
     match request:
-        case TranscriptionRequest() if isinstance(model, Transcribe):
+        case TranscriptionRequest() if _derives(model, Transcribe):
             await _transcribe(model, scope, request, inputs, out)
-        case SpeechRequest() if isinstance(model, Speak):
+        case SpeechRequest() if _derives(model, Speak):
             await _speak(model, scope, request, out)
-        case DrawRequest() if isinstance(model, Draw):
+        case DrawRequest() if _derives(model, Draw):
             await model.draw(scope, request, out)
         case ChatRequest() | CompletionRequest() if not model.info.does(Task.GENERATE):
             await perform(model, scope, _to_draw(request), inputs, out)

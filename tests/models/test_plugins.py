@@ -133,6 +133,8 @@ footprint = lambda config: Footprint()
 class load:
     def __init__(self, given):
         self.info = ModelInfo(given.name, 0, True, None, ("one",), reads_aloud=True)
+    def speak(self): ...  # Helpers of its own, which are no tasks
+    def transcribe(self): ...
     async def warm_up(self, scope): ...
     async def run(self, scope, request, out):
         await out.send(Started())

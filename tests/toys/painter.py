@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from antiphon.plugin import Drawn, Finished, Footprint, ModelInfo, Option, Sight, Started
+from antiphon.plugin import Draw, Drawn, Finished, Footprint, ModelInfo, Option, Sight, Started
 
 WEIGHTS = None
 
@@ -11,7 +11,7 @@ def footprint(config):
     return Footprint()
 
 
-class Painter:
+class Painter(Draw):
     def __init__(self, materials):
         options, sight = (Option("shade", int, 0, 255),), Sight(64, 64, 1, 1)
         self.info = ModelInfo(materials.name, 0, False, sight, (), drawing_side=64, options=options)

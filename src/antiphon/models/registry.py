@@ -48,8 +48,6 @@ class Found:
 def _read(family: Family, source: Source, role: Role, flags: EngineConfig) -> Found:
     """The one place that knows which names are optional, and what their absence means."""
     optional = partial(getattr, family)
-    if callable(settings := optional("settings", None)):
-        source.describe(settings(source))
     configuration, stages = optional("configuration", None), optional("stages", None)
     config = (
         configuration(source) if configuration else source.plain_config or SimpleNamespace(**source.settings)

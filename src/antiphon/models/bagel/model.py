@@ -18,6 +18,7 @@ from antiphon.models.bagel.weights import DENOISING, VAE_WIDTHS, shapes
 from antiphon.plugin import (
     ChatRequest,
     Discard,
+    Draw,
     Drawing,
     DrawRequest,
     EngineConfig,
@@ -42,9 +43,10 @@ WEIGHTS = ("ema.safetensors", "ae.safetensors")
 _SAMPLED_TEMPERATURE = 0.3  # For `do_sample` alone: the model is otherwise greedy.
 
 
-def settings(source: Source) -> dict[str, Any]:
+def configuration(source: Source) -> Any:
     """Its config.json is misleading, and in early copies not even JSON."""
-    return source.read("llm_config.json") | {"vit_config": source.read("vit_config.json")}
+    source.describe(source.read("llm_config.json") | {"vit_config": source.read("vit_config.json")})
+    return source.plain_config
 
 
 def stages(config: Any, flags: EngineConfig) -> dict[int, Callable[[Materials], Any]]:
@@ -72,7 +74,7 @@ def footprint(config: Any, stages: Collection[int] = (0, DENOISING)) -> Footprin
     )
 
 
-class Bagel:
+class Bagel(Draw):
     def __init__(self, materials: Materials) -> None:
         self.thinker = Thinker(materials)
         beside = partial(Denoiser, self.thinker.scheduler, self.thinker.blocks)

@@ -29,6 +29,7 @@ from antiphon.plugin import (
     Audio,
     ChatRequest,
     CompletionRequest,
+    Converse,
     DuplexRequest,
     EngineConfig,
     Event,
@@ -46,6 +47,7 @@ from antiphon.plugin import (
     Sink,
     Source,
     Started,
+    Transcribe,
     TranscriptionRequest,
     Unit,
     answer,
@@ -120,7 +122,7 @@ def _voice_sample(request: ChatRequest | CompletionRequest) -> Audio | None:
     return request.voice_sample or next(shown, None)
 
 
-class MiniCpmO:
+class MiniCpmO(Transcribe, Converse):
     def __init__(self, materials: Materials) -> None:
         self._on_gpu = materials.checkpoint.backend.device.type == "cuda"
         materials.stages.reach(PLAYING, partial(Playing, materials))  # First: a damaged file shows at once.

@@ -28,6 +28,7 @@ from antiphon.plugin import (
     Scope,
     Segment,
     Sink,
+    Transcribe,
     TranscriptionRequest,
     answer,
     answerable,
@@ -78,7 +79,7 @@ def footprint(config: Any, stages: Collection[int] = (0, TALKING, VOCODING)) -> 
     return total
 
 
-class Qwen3Omni:
+class Qwen3Omni(Transcribe):
     def __init__(self, materials: Materials) -> None:
         self.thinker = Thinker(materials)
         self._on_gpu = materials.checkpoint.backend.device.type == "cuda"

@@ -24,7 +24,7 @@ from antiphon.protocol.requests import (
     TranscriptionRequest,
 )
 from antiphon.protocol.sampling import SamplingParams
-from antiphon.tasks import Generate, Transcribe, TranscribeLive, WarmsUp
+from antiphon.tasks import Generate, Speak, Transcribe, TranscribeLive, WarmsUp
 
 
 class _Sounds(list[AudioDelta]):
@@ -44,7 +44,7 @@ def _voice_fields(voices: Voices) -> dict[str, Any]:
 
 
 @dataclass
-class Cascade:
+class Cascade(TranscribeLive, Speak):
     """Any part may be absent. With both an LLM and a VLM, the LLM answers when there is nothing to see."""
 
     name: str
