@@ -2,12 +2,15 @@
 
 import asyncio
 
+import pytest
+
 from benchmarks.load.soak.asking import Answer
 from benchmarks.load.soak.models import SMALL
 from benchmarks.load.soak.run import Plan, Soak
 from tests.server.served import start
 
 
+@pytest.mark.slow
 def test_a_minute_of_mixed_requests_and_faults(shared, tmp_path):
     plan = Plan(requests=300, kills=1, variants=2, patience=120)
     with start(tmp_path, shared / "models/qwen3-omni/tiny", *SMALL.split()) as served:

@@ -238,6 +238,7 @@ def are_apart(nodes, served):
     return {*map(nodes.of, served.pids())} == {nodes.head, nodes.other}
 
 
+@pytest.mark.slow
 def test_qwen3_omnis_goldens_backpressure_and_cancellation_cross_nodes(
     nodes, caplog, qwen, waveforms, monkeypatch
 ):

@@ -51,6 +51,7 @@ def dry_run(folder, *flags, **environment):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_every_part_runs_on_a_bare_machine(request, tmp_path):
     data, source = tmp_path / "data", ROOT.parent / "shared/models"
     if has_data := source.is_dir():
@@ -76,6 +77,7 @@ def test_the_voice_runs_where_it_is_installed(default_parts, tmp_path):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_a_planted_error_fails_the_check_that_is_for_it(request, tmp_path):
     source = ROOT.parent / "shared/models"
     failures = {

@@ -63,6 +63,7 @@ def faults(capability, launches, in_bfloat16=True):
             yield f"{launch} should {'' if on_tensor_cores else 'not '}use tensor cores"
 
 
+@pytest.mark.slow
 def test_the_families_launch_every_kernel(kinds):
     assert {each.name for each in kinds} == {
         name
@@ -73,6 +74,7 @@ def test_the_families_launch_every_kernel(kinds):
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.slow
 def test_every_kind_of_launch_fits_the_card_and_spills_nothing(kinds, capability):
     found = [*faults(capability, kinds)]
     assert not found, "\n".join(found)

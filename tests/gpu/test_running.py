@@ -22,6 +22,7 @@ def run(selection, file="running.py"):
     assert "skipped" not in result.stdout
 
 
+@pytest.mark.slow
 def test_each_kernel_matches_its_reference_and_a_spoken_answer_its_reference(request):
     run("" if SHARED.is_dir() else "not test_golden")
     request.getfixturevalue("shared")  # Says so if the answer was left out.

@@ -86,6 +86,7 @@ def test_an_omni_model_keeps_to_its_device(built, on_one_device, name, kind):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+@pytest.mark.slow
 def test_the_cascade_keeps_to_its_device(published, on_one_device, kind):
     parts = {role: str(published(defaults.PARTS[role])) for role in ("asr_model", "vision_model")}
     tour(**parts, tts_voice="none", **FLAGS[kind])

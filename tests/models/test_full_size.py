@@ -11,10 +11,10 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "gigabytes", "precision"),
     [
-        ("qwen3-omni", 24, "int4"),
+        pytest.param("qwen3-omni", 24, "int4", marks=slow),
         pytest.param("qwen3-omni", 48, "int8", marks=slow),
         pytest.param("qwen3-omni", 80, "none", marks=slow),
-        ("minicpm-o", 24, "int8"),
+        pytest.param("minicpm-o", 24, "int8", marks=slow),
         pytest.param("minicpm-o", 48, "none", marks=slow),
         pytest.param("minicpm-o", 80, "none", marks=slow),
         ("bagel", 24, "int8"),

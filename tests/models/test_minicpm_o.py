@@ -40,6 +40,7 @@ from antiphon.protocol.requests import CompletionRequest
 from antiphon.protocol.sampling import SamplingParams
 from benchmarks.inputs.minicpm_cases import SOUND_TOLERANCE, Cases
 from tests.models.served import FLOAT32, Served, chat
+from tests.references.media import patches, tones
 
 SILENCE = Unit(np.zeros(16_000, np.float32), is_speech=False)
 
@@ -317,10 +318,10 @@ def test_streamed_speech_is_made_in_groups_of_ten_tokens(served, spoken):
     served.all([replace(request, is_streamed=True)], hang_up_after=AudioDelta)
 
 
-def test_a_voice_comes_from_a_sample_or_else_the_system_message(served, cases):
-    other, request = Audio(cases.stream[:2].ravel()), cases.chat_request(cases.chat["text_speech"])
+def test_a_voice_comes_from_a_sample_or_else_the_system_message(served):
+    other, request = Audio(tones(2, seed=1)), chat("Hi", voice="default")
     request = replace(request, later_stages=(SamplingParams(temperature=0, max_tokens=5),))
-    told = replace(request, messages=(Message("system", (other,)), *request.messages[1:]))
+    told = replace(request, messages=(Message("system", (other,)), *request.messages))
     default = served.model.talking.playing.token2wav.voices.default_sample
     samples = [None, default, other]
     plain, same, cloned, *after_system = served.all(
@@ -402,12 +403,12 @@ def test_a_long_turn_goes_on_from_its_last_group(served):
     assert run(served, scenario) == [[1501, 3003, 3003]]
 
 
-def test_the_native_kernels_serve_it_within_a_small_context(cases):
-    with Served(cases.tiny, max_model_len=256) as small:
-        request = cases.chat_request(cases.chat["image_speech"])
+def test_the_native_kernels_serve_it_within_a_small_context(tiny_minicpm_o):
+    with Served(tiny_minicpm_o, max_model_len=256) as small:
+        request = chat(Picture(patches(60, 80)), "What is this?", voice="default", seed=1)
         alone, batched = small.one(request), small.all([replace(request, cache_salt="new")] * 2)[1]
         assert alone.tokens == batched.tokens and np.array_equal(alone.samples, batched.samples)
-        units = [Unit(second) for second in cases.stream[:20]]
+        units = [Unit(second) for second in tones(20).reshape(20, -1)]
         windows = Window("basic", 150, 100), Window("context", units=3, memory_tokens=30)
         held = run(
             small,

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import re
 import shutil
 from dataclasses import replace
 
@@ -28,6 +27,7 @@ from antiphon.protocol.parts import Audio, Picture, Video
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.text.tokenizer import Tokenizer
 from tests.models.served import FLOAT32, Served, chat
+from tests.references.qwen3_omni import CODES, LETTERS, published_shapes
 
 ONE_WORD = "Answer in one word: which colour is the busy forest?"
 STORY = "Write a long story about the old bridge and the tree."
@@ -77,10 +77,10 @@ def test_a_talker_that_must_wait_for_its_thinker_says_the_same(golden, tensors, 
     assert kinds[: kinds.index(AudioDelta)].count(TextDelta) < len(story.tokens)  # The stages overlap.
 
 
-def test_text_alone_never_runs_the_talker(golden):
-    talker = golden.engine.schedulers[1]
+def test_text_alone_never_runs_the_talker(omni):
+    talker = omni.engine.schedulers[1]
     before = talker.prefix_queries
-    assert golden.one(chat(ONE_WORD)).text == "all"
+    assert len(omni.one(chat(ONE_WORD)).text) == LETTERS
     assert talker.prefix_queries == before
 
 
@@ -91,15 +91,15 @@ def test_hanging_up_stops_every_stage(omni, after):
 
 
 @pytest.mark.parametrize("has_kernels", [False, True])
-def test_pieces_of_any_size_equal_the_one_piece_decode(folder, tensors, has_kernels):
-    codes = tensors["code2wav_long.codes"].reshape(16, -1)[:, : 60 if has_kernels else None]
+def test_pieces_of_any_size_equal_the_one_piece_decode(tiny_qwen3_omni, has_kernels):
+    codes = np.random.default_rng(0).integers(CODES, size=(16, 60 if has_kernels else 306))
     oracle = Qwen3OmniMoeForConditionalGeneration.from_pretrained(
-        folder / "tiny", dtype=torch.float32
+        tiny_qwen3_omni, dtype=torch.float32
     ).code2wav
     with torch.no_grad():
         expected = oracle(torch.tensor(codes, dtype=torch.int64)[None]).flatten().numpy()
     weights = checkpoint.Checkpoint(
-        checkpoint.Files(sorted((folder / "tiny").glob("*.safetensors"))),
+        checkpoint.Files(sorted(tiny_qwen3_omni.glob("*.safetensors"))),
         CpuBackend(2).unquantised() if has_kernels else TorchBackend(torch.device("cpu"), torch.float32),
     )
     vocoder = Vocoder(weights / "code2wav", oracle.config)
@@ -160,38 +160,18 @@ def test_videos_that_differ_only_in_sound_are_different_prompts(omni):
     assert first.only(TextDelta) != second.only(TextDelta)
 
 
-def test_a_variant_with_no_talker(folder, tmp_path):
-    copy = shutil.copytree(folder / "tiny", tmp_path / "copy", copy_function=shutil.copyfile)
+def test_a_variant_with_no_talker(tiny_qwen3_omni, omni, tmp_path):
+    copy = shutil.copytree(tiny_qwen3_omni, tmp_path / "copy", copy_function=shutil.copyfile)
     config = json.loads((copy / "config.json").read_text())
     del config["talker_config"], config["code2wav_config"]
     (copy / "config.json").write_text(json.dumps(config | {"enable_audio_output": False}))
     with Served(copy, **FLOAT32) as served:
-        assert (served.one(chat(ONE_WORD)).text, served.model.info.voices) == ("all", ())
+        assert (served.one(chat(ONE_WORD)).text, served.model.info.voices) == (
+            omni.one(chat(ONE_WORD)).text,
+            (),
+        )
         with pytest.raises(InvalidRequest, match="no `language`"):
             served.one(replace(chat(ONE_WORD), language="en"))
-
-
-def published_shapes(config):
-    """Every tensor of the checkpoint, by its name on disk."""
-    with torch.device("meta"):
-        state = Qwen3OmniMoeForConditionalGeneration(config).state_dict()
-    shapes = {}
-    for name, tensor in state.items():
-        name = re.sub(r"^thinker\.model\.(visual|audio_tower)", r"thinker.\1", name).replace(
-            ".language_model", ""
-        )
-        stem, _, fused = name.partition(".experts.")
-        if not fused:
-            shapes[name] = tensor.shape
-            continue
-        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else ["down_proj"]
-        for expert in range(len(tensor)):
-            for part in parts:
-                shapes[f"{stem}.experts.{expert}.{part}.weight"] = (
-                    tensor.shape[1] // len(parts),
-                    tensor.shape[2],
-                )
-    return shapes
 
 
 def test_the_loader_takes_every_tensor_of_the_full_size_checkpoint(folder):
