@@ -286,7 +286,7 @@ class Conversation:
         )
         if is_in_band:
             self._turns.leave_unanswered()
-        self._transcriber.hear_for_prompt(items)  # Recordings in `input` are still unheard.
+        self._transcriber.transcribe_for_prompt(items)  # Recordings in `input` have no words yet.
 
     async def _read_input(self, options: _ResponseOptions, settings: Settings) -> AsyncIterator[Item]:
         reader = ItemReader(self._service, settings)

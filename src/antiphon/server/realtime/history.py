@@ -104,9 +104,8 @@ class History:
         if item.kind == "function_call":
             self._calls[item.call_id] += 1
         self.recount(item)
-        if self._service.info.hears_by_transcript:
-            self._recordings += ((item, sound) for sound in item.sounds if sound.audio)
-            self._drop_recordings()
+        self._recordings += ((item, sound) for sound in item.sounds if sound.needs_transcript and sound.audio)
+        self._drop_recordings()
 
     def end_round(self) -> None:
         """The items so far have had their chance of an answer."""
@@ -161,12 +160,15 @@ class History:
         return gathered
 
     def _drop_recordings(self) -> None:
-        """They are heard in order, so those behind one that is still waiting can stay too."""
-        while len(self._recordings) > _RECORDINGS_KEPT and self._recordings[0][1].is_heard:
-            item, sound = self._recordings.popleft()
+        """They are transcribed in order, so those behind one that is still waiting can stay too."""
+        while len(self._recordings) > _RECORDINGS_KEPT:
+            item, sound = self._recordings[0]
             if sound.transcript is not None:
                 sound.audio = None
                 self.recount(item)
+            elif not sound.error:
+                break
+            self._recordings.popleft()
 
     def _excess(self, amounts: Counter[str]) -> str | None:
         limits = self._service.limits

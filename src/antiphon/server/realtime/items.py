@@ -4,7 +4,7 @@ import asyncio
 import math
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -32,14 +32,15 @@ class Sound:
 
     audio: Audio | None
     transcript: str | None = None
-    hearing: asyncio.Task[None] | None = None
-    heard_at: float | None = None
+    needs_transcript: bool = False  # The model is given its words in its place.
+    transcription: asyncio.Task[None] | None = None
+    transcribed_at: float | None = None
     is_cut: bool = False  # The transcript may lack words.
     error: AntiphonError | None = None
 
-    @property
-    def is_heard(self) -> bool:
-        return self.transcript is not None or self.error is not None
+    @classmethod
+    def recorded(cls, service: Service, audio: Audio | None) -> Self:
+        return cls(audio, needs_transcript=service.info.hears_by_transcript)
 
     def encoded(self, service: Service, settings: Settings) -> str | None:
         if not self.audio:
@@ -183,4 +184,5 @@ class ItemReader:
         self._attachments.expect(1)
         data = decode_base64(_required(content, "audio", where))
         samples = await self._service.decode(decode_raw, data, self._settings.audio.input.format.type)
-        return Sound(await self._attachments.audio((samples, self._settings.input_rate(self._service))))
+        audio = await self._attachments.audio((samples, self._settings.input_rate(self._service)))
+        return Sound.recorded(self._service, audio)

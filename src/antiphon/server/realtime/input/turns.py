@@ -11,7 +11,7 @@ from antiphon.server.realtime.input.transcriber import LiveSound, Transcriber
 from antiphon.server.realtime.items import Item, Sound
 from antiphon.server.realtime.outbox import new_id
 from antiphon.server.realtime.output.draft import Draft, Primer
-from antiphon.server.realtime.output.prompt import until_heard
+from antiphon.server.realtime.output.prompt import until_transcribed
 from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Session
@@ -35,8 +35,8 @@ class Turns:
         self._has_cut_in = False  # This turn stopped the answer to the last.
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
-        self._heard_with: Transcription | None = None  # The settings of its transcript
-        self._live: LiveSound | None = None  # The turn so far, for a model that hears it as it comes
+        self._early_options: Transcription | None = None  # The settings of its transcript
+        self._live: LiveSound | None = None  # The turn so far, if it is transcribed as it comes
         self._ahead: Draft | None = None
         self._handed: Draft | None = None  # That of a turn that has ended, until its response takes it
         self._unanswered: list[Item] = []
@@ -65,7 +65,7 @@ class Turns:
 
     def reconsider(self) -> None:
         """The history or the settings have changed, so work done ahead is of no use."""
-        if self._heard_with != self._session.settings.transcription:
+        if self._early_options != self._session.settings.transcription:
             self._discard()
         for work in (self._session.priming, self._ahead):
             if work:
@@ -82,7 +82,7 @@ class Turns:
             message = f"The input audio buffer is too small: it has {1000 * seconds:.0f} ms, and needs 100."
             raise InvalidRequest(message, code="input_audio_buffer_commit_empty")
         self._feed(self._microphone.end)
-        item = Item("user", self.item_id, (self._ended(Sound(audio)),))
+        item = Item("user", self.item_id, (self._ended(Sound.recorded(self._session.service, audio)),))
         self.clear()
         self._commit(item)
         if is_answered:
@@ -143,58 +143,62 @@ class Turns:
     def _feed(self, until: int) -> None:
         microphone = self._microphone
         start = microphone.turn_start if self._detection else microphone.start
-        if self._live and self._live.start != start:  # The settings changed, or the buffer overflowed.
-            self._abandon_live()
+        options = self._session.settings.transcription
+        if self._live and (self._live.start, self._live.options) != (start, options):
+            self._abandon_live()  # The settings changed, or the buffer overflowed.
         has_room = microphone.seconds < self._session.service.limits.max_turn_seconds
         if not self._live and start is not None and start < until and has_room:
-            self._live = self._transcriber.hear_live(self.item_id, start)
+            self._live = self._transcriber.transcribe_live(self.item_id, start)
         if self._live and self._live.end < until:
             self._live.add(microphone.slice(self._live.end, until))
 
     def _ended(self, sound: Sound) -> Sound:
         live, self._live = self._live, None
-        return live.finish(sound.audio) if live and sound.audio else sound
+        return live.finish(sound.audio) if live else sound
 
     def _abandon_live(self) -> None:
         live, self._live = self._live, None
-        if live and live.hearing:
-            live.hearing.cancel()
-            self.item_id = new_id("item") if live.words else self.item_id  # Its words belong to no turn.
+        if live and live.transcription:
+            live.transcription.cancel()
+            if live.options and live.words:  # The client has been told words that belong to no turn.
+                self.item_id = new_id("item")
 
     def _turn(self) -> Item:
         if self._early:
             return self._early
         assert self._detection
-        item = Item("user", self.item_id, (Sound(audio := self._microphone.turn()),))
+        audio = self._microphone.turn()
+        item = Item("user", self.item_id, (Sound.recorded(self._session.service, audio),))
         if self._has_cut_in and audio.seconds < _TAIL_SECONDS + self._detection.prefix_padding_ms / 1000:
             item.round = self._session.history.rounds
         return item
 
     def _work_ahead(self) -> None:
         session, self._early = self._session, self._turn()
-        self._heard_with = session.settings.transcription
+        self._early_options = session.settings.transcription
+        [sound] = self._early.sounds
         if self._live:
-            self._early.sounds[0].transcript = self._live.words
+            sound.transcript = self._live.words
             if not self._live.words:
                 return
-        elif session.service.info.hears_by_transcript or session.settings.type == "transcription":
-            self._transcriber.hear(self._early.sounds[0])
+        elif sound.needs_transcript or session.settings.type == "transcription":
+            self._transcriber.transcribe(sound)
         if self._answers and not self._responder.current:
             items = [*session.history.items, self._early]
             self._ahead = Draft(session, session.settings, items, is_history=True)
 
     def _discard(self) -> None:
-        if self._early and (hearing := self._early.sounds[0].hearing):
-            hearing.cancel()
+        if self._early and (transcription := self._early.sounds[0].transcription):
+            transcription.cancel()
         if self._ahead:
             self._ahead.cancel()
         self._early = self._ahead = None
 
     def _end_turn(self) -> None:
+        self._feed(self._microphone.judged)
         microphone, item, ahead, now = self._microphone, self._turn(), self._ahead, time.monotonic()
         began = now if microphone.pause is None else self._paused_at
         self._early = self._ahead = None
-        self._feed(microphone.judged)
         item.parts = (self._ended(item.sounds[0]),)
         microphone.clear(microphone.judged)
         end_ms = microphone.judged // SAMPLES_A_MS
@@ -230,11 +234,11 @@ class Turns:
     async def _answer(self, began: float, turn_ended: float) -> None:
         """Sound in which the model finds no words gets no answer."""
         session = self._session
-        await until_heard(session.service, self._unanswered)
+        await until_transcribed(self._unanswered)
         while current := self._responder.current:
             await current.done.wait()
-        turns, self._unanswered = self._unanswered, []
-        if not session.service.info.hears_by_transcript or any(turn.sounds[0].transcript for turn in turns):
+        sounds, self._unanswered = [turn.sounds[0] for turn in self._unanswered], []
+        if any(sound.transcript or not sound.needs_transcript for sound in sounds):
             items, ahead, self._handed = list(session.history.items), self._handed, None
             self._responder.start(
                 Order(session.settings, items, began=began, turn_ended=turn_ended, ahead=ahead)

@@ -243,7 +243,7 @@ class Response:
 
     def _timings(self) -> dict[str, int | None]:
         order = self.order
-        heard = [sound.heard_at or 0 for item in order.items for sound in item.sounds]
+        heard = [sound.transcribed_at or 0 for item in order.items for sound in item.sounds]
         moments = {
             "turn_ended": order.turn_ended,
             "heard": max((moment for moment in heard if moment >= order.began), default=None),
