@@ -47,9 +47,7 @@ def _greeting(service: "Service", address: tuple[str, int], scheme: str = "http"
     # Browsers do not give the microphone to "any address".
     page = f"{scheme}://localhost:{port}" if host in ("0.0.0.0", "::") else url
     lines = [f"\nAntiphon is serving {service.names[0]} at {url}/v1", f"Open {page}/ to talk to it."]
-    if service.omni:  # Launch scripts wait for these words of uvicorn's.
-        lines.append("Application startup complete.")
-    return "\n".join([*lines, "Try:", *examples, ""])
+    return "\n".join([*lines, *service.conventions.ready_lines, "Try:", *examples, ""])
 
 
 def serve(flags: Namespace) -> None:
