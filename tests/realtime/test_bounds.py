@@ -23,8 +23,8 @@ def open_conversation(worker=None, **limits):
     """With no socket, and no model unless one is given."""
     info = ModelInfo("none", 8192, hears=False, sight=None, voices=(), hears_by_transcript=True)
     service = Service(SimpleNamespace(info=info, run=worker), Limits(**limits))
-    metrics = Mock(watch=lambda events: events)
-    return closing(Conversation(Mock(app=Mock(state=Mock(service=service, metrics=lambda: metrics))), {}))
+    service.metrics = Mock(watch=lambda events: events)
+    return closing(Conversation(service, {}))
 
 
 def test_adding_an_item_is_the_same_work_however_many_there_are():

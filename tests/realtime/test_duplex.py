@@ -423,7 +423,7 @@ def test_a_seed_is_not_answered_again_after_a_failure():
         service = Mock(info=Mock(max_model_len=1000, voices=()), limits=Limits(), worker=Mock(run=run))
         service.admission = Admission()
         settings = Settings(auto_response=True, initial_user_text="Hello")
-        session = Session(service, Mock(), settings, Outbox(), None)
+        session = Session(service, settings, Outbox(), None)
         duplex = DuplexHandler(session, Responder(session), AsyncMock())
         for _ in range(4):
             await duplex.hear(np.zeros(RATE, np.float32), RATE)

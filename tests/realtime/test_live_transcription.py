@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import closing
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 from antiphon.protocol.caller import LANE, Lane
 from antiphon.protocol.events import Finished, Segment, Started
@@ -41,9 +40,9 @@ def converse(worker, *steps):
     """Each step is a client's event, or the end of the type of an event to wait for."""
 
     async def go():
-        service, metrics, seen = Service(worker), SimpleNamespace(watch=lambda events: events), []
-        connection = Mock(app=Mock(state=Mock(service=service, metrics=lambda: metrics)))
-        with closing(Conversation(connection, MANUAL)) as conversation:
+        service, seen = Service(worker), []
+        service.metrics = SimpleNamespace(watch=lambda events: events)
+        with closing(Conversation(service, MANUAL)) as conversation:
             events = conversation.events()
             for step in steps:
                 if isinstance(step, dict):

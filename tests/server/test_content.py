@@ -37,7 +37,7 @@ RESPONSES = [
 class Reader:
     config, placements, info = EngineConfig(), (), ModelInfo("m", 99, True, Sight(64, 64, 1, 1), ())
 
-    async def run(self, request):
+    async def run(self, request, conversation):
         self.messages = request.messages
         yield Started(())
         yield Finished(0, "stop")

@@ -30,7 +30,7 @@ class Scripted:
     def check(self):
         pass
 
-    async def run(self, request, *_):
+    async def run(self, request, *_, **__):
         self.request = request
         yield Started((1, 2))
         for reasoning, text in [("", ""), ("Red,", ""), (" round.", ""), ("", "An"), ("", " apple.")]:

@@ -19,7 +19,7 @@ TRANSCRIPTIONS = "/v1/audio/transcriptions"
 class Listener:
     config, placements, info = EngineConfig(), (), ModelInfo("m", 0, True, None, ())
 
-    async def run(self, request):
+    async def run(self, request, conversation):
         self.request = request
         yield Started(())
 

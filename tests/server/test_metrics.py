@@ -14,7 +14,6 @@ from antiphon.executor.client import SOURCE, WorkerReport
 from antiphon.protocol.config import Load, Placement
 from antiphon.protocol.errors import Unavailable
 from antiphon.protocol.events import AudioDelta, Drawn, Finished, Progress, Started, TextDelta
-from antiphon.server.admission import Admission
 from antiphon.server.metrics import recorder as module
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -60,13 +59,7 @@ class Rig:
         asyncio.run(read())
 
     def scrape(self, *reports):
-        async def loads():
-            return reports or [report()]
-
-        worker = SimpleNamespace(loads=loads)
-        text = asyncio.run(
-            self.metrics.render(SimpleNamespace(worker=worker, admission=Admission(), conversations=0))
-        )
+        text = self.metrics.render(reports or [report()], conversations=0, refusals=0)
         return [
             sample for family in text_string_to_metric_families(text.decode()) for sample in family.samples
         ]

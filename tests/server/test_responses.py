@@ -328,7 +328,7 @@ def test_a_refusal_names_the_field(tiny, body, param):
 
 
 def test_a_failure_under_way_ends_the_stream_and_is_a_status_when_whole():
-    async def run(_):
+    async def run(request, conversation):
         yield Started((1, 2))
         yield TextDelta(0, 5, "Hal", ())
         raise Unavailable("The worker stopped.")

@@ -1,23 +1,19 @@
 """The HTTP application: its middleware and routes."""
 
 import functools
-from typing import Annotated
 
 from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response
-from pydantic import Field
 from starlette.exceptions import HTTPException
 
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, NotFound
 from antiphon.server import page
 from antiphon.server.exchange import error_response
-from antiphon.server.metrics.recorder import Metrics
 from antiphon.server.middleware.access_log import AccessLog
 from antiphon.server.middleware.auth import Auth
 from antiphon.server.middleware.request_limits import RequestLimits
-from antiphon.server.openapi import FORM, document, takes
-from antiphon.server.realtime.settings import Settings
+from antiphon.server.openapi import document
 from antiphon.server.routes import (
     batches,
     calls,
@@ -32,26 +28,12 @@ from antiphon.server.routes import (
     voices,
 )
 from antiphon.server.routes.responses import routes, socket, store
-from antiphon.server.schemas.fields import Fields, Json, read_later
 from antiphon.server.service import Service
 from antiphon.server.stores.tenants import Shelves
 
-_ANSWERING = chat, completions, routes, socket, batches, images
+_GENERATION = chat, completions, routes, socket, batches, images
 _AUDIO = speech, speech_stream, voices, transcriptions, realtime, calls
-_ROUTERS = [module.router for module in (status, *_ANSWERING, *_AUDIO, page)]
-
-
-class _CallForm(Fields):
-    sdp: str
-    session: str = Field("{}", description="The session's settings, as JSON")
-
-
-class _ClientSecretRequest(calls.ClientSecretBody):
-    session: Annotated[Json, read_later(Settings)] = Field(default_factory=dict)
-
-
-takes(_CallForm, FORM)(calls.create_call)
-takes(_ClientSecretRequest)(calls.client_secrets)
+_ROUTERS = [module.router for module in (status, *_GENERATION, *_AUDIO, page)]
 
 
 def build_app(service: Service) -> FastAPI:
@@ -66,8 +48,6 @@ def build_app(service: Service) -> FastAPI:
     app = FastAPI(title="Antiphon", openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
     app.state.service = service
     app.state.responses = Shelves(store.Store, store.MAX_BYTES)
-    # The name is known once the model has loaded.
-    app.state.metrics = functools.cache(lambda: Metrics(service.names[0], service.worker.placements))
     endpoints = [route for router in _ROUTERS for route in router.routes]
     app.state.document = functools.cache(functools.partial(document, endpoints))
     app.add_middleware(RequestLimits, service=service)  # Each wraps those before it.

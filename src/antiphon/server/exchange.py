@@ -1,8 +1,8 @@
 """What a route has of its request: a way to start work, to stream, and to fail in OpenAI's shape."""
 
 import json
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
@@ -16,7 +16,6 @@ from antiphon.protocol.errors import AntiphonError, Overloaded
 from antiphon.protocol.events import Event, Started
 from antiphon.server.admission import Ticket
 from antiphon.server.conventions import OPENAI, Conventions
-from antiphon.server.metrics.recorder import Metrics
 from antiphon.server.schemas.fields import Fields, Json, read_json_body
 from antiphon.server.schemas.forms import read_form
 from antiphon.server.service import Service
@@ -69,15 +68,12 @@ class Work:
     """An admitted request, whichever way it came. What it starts ends with `cleanup`."""
 
     service: Service
-    metrics: Callable[[], Metrics]
     cleanup: AsyncExitStack
     ticket: Ticket | None
 
     async def start(self, request: requests.Request) -> tuple[Started, AsyncIterator[Event]]:
         """Returns once the request is accepted, so that a refusal can still be an HTTP status."""
-        events = self.metrics().watch(self.service.worker.run(request))
-        events = self.service.admission.watch(events, self.ticket)
-        await self.cleanup.enter_async_context(aclosing(events))
+        events = await self.cleanup.enter_async_context(self.service.run(request, self.ticket))
         started = await anext(events)
         assert isinstance(started, Started)
         return started, events
@@ -117,8 +113,7 @@ class Exchange(Work):
 
 
 async def _current(http: Request) -> Exchange:
-    state = http.app.state
-    return Exchange(state.service, state.metrics, http.scope["cleanup"], http.scope.get("ticket"), http)
+    return Exchange(http.app.state.service, http.scope["cleanup"], http.scope.get("ticket"), http)
 
 
 Current = Annotated[Exchange, Depends(_current)]

@@ -2,9 +2,9 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,11 +14,14 @@ from antiphon.executor.client import WorkerClient
 from antiphon.media.yielding import SMALL_BYTES
 from antiphon.protocol.caller import tenant_of
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Unavailable
+from antiphon.protocol.events import Event
 from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
 from antiphon.protocol.parts import Audio
-from antiphon.server.admission import Admission
-from antiphon.server.conventions import OPENAI, VLLM_OMNI, Conventions
+from antiphon.protocol.requests import Request
+from antiphon.server.admission import Admission, Ticket
+from antiphon.server.conventions import OPENAI, Conventions
+from antiphon.server.metrics.recorder import Metrics
 from antiphon.server.stores.tenants import Shelves
 from antiphon.server.stores.transcripts import MAX_CHARS, Transcripts
 from antiphon.server.stores.voices import SavedVoices
@@ -64,10 +67,6 @@ class Service:
         return self.worker.info
 
     @property
-    def omni(self) -> bool:
-        return self.conventions is VLLM_OMNI
-
-    @property
     def names(self) -> tuple[str, ...]:
         return self.served_names or (self.info.name,)
 
@@ -75,6 +74,22 @@ class Service:
     def tenants(self) -> dict[bytes, str]:
         """By key, in the order of the keys."""
         return {key: tenant_of(key) for key in map(str.encode, self.api_keys)}
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        """Their labels are known once the model has loaded."""
+        return Metrics(self.names[0], self.worker.placements)
+
+    def run(
+        self,
+        request: Request,
+        ticket: Ticket | None,
+        conversation: str | None = None,
+        is_counted: bool = True,
+    ) -> "aclosing[AsyncGenerator[Event, None]]":
+        """The request's events, which admission and the metrics watch. A live turn needs no ticket."""
+        events = self.worker.run(request, conversation=conversation)
+        return aclosing(self.admission.watch(self.metrics.watch(events) if is_counted else events, ticket))
 
     @contextmanager
     def connection(self) -> Iterator[None]:
@@ -138,6 +153,11 @@ class Service:
                 param,
                 "context_length_exceeded",
             )
+
+    def check_speech_size(self, text: str, param: str = "input") -> None:
+        if len(text) > (most := self.limits.max_speech_chars):
+            message = f"`{param}` is over the limit of {most:,} characters (--max-speech-chars)."
+            raise LimitExceeded(message, param)
 
     async def decode(self, decoder: Callable[..., Result], *arguments: Any) -> Result:
         """A spoken question must not wait for someone's two-hour recording."""

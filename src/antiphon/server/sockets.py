@@ -11,8 +11,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded
 from antiphon.protocol.limits import MAX_EVENT_BYTES
-from antiphon.server.middleware.auth import accept
 from antiphon.server.schemas.fields import Json, read_json_body
+from antiphon.server.service import Service
 
 Result = TypeVar("Result")
 NORMAL, REFUSED, TRY_LATER = 1000, 1008, 1013
@@ -44,6 +44,7 @@ class Socket:
 
     def __init__(self, connection: WebSocket) -> None:
         self.connection = connection
+        self.service: Service = connection.app.state.service
         self._under_way = 0
         self._idle_since = time.monotonic()
 
@@ -99,5 +100,6 @@ class Socket:
 async def accepted(connection: WebSocket) -> AsyncIterator[Socket]:
     """The block ends quietly when the client hangs up."""
     with suppress(WebSocketDisconnect):
-        await accept(connection)
+        # A browser that offered subprotocols hangs up unless one is chosen, and it must not be the key.
+        await connection.accept("realtime" if "realtime" in connection.scope["subprotocols"] else None)
         yield Socket(connection)

@@ -17,14 +17,13 @@ from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.events import AudioDelta, Drawn, Event, Finished, Progress, Started, TextDelta
 from antiphon.protocol.parts import OUTPUT_RATE
 from antiphon.server.metrics.names import METRICS
-from antiphon.server.service import Service
 
 _AUDIBLE_GAP = 0.1  # Seconds, as in the label threshold_ms
 _LABELLED_STAGES = 3  # vLLM-Omni's dashboards expect so many, of any model.
 
 
 @dataclass
-class _Choice:
+class _Timings:
     """Times are in seconds since the request began."""
 
     tokens: int = 0
@@ -87,7 +86,7 @@ class Metrics:
         return [each.observe if isinstance(each, Histogram) else each.inc for each in series]
 
     async def watch(self, events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-        began, reason, choices = time.monotonic(), "stop", defaultdict[int, _Choice](_Choice)
+        began, reason, choices = time.monotonic(), "stop", defaultdict[int, _Timings](_Timings)
         try:
             async with aclosing(events):
                 async for event in events:
@@ -125,21 +124,17 @@ class Metrics:
             self._add("vllm_omni:audio_frames", count)
             self._add("vllm_omni:audio_rtf", seconds * OUTPUT_RATE / count)
 
-    def _count(self, event: Event, choice: _Choice, now: float) -> None:
+    def _count(self, event: Event, choice: _Timings, now: float) -> None:
         match event:
             case TextDelta():
                 self._add("vllm:generation_tokens vllm_omni:generation_tokens")
-                gap = (
-                    "vllm:inter_token_latency_seconds"
-                    if choice.tokens
-                    else "vllm:time_to_first_token_seconds"
-                )
-                self._add(gap, now - choice.last_token)
-                choice.tokens, choice.first_token, choice.last_token = (
-                    choice.tokens + 1,
-                    choice.first_token or now,
-                    now,
-                )
+                if choice.tokens:
+                    self._add("vllm:inter_token_latency_seconds", now - choice.last_token)
+                else:
+                    self._add("vllm:time_to_first_token_seconds", now)
+                    choice.first_token = now
+                choice.tokens += 1
+                choice.last_token = now
             case AudioDelta():
                 if not choice.first_audio:
                     self._add("vllm_omni:audio_ttfp_s", now)
@@ -159,7 +154,7 @@ class Metrics:
                     "vllm_omni:stage_gen_time_s", now - choice.last_token, stage="1", stage_type="diffusion"
                 )
 
-    def _finish(self, event: Finished, choice: _Choice) -> None:
+    def _finish(self, event: Finished, choice: _Timings) -> None:
         self._add("vllm:request_success", finished_reason=event.reason)
         self._add("antiphon:speech_stopped", event.speech_was_stopped)
         self._add("vllm:request_queue_time_seconds vllm_omni:request_queue_wait_s", event.queued_seconds)
@@ -213,14 +208,13 @@ class Metrics:
             self._set(name, total, **labels)
         self._set("antiphon:worker_restarts", report.restarts, **labels)
 
-    async def render(self, service: Service) -> bytes:
-        reports = await service.worker.loads()
+    def render(self, reports: Sequence[WorkerReport], conversations: int, refusals: int) -> bytes:
         for report in reports:
             self._report(report)
         fronts = [report.load for report in reports if 0 in report.placement.stages]
         self._set("vllm_omni:num_requests_running", sum(load.requests - load.waiting for load in fronts))
         self._set("vllm_omni:num_requests_waiting", sum(load.waiting for load in fronts))
         self._set("antiphon:open_streams", sum(report.load.open_streams for report in reports))
-        self._set("antiphon:conversations", service.conversations)
-        self._set("antiphon:requests_refused", service.admission.refusals)
+        self._set("antiphon:conversations", conversations)
+        self._set("antiphon:requests_refused", refusals)
         return generate_latest(self._registry)

@@ -6,7 +6,6 @@ import socket
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.websockets import WebSocket
 
 from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import AntiphonError
@@ -23,11 +22,6 @@ _HARMLESS_PATHS = re.compile(r"/(health|page/[\w-]+\.\w+)?")
 _UNREGISTRABLE = re.compile(
     r"(.+\.)?(localhost|local|localdomain|internal|lan|svc|arpa)\.?|[^.]+|[\d.]+|\[.+\]"
 )
-
-
-async def accept(socket: WebSocket) -> None:
-    """A browser that offered subprotocols hangs up unless one is chosen, and it must not be the key."""
-    await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
 
 
 def offered_key(connection: HTTPConnection) -> str:

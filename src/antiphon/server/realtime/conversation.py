@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, InstanceOf
-from starlette.requests import HTTPConnection
 
 from antiphon.logs import explained
 from antiphon.media.fetch import decode_base64
@@ -33,6 +32,7 @@ from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Player, Session
 from antiphon.server.realtime.settings import Rate, Settings
 from antiphon.server.schemas.fields import Fields, Json, Name, blaming
+from antiphon.server.service import Service
 from antiphon.server.sockets import read_event
 
 _UNREAD_BYTES = 2**20  # With more than this waiting for the client, its own events wait too.
@@ -81,11 +81,10 @@ class Conversation:
     # These are vLLM-Omni's, and OpenAI's clients would not know them.
     _withheld = frozenset({"response.listen", "response.speak", "overlap.decision", "session.closed"})
 
-    def __init__(self, connection: HTTPConnection, settings: Any, player: Player | None = None) -> None:
-        state = connection.app.state
-        self._service = service = state.service
+    def __init__(self, service: Service, settings: Any, player: Player | None = None) -> None:
+        self._service = service
         initial, outbox = self._settings_type.initial(service, settings), Outbox(self._withheld)
-        self._session = session = Session(service, state.metrics(), initial, outbox, player)
+        self._session = session = Session(service, initial, outbox, player)
         self.id, self.emit = session.id, session.emit
         self._responder, self._transcriber = Responder(session), Transcriber(session)
         self._turns = Turns(session, self._responder, self._transcriber)

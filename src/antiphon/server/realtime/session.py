@@ -10,7 +10,6 @@ from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import Event
 from antiphon.protocol.parts import Audio, Samples
 from antiphon.protocol.requests import Request
-from antiphon.server.metrics.recorder import Metrics
 from antiphon.server.realtime.history import History
 from antiphon.server.realtime.outbox import Outbox, error_event, new_id
 from antiphon.server.realtime.settings import Settings
@@ -34,9 +33,7 @@ class Player(Protocol):
 
 
 class Session:
-    def __init__(
-        self, service: Service, metrics: Metrics, settings: Settings, outbox: Outbox, player: Player | None
-    ) -> None:
+    def __init__(self, service: Service, settings: Settings, outbox: Outbox, player: Player | None) -> None:
         self.id, self.conversation_id = new_id("sess"), new_id("conv")
         self.service = service
         self.settings = settings
@@ -46,13 +43,11 @@ class Session:
         self.outbox = outbox
         self.emit = self.outbox.emit
         self.history = History(service, self.outbox)
-        self.metrics = metrics
         self._reference: tuple[str, Audio | None] = "", None  # The last `ref_audio` that was tried
         self._tasks: set[asyncio.Task[None]] = set()
 
     def run(self, request: Request, is_counted: bool = True) -> "aclosing[AsyncGenerator[Event, None]]":
-        events = self.service.admission.watch(self.service.worker.run(request, conversation=self.id))
-        return aclosing(self.metrics.watch(events) if is_counted else events)
+        return self.service.run(request, None, self.id, is_counted)
 
     async def fetch_reference(self, source: str) -> None:
         if source and not (self._reference[0] == source and self._reference[1]):

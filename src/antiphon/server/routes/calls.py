@@ -2,19 +2,20 @@
 
 import asyncio
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from fastapi.responses import Response
 from pydantic import Field
 
 from antiphon.protocol.caller import TENANT
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound
-from antiphon.server.exchange import Current
+from antiphon.server.exchange import Current, Exchange
 from antiphon.server.middleware.auth import offered_key
+from antiphon.server.openapi import FORM, takes
 from antiphon.server.realtime.outbox import new_id
 from antiphon.server.realtime.settings import Settings
-from antiphon.server.schemas.fields import Fields, Json, blaming, read_json_body
+from antiphon.server.schemas.fields import Fields, Json, blaming, read_json_body, read_later
 from antiphon.server.stores.client_secrets import create_key, settings_for
 from antiphon.server.webrtc.peer import PeerCall
 
@@ -29,9 +30,14 @@ class _Expiry(Fields):
     seconds: int = Field(default=600, ge=10, le=7200)
 
 
-class ClientSecretBody(Fields):
+class _CallForm(Fields):
+    sdp: str
+    session: str = Field("{}", description="The session's settings, as JSON")
+
+
+class _ClientSecretBody(Fields):
     expires_after: _Expiry = _Expiry()
-    session: Json = Field(default_factory=dict)
+    session: Annotated[Json, read_later(Settings)] = Field(default_factory=dict)
 
 
 def find_call(call_id: str) -> PeerCall:
@@ -45,35 +51,33 @@ async def hang_up_all() -> None:
     await asyncio.gather(*(call.hang_up() for call in _calls.values()))
 
 
-async def _read_form(http: Request) -> dict[str, bytes]:
-    """A body that is no form is the offer itself."""
-    body = await http.body()
+async def _read_offer(exchange: Exchange) -> _CallForm:
+    """A body that is no multipart form is the offer itself."""
+    body = await exchange.http.body()
     if len(body) > (most := _MAX_OFFER_BYTES + _MAX_SETTINGS_BYTES):
         raise LimitExceeded(f"The offer and its session are over the limit of {most:,} bytes.")
-    if not http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return {"sdp": body}
-    async with http.form(max_files=8, max_fields=8) as form:
-        return {
-            name: part.encode() if isinstance(part, str) else await part.read() for name, part in form.items()
-        }
+    if exchange.http.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await exchange.read_form(_CallForm)
+    return _CallForm(sdp=body.decode(errors="replace"), session="{}")
 
 
 @router.post("/calls")
+@takes(_CallForm, FORM)
 async def create_call(exchange: Current) -> Response:
     http, service = exchange.http, exchange.service
     service.check_model(http.query_params.get("model"))
     settings = Settings.initial(service, settings_for(offered_key(http)))
-    form = await _read_form(http)
-    if not (offer := form.get("sdp")):
+    form = await _read_offer(exchange)
+    if not (offer := form.sdp.removeprefix("\ufeff")):
         raise InvalidRequest("Send an SDP offer as the body, or as the field `sdp` of a form.", "sdp")
-    if len(offer) > _MAX_OFFER_BYTES:
+    if len(offer.encode()) > _MAX_OFFER_BYTES:
         raise LimitExceeded(f"The offer is over the limit of {_MAX_OFFER_BYTES:,} bytes.", "sdp")
     if http.query_params.get("intent") == "transcription":
         settings = settings.updated(service, {"type": "transcription"})
     with blaming("session"):
-        settings = settings.updated(service, read_json_body(form.get("session") or b"{}"))
+        settings = settings.updated(service, read_json_body(form.session.encode()))
 
-    call, call_id = PeerCall(http, offer.decode("utf-8-sig", "replace"), settings.model_dump()), new_id("rtc")
+    call, call_id = PeerCall(service, offer, settings.model_dump()), new_id("rtc")
     try:
         answer = await call.answer()
     except BaseException:
@@ -92,9 +96,10 @@ async def hang_up(call_id: str) -> Response:
 
 
 @router.post("/client_secrets")
+@takes(_ClientSecretBody)
 async def client_secrets(exchange: Current) -> Json:
     service, given = exchange.service, read_json_body(await exchange.http.body() or b"{}")
-    body = ClientSecretBody.read(given)
+    body = _ClientSecretBody.read(given)
     encoded = json.dumps(body.session, ensure_ascii=False).encode()
     if len(encoded) > _MAX_SETTINGS_BYTES:
         raise LimitExceeded(f"`session` is over the limit of {_MAX_SETTINGS_BYTES:,} bytes.", "session")

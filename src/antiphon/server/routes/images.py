@@ -24,7 +24,7 @@ _PICTURES = gives("created data", EVENTS, "image/*", "application/zip")
 
 
 @dataclass
-class _Picture:
+class _PictureChoice:
     """One choice, as it stands."""
 
     plan: Plan = field(default_factory=Plan)
@@ -39,7 +39,7 @@ class _Picture:
 class _ImageReply:
     def __init__(self, exchange: Exchange, body: ImageBody, started: Started, count: int) -> None:
         self._service, self._body, self._started = exchange.service, body, started
-        self._pictures = [_Picture() for _ in range(count)]
+        self._pictures = [_PictureChoice() for _ in range(count)]
         self._created = int(time.time())
 
     async def follow(self, events: AsyncIterator[Event]) -> AsyncIterator[Json]:
@@ -69,17 +69,17 @@ class _ImageReply:
                     kind = {"type": "completed", "usage": self._usage([picture])}
                     yield head | kind | self._shown(picture) | self._planned(picture)
 
-    def _facts(self, picture: _Picture) -> Json:
+    def _facts(self, picture: _PictureChoice) -> Json:
         return {"size": picture.size, "output_format": self._body.output_format, "background": "opaque"}
 
-    def _shown(self, picture: _Picture) -> Json:
+    def _shown(self, picture: _PictureChoice) -> Json:
         shown = {"b64_json": to_base64(picture.file), "created_at": self._created, "quality": "auto"}
         return shown | self._facts(picture)
 
-    def _planned(self, picture: _Picture) -> Json:
+    def _planned(self, picture: _PictureChoice) -> Json:
         return {"revised_prompt": picture.plan.text} if picture.plan.text else {}
 
-    def _usage(self, pictures: Sequence[_Picture]) -> Json:
+    def _usage(self, pictures: Sequence[_PictureChoice]) -> Json:
         read, seen = len(self._started.prompt_token_ids), self._started.picture_tokens
         made = {
             kind: sum(getattr(each, kind) for each in pictures) for kind in ("image_tokens", "text_tokens")
@@ -96,7 +96,7 @@ class _ImageReply:
             "total_tokens": read + sum(made.values()),
         }
 
-    def _entry(self, picture: _Picture) -> Json:
+    def _entry(self, picture: _PictureChoice) -> Json:
         data = to_base64(picture.file)
         if self._body.response_format == "url":  # The server stores nothing that a link could point to.
             return {"url": f"data:image/{self._body.output_format};base64,{data}"} | self._planned(picture)

@@ -47,8 +47,10 @@ def _settings(connection: WebSocket) -> Json:
     return settings | settings_for(offered_key(connection))
 
 
-def _open(connection: WebSocket, call_id: str | None) -> AbstractContextManager[Conversation | Sideband]:
-    return find_call(call_id).join() if call_id else closing(Conversation(connection, _settings(connection)))
+def _open(socket: Socket, call_id: str | None) -> AbstractContextManager[Conversation | Sideband]:
+    if call_id:
+        return find_call(call_id).join()
+    return closing(Conversation(socket.service, _settings(socket.connection)))
 
 
 async def _carry(socket: Socket, conversation: Conversation | Sideband) -> str | None:
@@ -59,7 +61,7 @@ async def _carry(socket: Socket, conversation: Conversation | Sideband) -> str |
         nonlocal dialect
         may_switch = isinstance(conversation, Conversation) and not isinstance(dialect, TurnMode)
         if may_switch and TurnMode.is_chosen_by(event):
-            dialect = TurnMode(socket.connection.app.state.service.info)
+            dialect = TurnMode(socket.service.info)
         await conversation.receive(*dialect.inward(event))
 
     async def tell() -> None:
@@ -78,7 +80,7 @@ async def realtime(connection: WebSocket) -> None:
         try:
             if not call_id and _asks_for_duplex(connection):
                 return await serve_duplex(socket, _settings(connection))
-            with _open(connection, call_id) as conversation:
+            with _open(socket, call_id) as conversation:
                 reason = await _carry(socket, conversation)
         except AntiphonError as error:
             return await socket.refuse(error, error_event(error))

@@ -10,7 +10,7 @@ from fastapi.responses import Response
 from pydantic import Field
 
 from antiphon.media.encode import FORMATS
-from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.protocol.events import AudioDelta, Event, Finished
 from antiphon.protocol.info import Task
 from antiphon.protocol.parts import OUTPUT_RATE, Audio
@@ -79,11 +79,11 @@ class SpeechOptions(Fields):
 
     async def typed(self, service: Service, text: str) -> SpeechRequest:
         service.check_model(self.model)
-        check_speech_size(service, text)
+        service.check_speech_size(text)
         if not text.strip():
             raise InvalidRequest("`input` is empty.", "input")
         voice, attachments = self.known_voice(service), Attachments(service, video_sound=False)
-        check_speech_size(service, self.instructions, "instructions")
+        service.check_speech_size(self.instructions, "instructions")
         if self.ref_audio and not self._reference:  # A socket says many texts in it.
             self._reference = await attachments.voice(self.ref_audio)
         return SpeechRequest(
@@ -120,13 +120,6 @@ class SpeechItem(SpeechOptions):
 class _SpeechBody(SpeechItem):
     stream: bool = False
     stream_format: Literal["sse", "audio"] | None = None
-
-
-def check_speech_size(service: Service, text: str, param: str = "input") -> None:
-    if len(text) > (most := service.limits.max_speech_chars):
-        raise LimitExceeded(
-            f"`{param}` is over the limit of {most:,} characters (--max-speech-chars).", param
-        )
 
 
 @router.post(

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import aclosing, nullcontext
+from contextlib import nullcontext
 from typing import Literal
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -11,9 +11,8 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, Unavailable
 from antiphon.protocol.events import Event
-from antiphon.server.routes.speech import SpeechOptions, check_speech_size
+from antiphon.server.routes.speech import SpeechOptions
 from antiphon.server.schemas.fields import Json
-from antiphon.server.service import Service
 from antiphon.server.sockets import Socket, accepted, first_of, read_event
 from antiphon.text.speakable import ABBREVIATION
 
@@ -37,7 +36,7 @@ class _SessionConfig(SpeechOptions):
 class _SpeechSocket:
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._service: Service = socket.connection.app.state.service
+        self._service = socket.service
         self._inbox: asyncio.Queue[str | bytes] = asyncio.Queue(1)
         self._config: _SessionConfig | None = None
         self._text = ""
@@ -75,13 +74,11 @@ class _SpeechSocket:
                 raise InvalidRequest("`session.config` cannot change an utterance: send `input.done` first.")
             config = _SessionConfig.read(event)
             config.known_voice(self._service)
-            if not self._service.info.reads_aloud:
-                raise InvalidRequest("This model speaks only its own answers: use /v1/chat/completions.")
             self._config = config
         elif not self._config:
             raise InvalidRequest("The first message must be `session.config`.")
         elif kind == "input.text" and isinstance(text, str):
-            check_speech_size(self._service, self._text + text)
+            self._service.check_speech_size(self._text + text)
             for unit in self._complete_units(self._config, text):
                 await self._say(self._config, unit)
         elif kind == "input.done":
@@ -121,10 +118,7 @@ class _SpeechSocket:
             async with nullcontext() if self._is_admitted else service.admission.admit() as ticket:
                 if ticket:
                     ticket.is_live, self._is_admitted = config.stream_audio, True
-                events = self._socket.connection.app.state.metrics().watch(
-                    service.worker.run(await config.typed(service, text))
-                )
-                async with aclosing(service.admission.watch(events, ticket)) as events:
+                async with service.run(await config.typed(service, text), ticket) as events:
                     async for piece in config.pieces(events) if config.stream_audio else _one(config, events):
                         await self._socket.send(piece)
                         sent += len(piece)
@@ -148,7 +142,7 @@ async def _one(config: _SessionConfig, events: AsyncIterator[Event]) -> AsyncIte
 async def speech_stream(connection: WebSocket) -> None:
     async with accepted(connection) as socket:
         try:
-            with connection.app.state.service.connection():
+            with socket.service.connection():
                 await _SpeechSocket(socket).run()
         except Unavailable as error:
             await socket.refuse(error, {"type": "error", "message": error.message})

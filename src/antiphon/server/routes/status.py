@@ -46,7 +46,11 @@ async def model(name: str, exchange: Current) -> Json:
 
 @router.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
 async def metrics(exchange: Current) -> Response:
-    return Response(await exchange.metrics().render(exchange.service), media_type=CONTENT_TYPE_LATEST)
+    service = exchange.service
+    text = service.metrics.render(
+        await service.worker.loads(), service.conversations, service.admission.refusals
+    )
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/openapi.json", include_in_schema=False)

@@ -109,7 +109,7 @@ async def _stream(arriving: AsyncIterator[Segment]) -> AsyncIterator[Json]:
     yield {"type": "transcript.text.done", **_transcript(segments)}
 
 
-async def _listen(exchange: Exchange, translate: bool) -> Response:
+async def _transcribe(exchange: Exchange, translate: bool) -> Response:
     service, form = exchange.service, await exchange.read_form(_TranscriptionForm)
     service.check_model(form.model)
     service.info.require(Task.TRANSCRIBE)
@@ -171,10 +171,10 @@ async def _listen(exchange: Exchange, translate: bool) -> Response:
 @router.post("/v1/audio/transcriptions", summary="Transcribe a recording", responses=_TEXTS)
 @takes(_TranscriptionForm, FORM)
 async def transcriptions(exchange: Current) -> Response:
-    return await _listen(exchange, translate=False)
+    return await _transcribe(exchange, translate=False)
 
 
 @router.post("/v1/audio/translations", summary="Put a recording into English", responses=_TEXTS)
 @takes(_TranscriptionForm, FORM)
 async def translations(exchange: Current) -> Response:
-    return await _listen(exchange, translate=True)
+    return await _transcribe(exchange, translate=True)

@@ -18,7 +18,6 @@ from aiortc import (
 from aiortc.mediastreams import MediaStreamError
 from aiortc.sdp import SessionDescription
 from av import AudioFrame
-from starlette.requests import HTTPConnection
 
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LimitExceeded, LoadError, Unavailable
 from antiphon.protocol.info import Task
@@ -27,6 +26,7 @@ from antiphon.server.realtime.conversation import Conversation
 from antiphon.server.realtime.dialects.openai import Dialect
 from antiphon.server.realtime.outbox import error_event, new_id
 from antiphon.server.schemas.fields import Json
+from antiphon.server.service import Service
 from antiphon.server.sockets import first_of
 from antiphon.server.webrtc.playback import Playback
 from antiphon.server.webrtc.sideband import Sideband
@@ -78,15 +78,15 @@ async def _next_sound(track: MediaStreamTrack) -> tuple[Samples, int]:
 
 
 class PeerCall:
-    def __init__(self, connection: HTTPConnection, sdp: str, settings: Json) -> None:
-        self._service = connection.app.state.service
+    def __init__(self, service: Service, sdp: str, settings: Json) -> None:
+        self._service = service
         self._sdp, offer = _read_offer(sdp)
         self._playback = Playback(self._announce)
         self._plays = any(
             media.kind == "audio" and media.direction not in ("sendonly", "inactive") for media in offer.media
         )
         self._awaits_channel = len(offer.media) > 1
-        self._conversation = Conversation(connection, settings, self._playback if self._plays else None)
+        self._conversation = Conversation(service, settings, self._playback if self._plays else None)
         self._sidebands: set[Sideband] = set()
         self._session: Json | None = None  # As the caller was last told it
         self._obeying = asyncio.Lock()

@@ -22,7 +22,7 @@ _MOST_LATE = 0.2  # Seconds. After a longer stall, a burst would only overflow t
 
 
 @dataclass(eq=False)
-class _Answer:
+class _QueuedAnswer:
     response_id: str
     item_id: str
     queued: bytearray = field(default_factory=bytearray)
@@ -40,14 +40,14 @@ class Playback(MediaStreamTrack):
         """`announce` takes what happened to the buffer, and to which response."""
         super().__init__()
         self._announce = announce
-        self._answers: deque[_Answer] = deque()
+        self._answers: deque[_QueuedAnswer] = deque()
         self._sent = 0
         self._due = 0.0
         self._moved = asyncio.Event()
 
     async def play(self, response_id: str, item_id: str, samples: Samples) -> None:
         if not (answer := self._find(response_id)):
-            self._answers.append(answer := _Answer(response_id, item_id))
+            self._answers.append(answer := _QueuedAnswer(response_id, item_id))
         answer.queued += encode_raw(samples, "audio/pcm")
         while answer in self._answers and self._is_full(answer):
             self._moved.clear()
@@ -73,10 +73,10 @@ class Playback(MediaStreamTrack):
         self._sent += _FRAME
         return frame
 
-    def _find(self, response_id: str) -> _Answer | None:
+    def _find(self, response_id: str) -> _QueuedAnswer | None:
         return next((answer for answer in self._answers if answer.response_id == response_id), None)
 
-    def _is_full(self, answer: _Answer) -> bool:
+    def _is_full(self, answer: _QueuedAnswer) -> bool:
         """The one that is playing never waits for those behind it."""
         counted = [answer] if answer is self._answers[0] else self._answers
         return sum(len(each.queued) for each in counted) > _MOST_QUEUED

@@ -68,11 +68,9 @@ class _Resumable:
         if not 0 <= self._numbered - given.last_received_server_event_seq <= len(self._journal):
             return named | {"type": "session.resync_required", "reason": "journal_gap"}
         self._replaced.set()
-        self._token, self._generation, self._replaced = (
-            secrets.token_urlsafe(),
-            self._generation + 1,
-            asyncio.Event(),
-        )
+        self._replaced = asyncio.Event()
+        self._token = secrets.token_urlsafe()
+        self._generation += 1
         return named | {"type": "session.resumed"} | self._credentials()
 
     def _credentials(self) -> Json:
@@ -157,7 +155,7 @@ async def _resume(socket: Socket, given: _Resume) -> None:
 
 async def serve_duplex(socket: Socket, settings: Json) -> None:
     """The first event opens or resumes a session, unless the address names a model."""
-    query, info = socket.connection.query_params, socket.connection.app.state.service.info
+    query, info = socket.connection.query_params, socket.service.info
     dialect = DuplexDialect(info)
     settings = _DEFAULTS | ({} if info.is_duplex else {"auto_response": False}) | settings
     first: Json | None = None
@@ -170,6 +168,6 @@ async def serve_duplex(socket: Socket, settings: Json) -> None:
         return await _resume(socket, _Resume.read(first))
     if isinstance(opening := first and dialect.session(first.get("session")), dict):
         settings |= opening
-    conversation = OmniConversation(socket.connection, settings)
+    conversation = OmniConversation(socket.service, settings)
     dialect.accept()
     await _Resumable(conversation, dialect).serve(socket, first)

@@ -89,11 +89,11 @@ class Floor:
                 async with aclosing(session.service.worker.run(request, next_unit=next_unit)) as events:
                     async for event in events:
                         if isinstance(event, Reaction):
-                            session.metrics.count_unit(event, time.monotonic() - self._fed_at)
+                            session.service.metrics.count_unit(event, time.monotonic() - self._fed_at)
                             await self._show(event)
                         await session.outbox.room(_UNREAD_BYTES)
         except Exception as failure:
-            session.metrics.count_unit(None, 0)
+            session.service.metrics.count_unit(None, 0)
             session.outbox.add(error_event(error := explained(failure)))
             if self._turn:
                 self._turn.fail(error)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from antiphon.protocol.errors import InvalidRequest, LimitExceeded
+from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.events import Started, TextDelta
 from antiphon.protocol.info import Task
 from antiphon.protocol.requests import Grammar, SpeechRequest
@@ -26,9 +26,7 @@ def text_to_recite(service: Service, given: Mapping[str, Any]) -> str | None:
             "instructions": str(instructions),
             "input": [{"role": "user", "content": [{"type": "input_text", "text": str(text)}]}],
         } if instructions.startswith(INSTRUCTION):
-            if len(text) > (most := service.limits.max_speech_chars):
-                message = f"`{_PARAM}` is over the limit of {most:,} characters (--max-speech-chars)."
-                raise LimitExceeded(message, _PARAM)
+            service.check_speech_size(text, _PARAM)
             if not text.strip():
                 raise InvalidRequest(f"`{_PARAM}` has no text to read.", _PARAM)
             return text.strip()

@@ -8,8 +8,8 @@ from fastapi.responses import JSONResponse, Response
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
 from antiphon.server.exchange import Current, Exchange
 from antiphon.server.openapi import EVENTS, gives, takes
-from antiphon.server.routes.responses.answering import respond
 from antiphon.server.routes.responses.body import ResponseBody
+from antiphon.server.routes.responses.reply import respond
 from antiphon.server.routes.responses.store import Store
 from antiphon.server.schemas.fields import Json
 

@@ -12,11 +12,10 @@ from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError, LimitExceeded, NotFound
 from antiphon.protocol.limits import MAX_EVENT_BYTES
 from antiphon.server.exchange import Work, error_body
-from antiphon.server.routes.responses.answering import respond
 from antiphon.server.routes.responses.body import ResponseBody
+from antiphon.server.routes.responses.reply import respond
 from antiphon.server.routes.responses.store import Store
 from antiphon.server.schemas.fields import Fields, Json, Name
-from antiphon.server.service import Service
 from antiphon.server.sockets import Socket, accepted, first_of, read_event
 
 router = APIRouter()
@@ -41,7 +40,7 @@ class _Stream:
 class _ResponsesSocket:
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._service: Service = socket.connection.app.state.service
+        self._service = socket.service
         self._store: Store = socket.connection.app.state.responses.current()
         self._id = uuid.uuid4().hex
         self._streams: dict[str | None, _Stream] = {}
@@ -86,7 +85,7 @@ class _ResponsesSocket:
             try:
                 admission.check_open()
                 ticket = await cleanup.enter_async_context(admission.admit())
-                work = Work(self._service, self._socket.connection.app.state.metrics, cleanup, ticket)
+                work = Work(self._service, cleanup, ticket)
                 reply, steps = await respond(work, body, self._store, self._id)
                 async for step in steps:
                     if step["type"] in ("response.completed", "response.incomplete"):
