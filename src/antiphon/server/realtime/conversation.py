@@ -49,7 +49,7 @@ class _Append(Fields):
     sample_rate_hz: Rate | None = None
 
 
-class _Create(Fields):
+class _CreateItem(Fields):
     item: Json
     previous_item_id: Name | None = None
 
@@ -63,7 +63,7 @@ class _Truncate(_Named):
     audio_end_ms: int = Field(ge=0)
 
 
-class _Cancel(Fields):
+class _CancelResponse(Fields):
     response_id: Name | None = None
 
 
@@ -189,7 +189,7 @@ class Conversation:
                 self._pending_byte = b""
                 self.emit("input_audio_buffer.cleared")
             case "conversation.item.create":
-                await self._create(_Create.read(event))
+                await self._create(_CreateItem.read(event))
             case "conversation.item.retrieve":
                 await self._retrieve(session.history.find(_Named.read(event).item_id))
             case "conversation.item.delete":
@@ -201,7 +201,7 @@ class Conversation:
             case "response.create":
                 await self._respond(event.get("response") or {})
             case "response.cancel":
-                if not (response_id := _Cancel.read(event).response_id):
+                if not (response_id := _CancelResponse.read(event).response_id):
                     self._turns.open_owed_response()
                 self._responder.cancel(response_id)
             case "output_audio_buffer.clear" if session.player:
@@ -228,7 +228,7 @@ class Conversation:
         rate = event.sample_rate_hz or settings.input_rate(self._service)
         await self._handler.append(samples, rate, given)
 
-    async def _create(self, event: _Create) -> None:
+    async def _create(self, event: _CreateItem) -> None:
         settings, history = self._session.settings, self._session.history
         item = await ItemReader(self._service, settings).read(event.item, "item")
         history.check_names(item)

@@ -79,21 +79,21 @@ class TurnDetection(Fields):
         return self.silence_duration_ms if self.type == "server_vad" else _SILENCE_MS[self.eagerness]
 
 
-class _Input(Fields):
+class _InputSettings(Fields):
     format: Format = Format()
     transcription: Transcription | None = None
     turn_detection: TurnDetection | None = None
 
 
-class _Output(Fields):
+class _OutputSettings(Fields):
     format: Format = Format()
     voice: Name | VoiceId | None = None
     speed: float = Field(default=1.0, ge=0.25, le=4)
 
 
-class _Audio(Fields):
-    input: _Input = _Input()
-    output: _Output = _Output()
+class _AudioSettings(Fields):
+    input: _InputSettings = _InputSettings()
+    output: _OutputSettings = _OutputSettings()
 
 
 class _ReasoningSetting(Fields):
@@ -138,7 +138,7 @@ class Settings(DuplexOptions):
     model: Name | None = None
     instructions: str = ""
     output_modalities: Items[Literal["text", "audio"]] = Field(default=["text"], min_length=1, max_length=2)
-    audio: _Audio = _Audio()
+    audio: _AudioSettings = _AudioSettings()
     max_output_tokens: Annotated[int, Field(ge=1, le=2**31)] | Literal["inf"] = "inf"
     temperature: float | None = Field(default=None, ge=0, le=2)
     seed: int | None = None

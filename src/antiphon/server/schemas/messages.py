@@ -19,7 +19,7 @@ class _ChatPart(ContentPart):
     type: Literal["text", "refusal", "image_url", "audio_url", "video_url", "input_audio"]
 
 
-class _SpokenAnswer(Fields):
+class _AudioReference(Fields):
     id: str | None = None
     transcript: str | None = None
 
@@ -48,7 +48,7 @@ class ChatMessage(Fields):
     content: Annotated[str | list[Any] | None, read_later(str | list[_ChatPart] | None)] = None
     refusal: str | None = None
     name: str | None = None
-    audio: _SpokenAnswer | None = None
+    audio: _AudioReference | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[list[Any], read_later(list[_ChatToolCall])] = []  # noqa: RUF012

@@ -24,13 +24,13 @@ class TooManyKeys(LimitExceeded):
 
 
 @dataclass(frozen=True)
-class _Key:
+class _ClientSecret:
     expires_at: int
     settings: bytes  # As JSON, whose size is known
     tenant: str
 
 
-_keys: dict[str, _Key] = {}
+_keys: dict[str, _ClientSecret] = {}
 
 
 def create_key(settings: bytes, seconds: int) -> tuple[str, int]:
@@ -43,11 +43,11 @@ def create_key(settings: bytes, seconds: int) -> tuple[str, int]:
     if len(sizes) >= MAX_KEYS or sum(sizes) + len(settings) > _MAX_BYTES:
         raise TooManyKeys("The server holds as many of your keys as it can: wait for some to expire.")
     value, expires_at = _PREFIX + secrets.token_hex(16), int(now) + seconds
-    _keys[value] = _Key(expires_at, settings, tenant)
+    _keys[value] = _ClientSecret(expires_at, settings, tenant)
     return value, expires_at
 
 
-def _find(value: str) -> _Key:
+def _find(value: str) -> _ClientSecret:
     if not (key := _keys.get(value)) or key.expires_at <= time.time():
         raise BadKey("That key is unknown or has expired: get another from /v1/realtime/client_secrets.")
     return key

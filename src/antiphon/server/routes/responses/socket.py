@@ -23,7 +23,7 @@ MAX_STREAMS = 64
 MAX_UNANSWERED = 64
 
 
-class _Envelope(Fields):
+class _CreateEvent(Fields):
     type: Literal["response.create"]
 
 
@@ -32,7 +32,7 @@ class _Address(Fields):
 
 
 @dataclass
-class _Stream:
+class _ResponseStream:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     unstored_id: str | None = None  # Its latest response, if only this socket may go on from it
 
@@ -43,7 +43,7 @@ class _ResponsesSocket:
         self._service = socket.service
         self._store: Store = socket.connection.app.state.responses.current()
         self._id = uuid.uuid4().hex
-        self._streams: dict[str | None, _Stream] = {}
+        self._streams: dict[str | None, _ResponseStream] = {}
         self._unanswered: dict[asyncio.Task[None], int] = {}  # To the sizes of their events
 
     async def run(self) -> None:
@@ -64,7 +64,7 @@ class _ResponsesSocket:
         name = None
         try:
             name = _Address.read(event := read_event(message)).stream_id
-            _Envelope.read(event)
+            _CreateEvent.read(event)
             body = ResponseBody.read(event)
             if name not in self._streams and len(self._streams) >= MAX_STREAMS:
                 raise LimitExceeded(
@@ -74,11 +74,13 @@ class _ResponsesSocket:
                 raise LimitExceeded("Too much is unanswered on this socket: wait for a response to end.")
         except AntiphonError as error:
             return await self._refuse(error, name)
-        task = asyncio.create_task(self._answer(body, name, self._streams.setdefault(name, _Stream())))
+        task = asyncio.create_task(
+            self._answer(body, name, self._streams.setdefault(name, _ResponseStream()))
+        )
         self._unanswered[task] = len(message)
         task.add_done_callback(self._unanswered.pop)
 
-    async def _answer(self, body: ResponseBody, name: str | None, stream: _Stream) -> None:
+    async def _answer(self, body: ResponseBody, name: str | None, stream: _ResponseStream) -> None:
         admission, reply = self._service.admission, None
         async with stream.turn, AsyncExitStack() as cleanup:
             cleanup.enter_context(self._socket.busy())
@@ -98,7 +100,7 @@ class _ResponsesSocket:
                     if step["type"] != "error":  # Clients take it for the end, and the rest for the next's.
                         await self._send(step, name)
 
-    def _keep(self, stream: _Stream, response_id: str | None) -> None:
+    def _keep(self, stream: _ResponseStream, response_id: str | None) -> None:
         if stream.unstored_id:
             with suppress(NotFound):
                 self._store.delete(stream.unstored_id, self._id)
