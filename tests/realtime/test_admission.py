@@ -7,6 +7,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from antiphon.cli.serve import _greeting
 from antiphon.protocol.errors import LoadError
+from antiphon.server.conventions import OPENAI
 from antiphon.server.middleware.origins import read_origin
 from antiphon.server.webrtc.peer import read_stun_server
 from benchmarks.harness.server import resident_bytes
@@ -86,7 +87,8 @@ def test_conversations_are_bounded_and_idle_ones_make_room(tight):
 
 def test_the_greeting_gives_the_pages_address(tiny):
     assert f"{tiny.url}/ " in tiny.greeting
-    assert "Open http://localhost:8000/ " in _greeting(Mock(names=["tiny"]), ("0.0.0.0", 8000))
+    service = Mock(names=["tiny"], conventions=OPENAI)
+    assert "Open http://localhost:8000/ " in _greeting(service, ("0.0.0.0", 8000))
 
 
 def test_a_stun_server_is_checked():
