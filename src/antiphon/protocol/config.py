@@ -60,6 +60,8 @@ class EngineConfig:
 
     model: str | None = None
     text_model: str | None = None
+    text_model_url: str | None = field(default=None, repr=False)
+    text_model_timeout: int = 60
     vision_model: str | None = None
     asr_model: str | None = None
     tts_model: str | None = None
@@ -136,6 +138,10 @@ class EngineConfig:
             raise LoadError("--revision is empty.")
         if self.revision != "main" and not self.model:
             raise LoadError("--revision is that of MODEL, and there is none.")
+        if self.text_model_url and self.model:
+            raise LoadError("With --text-model-url, give the model's name as --text-model, not as MODEL.")
+        if self.text_model_url == "":
+            raise LoadError("--text-model-url is empty.")
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise LoadError("--ray-address needs --distributed-executor-backend ray.")
         width, listed = self.tensor_parallel_size, self.devices.get(0, ())

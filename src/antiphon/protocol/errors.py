@@ -43,6 +43,13 @@ class NotFound(InvalidRequest):
     code = "not_found"
 
 
+class BadGateway(AntiphonError):
+    """The other server that writes the text has failed."""
+
+    status = 502
+    code = "upstream_error"
+
+
 class Unavailable(AntiphonError):
     status = 503
     code = "unavailable"

@@ -94,6 +94,9 @@ class Finished:
     speech_was_stopped: bool = False  # Short of its text. The reason is then "length".
     reasoning_tokens: int = 0
     queued_seconds: float = field(default=0.0, compare=False)
+    # Another server tells its counts only now. These add to what `Started` and the deltas showed.
+    unseen_prompt_tokens: int = 0
+    unseen_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ class ModelInfo:
     # For each tag ("en-us"), code and English name, in lower case. Empty if its voices speak many.
     voices_by_language: Mapping[str, str] = field(default_factory=dict, hash=False)
     hears_live: bool = False  # It transcribes sound while that is still coming.
+    is_remote: bool = False  # Another server writes its text, so work may cost money, and tokens have no ids.
     options: tuple[Option, ...] = ()
 
     def does(self, task: Task) -> bool:

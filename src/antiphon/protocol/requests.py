@@ -26,6 +26,7 @@ class Grammar:
     kind: Literal["json", "regex", "choice", "grammar"]
     source: Any  # A JSON schema, a pattern, a list of strings, or a Lark or GBNF text
     param: str  # The field to blame if it cannot be enforced
+    is_strict: bool = False  # For another server: ours enforces every schema.
 
 
 @dataclass(frozen=True, kw_only=True)

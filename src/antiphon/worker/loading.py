@@ -1,6 +1,7 @@
 """From a configuration to a model that is ready to serve."""
 
 import logging
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from antiphon.pipelines.cascade.pipeline import Cascade
 from antiphon.pipelines.cascade.tts import SPEAKING, Speaking, Tts, with_default
 from antiphon.protocol.config import EngineConfig, Pins
 from antiphon.protocol.errors import LoadError
+from antiphon.tasks import Generate
 from antiphon.worker.host import Loaded
 
 logger = logging.getLogger(__name__)
@@ -35,19 +37,36 @@ logger = logging.getLogger(__name__)
 _CHUNK_ROWS = {"cpu": 256, "cuda": sizing.GPU_CHUNK_ROWS}
 
 
-def _find_parts(config: EngineConfig) -> dict[Role, Found]:
+def _check_is_checkpoint(name: str) -> None:
+    """The URL is not repeated, since it may hold a key."""
+    if "://" in name or re.fullmatch(r"(localhost|[\d.]+):\d+(/.*)?", name):
+        raise LoadError(
+            "A URL is no model. For that server's: antiphon serve --text-model NAME --text-model-url URL"
+        )
+    if re.search(r"(?i)[.-]gguf(:\w+)?$", name):
+        raise LoadError(
+            f"{name} is in GGUF, which another server must run. Serve it there at port 8080, and then: "
+            "antiphon serve --text-model-url http://localhost:8080/v1"
+        )
+
+
+def _find_parts(config: EngineConfig, remote: Generate | None) -> dict[Role, Found]:
     parts: dict[Role, Found] = {}
 
     def add(name: str | None, *roles: Role) -> None:
         if name and name != "none":
+            _check_is_checkpoint(name)
             found = find(name, roles, config)
             if found.role in parts:
                 raise LoadError(f"{name} already fills the place of --{found.role.replace('_', '-')}.")
             parts[found.role] = found
 
-    for role in ROLES:
-        if role != "whole":
-            add(getattr(config, role) or (None if config.model else defaults.PARTS.get(role)), role)
+    wanted = {role: getattr(config, role) for role in ROLES if role != "whole"}
+    if config.text_model_url:
+        wanted["text_model"] = None
+    for role, name in wanted.items():
+        is_needless = config.model or (role == "vision_model" and remote and remote.info.sight)
+        add(name or (None if is_needless else defaults.PARTS.get(role)), role)
     add(config.model, *ROLES)
     if "whole" in parts and (config.tts_voice or len(parts) > 1):
         raise LoadError(f"{config.model} is a whole model, and takes no other parts.")
@@ -57,7 +76,7 @@ def _find_parts(config: EngineConfig) -> dict[Role, Found]:
     later += [SPEAKING] * ("tts_model" in parts)
     if twice := [number for number in later if later.count(number) > 1]:
         raise LoadError(f"Stage {twice[0]} is claimed twice. In a cascade, the voice is stage {SPEAKING}.")
-    if not parts:
+    if not (parts or config.text_model_url):
         raise LoadError("Every part is set to none, which leaves nothing to serve.")
     return parts
 
@@ -133,7 +152,12 @@ def load_model(config: EngineConfig, announce: Callable[[Pins], None] = lambda _
     transformers.logging.set_verbosity_error()
     config, placement = defaults.with_voice_settled(hardware.on_own_device(config)), config.placement
     repository.begin({config.model: config.revision} if config.model else {}, config.pins.commits)
-    name, every, stages = config.model or defaults.NAME, _find_parts(config), Stages(placement)
+    remote = None
+    if config.text_model_url and placement.holds(0):
+        from antiphon.generation.remote.model import connect  # Only this needs an HTTP client.
+
+        remote = connect(config)
+    name, every, stages = config.model or defaults.NAME, _find_parts(config, remote), Stages(placement)
     voices = None
     if (found := every.get("tts_model")) and found.voices:
         voices = with_default(found.voices, config.tts_voice, found.source.name)
@@ -166,10 +190,10 @@ def load_model(config: EngineConfig, announce: Callable[[Pins], None] = lambda _
                 "%s has no stage %d, so the worker for it will be idle.", name, placement.stages[0]
             )
         return Loaded(None, engine, stages)
-    if not config.model and not config.vision_model:
+    if "vision_model" in parts and not (config.model or config.vision_model):
         parts["vision_model"].sampling_defaults |= defaults.SAMPLING
         parts["vision_model"].default_max_tokens = config.default_max_tokens or defaults.MAX_TOKENS
     tts = Tts(voices, stages.at(SPEAKING)) if voices else None
     asr, llm, vlm = (parts.get(role) for role in ROLES[:3])
-    model = parts.get("whole") or Cascade(name, asr, llm, vlm, tts)
+    model = parts.get("whole") or Cascade(name, asr, remote or llm, vlm, tts)
     return Loaded(model, engine, stages)

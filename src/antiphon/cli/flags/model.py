@@ -11,6 +11,8 @@ MODEL_HELP = "a Hugging Face name or a folder; by default, Whisper, SmolVLM and 
 _PARTS = {
     "--asr-model NAME": "a speech recogniser, such as Whisper",
     "--text-model NAME": "an LLM, for conversations with nothing to see",
+    "--text-model-url URL": "another server that runs it; any key goes in ANTIPHON_TEXT_MODEL_KEY",
+    "--text-model-timeout SECONDS": f"for that server's next word ({EngineConfig.text_model_timeout})",
     "--vision-model NAME": "a VLM, such as SmolVLM",
     "--tts-model NAME": "a text-to-speech model; by default, Piper's voices",
     "--tts-voice NAME": "its default voice, or a Piper voice's .onnx file",

@@ -57,6 +57,8 @@ METRICS: list[tuple[Any, Mapping[str, str | None], dict[str, str]]] = [
         "vllm_omni:image_count": "Pictures drawn",
         "antiphon:speech_stopped": "Speech that ran on past its text and was stopped",
         "antiphon:requests_refused": "Requests turned away under overload",
+        "antiphon:answers_ahead": "Answers that were begun in a pause, before the turn had ended",
+        "antiphon:answers_ahead_used": "Those of them that became a response",
     }),
     (Counter, {"finished_reason": None}, {"vllm_omni:requests_success": "Requests that ended with no error"}),
     (Counter, {"reason": None}, {"vllm_omni:requests_failed": "Requests that the model refused or failed"}),

@@ -90,10 +90,8 @@ class Metrics:
         try:
             async with aclosing(events):
                 async for event in events:
-                    if isinstance(event, Started) and (count := len(event.prompt_token_ids)):
-                        self._add(
-                            "vllm:prompt_tokens vllm_omni:prompt_tokens vllm:request_prompt_tokens", count
-                        )
+                    if isinstance(event, Started):
+                        self._count_prompt(len(event.prompt_token_ids))
                     elif isinstance(event, Finished):
                         reason = event.reason
                         self._finish(event, choices[event.choice])
@@ -123,6 +121,13 @@ class Metrics:
         if count := len(reaction.samples):
             self._add("vllm_omni:audio_frames", count)
             self._add("vllm_omni:audio_rtf", seconds * OUTPUT_RATE / count)
+
+    def count_ahead(self, is_used: bool) -> None:
+        self._add("antiphon:answers_ahead_used" if is_used else "antiphon:answers_ahead")
+
+    def _count_prompt(self, tokens: int) -> None:
+        if tokens:
+            self._add("vllm:prompt_tokens vllm_omni:prompt_tokens vllm:request_prompt_tokens", tokens)
 
     def _count(self, event: Event, choice: _Timings, now: float) -> None:
         match event:
@@ -155,6 +160,9 @@ class Metrics:
                 )
 
     def _finish(self, event: Finished, choice: _Timings) -> None:
+        self._count_prompt(event.unseen_prompt_tokens)
+        self._add("vllm:generation_tokens vllm_omni:generation_tokens", max(0, event.unseen_tokens))
+        choice.tokens += event.unseen_tokens
         self._add("vllm:request_success", finished_reason=event.reason)
         self._add("antiphon:speech_stopped", event.speech_was_stopped)
         self._add("vllm:request_queue_time_seconds vllm_omni:request_queue_wait_s", event.queued_seconds)

@@ -40,6 +40,7 @@ class Session:
         self.player = player
         self.plays_until = 0.0  # When the audio that was sent will have been played
         self.priming: asyncio.Task[None] | None = None  # Puts the history into the cache
+        self.begun_ahead: dict[str, int] = {}  # Answers, for the latest turn that had any
         self.outbox = outbox
         self.emit = self.outbox.emit
         self.history = History(service, self.outbox)

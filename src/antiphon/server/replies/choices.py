@@ -103,6 +103,8 @@ class Envelope:
         elif isinstance(event, Finished):
             self._cached_tokens += event.cached_tokens if event.choice == 0 else 0
             self._reasoning_tokens += event.reasoning_tokens
+            self._prompt_tokens += event.unseen_prompt_tokens
+            self._completion_tokens += event.unseen_tokens
 
     def _usage(self) -> Json:
         return {

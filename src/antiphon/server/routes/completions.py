@@ -41,7 +41,7 @@ class _CompletionBody(GenerationFields, FormatFields):
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: list[str | list[int]] = self.prompt if is_batch else [self.prompt]  # type: ignore[assignment,list-item]
         max_tokens = max(16, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
-        sampling, *later_stages = self.stages(max_tokens=max_tokens, logprobs=self.logprobs)
+        sampling, *later_stages = self.stages(service.info, max_tokens=max_tokens, logprobs=self.logprobs)
         if sampling.max_tokens == 0 and not self.echo:
             raise InvalidRequest("`max_tokens` must be at least 1, unless `echo` is true.", "max_tokens")
         if len(prompts) * sampling.n > MAX_CHOICES:

@@ -132,6 +132,7 @@ class ChatBody(GenerationFields, ChatFields, DrawingFields, SamplingSwitch):
         voice, shaping = self._voice(service), self.shaping(service)
         drawing, options = self._drawing(service, bool(voice))
         sampling, *later_stages = self.stages(
+            service.info,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             **self.switched_sampling(),

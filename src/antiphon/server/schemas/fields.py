@@ -22,7 +22,7 @@ from pydantic import (
 
 from antiphon.protocol.config import MAX_STAGES
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
-from antiphon.protocol.info import Option
+from antiphon.protocol.info import ModelInfo, Option
 from antiphon.protocol.limits import MAX_NAME_CHARS
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.schemas.json_size import check_json_size
@@ -216,8 +216,12 @@ class GenerationFields(SamplingFields):
     return_tokens_as_token_ids: bool = False
     cache_salt: Name = ""
 
-    def stages(self, **route_values: Any) -> list[SamplingParams]:
+    def stages(self, info: ModelInfo, **route_values: Any) -> list[SamplingParams]:
         """The first stage's own values win over the top level's, which later stages do not take."""
+        for name in ("return_token_ids", "return_tokens_as_token_ids") if info.is_remote else ():
+            if getattr(self, name):
+                message = f"`{name}` is not supported: another server writes the text."
+                raise InvalidRequest(message, name, "unsupported_parameter")
         if len(self.sampling_params_list) > MAX_STAGES:
             raise LimitExceeded(f"The limit is {MAX_STAGES} stages.", "sampling_params_list")
         if any(stage.get("logprobs") is not None for stage in self.sampling_params_list):

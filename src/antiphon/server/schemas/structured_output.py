@@ -1,5 +1,6 @@
 """`response_format`, and vLLM's `structured_outputs`."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -14,6 +15,7 @@ _ANY_OBJECT = {"type": "object"}
 
 class _NamedSchema(Fields):
     source: Any = Field(True, alias="schema")
+    strict: bool = False
 
 
 class _ResponseFormat(Fields):
@@ -53,7 +55,8 @@ class FormatFields(Fields):
                 raise InvalidRequest(
                     "`response_format.json_schema` is required.", "response_format.json_schema"
                 )
-            grammars.append(read_grammar("json", format.json_schema.source, "response_format"))
+            grammar = read_grammar("json", format.json_schema.source, "response_format")
+            grammars.append(replace(grammar, is_strict=format.json_schema.strict))
         if len(grammars) > 1:
             first, second = (each.param for each in grammars[:2])
             raise InvalidRequest(f"`{first}` and `{second}` exclude each other.", first)

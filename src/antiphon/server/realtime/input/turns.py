@@ -10,7 +10,7 @@ from antiphon.server.realtime.input.microphone import SAMPLES_A_MS, Change, Micr
 from antiphon.server.realtime.input.transcriber import LiveSound, Transcriber
 from antiphon.server.realtime.items import Item, Sound
 from antiphon.server.realtime.outbox import new_id
-from antiphon.server.realtime.output.draft import Draft, Primer
+from antiphon.server.realtime.output.draft import Draft, EarlyDraft, Primer
 from antiphon.server.realtime.output.prompt import until_transcribed
 from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.output.response import Order
@@ -184,8 +184,7 @@ class Turns:
         elif sound.needs_transcript or session.settings.type == "transcription":
             self._transcriber.transcribe(sound)
         if self._answers and not self._responder.current:
-            items = [*session.history.items, self._early]
-            self._ahead = Draft(session, session.settings, items, is_history=True)
+            self._ahead = EarlyDraft(session, self._early)
 
     def _discard(self) -> None:
         if self._early and (transcription := self._early.sounds[0].transcription):

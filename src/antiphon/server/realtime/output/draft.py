@@ -18,6 +18,7 @@ from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Settings
 
 _EVENTS_AHEAD = 16
+_MOST_AHEAD = 2  # For one turn, on another server
 _SETTLING_SECONDS = 0.05  # A new picture and the deletion of the last one come together.
 _ANSWER_SHARE = 1 / 8  # Of the context, kept free for the answer
 
@@ -89,6 +90,31 @@ class Draft:
         return True
 
 
+class EarlyDraft(Draft):
+    """Begun in a pause, for the turn as it stands. Another server may charge for each, so it gets few."""
+
+    def __init__(self, session: Session, turn: Item) -> None:
+        self._turn, self._is_wanted, self._is_ahead = turn, asyncio.Event(), False
+        super().__init__(session, session.settings, [*session.history.items, turn], is_history=True)
+
+    def events(self) -> AsyncIterator[Event]:
+        self._is_wanted.set()
+        if self._is_ahead:
+            self._session.service.metrics.count_ahead(is_used=True)
+        return super().events()
+
+    async def _attempt(self, request: ChatRequest, needs_room: bool) -> bool:
+        session, turn = self._session, self._turn
+        if not (self._is_ahead or self._is_wanted.is_set()):
+            begun = session.begun_ahead.get(turn.id, 0)
+            if session.service.info.is_remote and (begun >= _MOST_AHEAD or not turn.sounds[0].transcript):
+                await self._is_wanted.wait()
+            else:
+                self._is_ahead, session.begun_ahead = True, {turn.id: begun + 1}
+                session.service.metrics.count_ahead(is_used=False)
+        return await super()._attempt(request, needs_room)
+
+
 class Primer(Draft):
     """Reads the history into the cache while the person speaks, so that only their words are left to read."""
 
@@ -97,6 +123,8 @@ class Primer(Draft):
         session.priming = self._task
 
     async def _work(self, settings: Settings, items: list[Item], is_history: bool) -> None:
+        if self._session.service.info.is_remote:  # It would be paid for, and might fill no cache.
+            return
         await asyncio.sleep(_SETTLING_SECONDS)
         await super()._work(settings, [*self._session.history.items, Item("user", parts=(".",))], is_history)
 

@@ -117,6 +117,8 @@ class Response:
                     await self._speak(self._converter.write(event.samples, event.rate), event.says)
                 case Finished():
                     finished, self._cached_tokens = event, event.cached_tokens
+                    self._input_tokens += event.unseen_prompt_tokens
+                    self._output_tokens += event.unseen_tokens
         return finished
 
     def _write(self, delta: TextDelta) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -62,7 +63,9 @@ class _TextFormat(Fields):
         if self.type == "json_schema" and None in (self.name, self.json_schema):
             raise InvalidRequest("`text.format` needs a `name` and a `schema`.", "text.format")
         schema = self.json_schema if self.type == "json_schema" else {"type": "object"}
-        return None if self.type == "text" else read_grammar("json", schema, "text.format")
+        if self.type == "text":
+            return None
+        return replace(read_grammar("json", schema, "text.format"), is_strict=bool(self.strict))
 
 
 class _TextOptions(Fields):

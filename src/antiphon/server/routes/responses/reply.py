@@ -140,6 +140,8 @@ class ResponseBuilder:
         self._output.append(done)
 
     def _finish(self, event: Finished) -> Iterator[Json]:
+        self._prompt_tokens += event.unseen_prompt_tokens
+        self._tokens += event.unseen_tokens
         usage = {
             "input_tokens": self._prompt_tokens,
             "input_tokens_details": {"cached_tokens": event.cached_tokens, "cache_write_tokens": 0},
