@@ -19,6 +19,7 @@ from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.limits import Limits, MediaAccess
 
 if TYPE_CHECKING:
+    from antiphon.media.smart_turn import SmartTurn
     from antiphon.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,15 @@ def _greeting(service: "Service", address: tuple[str, int], scheme: str = "http"
     page = f"{scheme}://localhost:{port}" if host in ("0.0.0.0", "::") else url
     lines = [f"\nAntiphon is serving {service.names[0]} at {url}/v1", f"Open {page}/ to talk to it."]
     return "\n".join([*lines, *service.conventions.ready_lines, "Try:", *examples, ""])
+
+
+def _load_turn_model(name: str) -> "SmartTurn":
+    from antiphon.loader.hub import Source, explaining
+    from antiphon.media.smart_turn import FILE, SmartTurn
+
+    source = Source(name, [FILE])
+    with explaining(f"--turn-model {name} is not Smart Turn v3"):
+        return SmartTurn(source.path if source.path.is_file() else source.file(FILE))
 
 
 def serve(flags: Namespace) -> None:
@@ -86,6 +96,7 @@ def serve(flags: Namespace) -> None:
             conventions=VLLM_OMNI if flags.omni else OPENAI,
             allowed_origins=origins,
             stun_server=flags.stun_server and read_stun_server(flags.stun_server),
+            turn_model=_load_turn_model(flags.turn_model) if flags.turn_model else None,
             saved_voices=SavedVoices(flags.voices_dir),
             api_keys=keys,
             loopback_port=port if is_loopback else None,

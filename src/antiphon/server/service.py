@@ -17,7 +17,7 @@ from antiphon.protocol.errors import InvalidRequest, LimitExceeded, NotFound, Un
 from antiphon.protocol.events import Event
 from antiphon.protocol.info import ModelInfo, Task
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_NAME_CHARS, Limits, MediaAccess
-from antiphon.protocol.parts import Audio
+from antiphon.protocol.parts import Audio, Samples
 from antiphon.protocol.requests import Request
 from antiphon.server.admission import Admission, Ticket
 from antiphon.server.conventions import OPENAI, Conventions
@@ -52,6 +52,7 @@ class Service:
     conventions: Conventions = OPENAI
     allowed_origins: tuple[str, ...] = ()
     stun_server: str | None = None
+    turn_model: Callable[[Samples], float] | None = None  # How likely it is that this sound ends a turn
     saved_voices: SavedVoices = field(default_factory=SavedVoices)
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     loopback_port: int | None = None  # If only this machine can connect

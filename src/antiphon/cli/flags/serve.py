@@ -16,6 +16,7 @@ _SERVER = {
     "--allowed-media-domains HOST": "fetch media only from these hosts, public or not",
     "--allowed-origins ORIGIN": "other sites whose pages may connect",
     "--stun-server HOST:PORT": "tells WebRTC calls this machine's public address",
+    "--turn-model MODEL": "Smart Turn's .onnx file or repository, for semantic_vad",
     "--voices-dir FOLDER": "for saved voices (%(default)s)",
 }
 _SECURITY = {

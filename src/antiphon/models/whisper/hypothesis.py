@@ -18,7 +18,8 @@ class Hypothesis:
 
     @property
     def is_silence(self) -> bool:
-        return self.no_speech_probability > 0.6 and self.mean_logprob < -1
+        """A cough comes out as a few unsure words, such as "Thank you", so those need less doubt."""
+        return self.no_speech_probability > (0.3 if len(self.tokens) <= 8 else 0.6) and self.mean_logprob < -1
 
     @property
     def is_looping(self) -> bool:

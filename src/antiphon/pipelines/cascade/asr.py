@@ -1,13 +1,28 @@
 """Puts the words of each recording into the prompt, in the recording's place."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import takewhile
 
 from antiphon.engine.scope import Scope
 from antiphon.generation.language_model import LanguageModel
+from antiphon.protocol.errors import InvalidRequest
 from antiphon.protocol.info import Task
 from antiphon.protocol.parts import Audio, Message, Part, Transcript, Video
 from antiphon.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
 from antiphon.tasks import Generate, Transcribe
+from antiphon.text.turn_ends import has_words
+
+
+def _check_for_words(given: Sequence[Message], heard: Sequence[Message]) -> None:
+    """An LLM that is told nothing makes up a question. The person's last messages count as one."""
+    turn = list(takewhile(lambda message: message.role == "user", reversed(heard)))
+    parts = [part for message in given[len(given) - len(turn) :] for part in message.parts]
+    is_typed = any(isinstance(part, str) and part.strip() for part in parts)
+    is_wordless = all(isinstance(part, str) and not has_words(part) for each in turn for part in each.parts)
+    if is_wordless and not is_typed and any(isinstance(part, Audio) for part in parts):
+        message = "No words were heard in the recording, and nothing else was asked."
+        raise InvalidRequest(message, "messages", "no_speech")
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,7 @@ class Transcribing:
 
     async def chat(self, request: ChatRequest) -> ChatRequest:
         messages = [replace(message, parts=await self._parts(message.parts)) for message in request.messages]
+        _check_for_words(request.messages, messages)
         return replace(request, messages=tuple(messages))
 
     async def completion(

@@ -59,6 +59,7 @@ export class Settings {
     const { voice, instructions, speak, effort } = this.#fields;
     const audio = {};
     if (hears) audio.input = { format: FORMAT, transcription: {} };
+    if (hears) audio.input.turn_detection = { type: "semantic_vad" };
     if (!answers) return { type: "transcription", audio };
     if (voices.length) audio.output = { format: FORMAT, voice: voice.value };
     return {

@@ -263,6 +263,7 @@ class Conversation:
                 f"Audio content of {length}ms is already shorter than {event.audio_end_ms}ms.", "audio_end_ms"
             )
         self._responder.truncate(item, event.audio_end_ms)
+        self._session.plays_until = 0  # The client has stopped playing.
 
     async def _respond(self, given: Any) -> None:
         session, options, began = self._session, _ResponseOptions.read(given, "response"), time.monotonic()

@@ -12,6 +12,7 @@ from antiphon.media.convert import Converter
 from antiphon.media.fetch import decode_base64
 from antiphon.media.raw import decode_raw, encode_raw
 from antiphon.protocol.errors import AntiphonError, InvalidRequest
+from antiphon.protocol.events import Segment
 from antiphon.protocol.limits import CHARS_PER_TOKEN, MAX_MESSAGES
 from antiphon.protocol.parts import INPUT_RATE, Audio, Picture
 from antiphon.server.realtime.outbox import new_id
@@ -34,6 +35,7 @@ class Sound:
     transcript: str | None = None
     needs_transcript: bool = False  # The model is given its words in its place.
     transcription: asyncio.Task[None] | None = None
+    segments: list[Segment] = field(default_factory=list)  # Of the transcript, if it was made here
     transcribed_at: float | None = None
     is_cut: bool = False  # The transcript may lack words.
     error: AntiphonError | None = None

@@ -33,6 +33,7 @@ FLAT_NAMES = {
 # Null turns these off, and leaves any other as it is.
 _SWITCHES = ("turn_detection", "idle_timeout_ms", "transcription", "language", "prompt", "effort")
 _SILENCE_MS = {"high": 300, "auto": 500, "medium": 500, "low": 1200}
+_PATIENCE_MS = {"high": 1000, "auto": 2000, "medium": 2000, "low": 4000}
 Rate = Annotated[int, Field(ge=8000, le=48_000)]
 
 
@@ -77,6 +78,11 @@ class TurnDetection(Fields):
     @property
     def silence_ms(self) -> int:
         return self.silence_duration_ms if self.type == "server_vad" else _SILENCE_MS[self.eagerness]
+
+    @property
+    def patience_ms(self) -> int:
+        """The silence after which `semantic_vad` ends even a turn that seems unfinished."""
+        return _PATIENCE_MS[self.eagerness]
 
 
 class _InputSettings(Fields):

@@ -1,5 +1,6 @@
 """The input audio buffer, and where turns begin and end in it."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Literal
 
@@ -11,8 +12,10 @@ from antiphon.protocol.parts import INPUT_RATE, Audio, Samples
 from antiphon.server.realtime.settings import MAX_PADDING_MS, TurnDetection
 
 SAMPLES_A_MS = INPUT_RATE // 1000
-Change = Literal["started", "paused", "resumed", "stopped"]
+# A pause has "lasted" when it is long enough to end the turn. One that is "stopped" cannot go on.
+Change = Literal["started", "continued", "paused", "resumed", "lasted", "stopped"]
 _SHORTEST_SPEECH = 3 * FRAME  # A click is shorter.
+_LONGEST_BACKCHANNEL = 25 * FRAME  # Speech has "continued" when there is more of it than an "mm-hm" takes.
 _GOES_ON = 0.7  # Once speech has begun, this share of the threshold is enough.
 _BYTES = 4  # A sample
 
@@ -24,11 +27,13 @@ class Microphone:
         self.start = self.judged = 0  # Of the buffer, and how far the detector has come
         self.turn_start: int | None = None
         self.pause: int | None = None  # Where the silence that may end the turn began
+        self.patience_ms = 0  # If set once a pause has lasted, the silence that is waited for instead
+        self._voiced = 0  # Samples of speech in the turn
         self._most = most_seconds * INPUT_RATE
         self._buffer = bytearray()
         self._converter = Converter(INPUT_RATE)
         self._activity = VoiceActivity()
-        self._voiced = 0
+        self._chances: deque[float] = deque()  # Of speech, in the frames after `judged`
 
     @property
     def end(self) -> int:
@@ -39,14 +44,18 @@ class Microphone:
         return (self.end - self.start) / INPUT_RATE
 
     def add(self, samples: Samples, rate: int, detection: TurnDetection | None) -> Iterator[Change]:
-        """After "stopped", the caller takes the turn and calls `clear` before it reads on."""
+        """The caller ends a turn with `clear`. It may wait between changes, and the buffer be emptied."""
         self._buffer += self._converter.write(samples, rate).tobytes()
         if not detection:
             self.judged, self.turn_start, self.pause = self.end, None, None
+            self._chances.clear()
             self._drop(max(self.start, self.end - self._most))
             return
-        frames = self.slice(self.judged, self.end - (self.end - self.judged) % FRAME)
-        for chance in self._activity(frames) if len(frames) else ():
+        start = self.judged + FRAME * len(self._chances)
+        frames = self.slice(start, self.end - (self.end - start) % FRAME)
+        self._chances.extend(self._activity(frames) if len(frames) else ())
+        while self._chances:
+            chance = self._chances.popleft()
             self.judged += FRAME
             yield from (
                 self._await_speech(chance, detection)
@@ -65,11 +74,13 @@ class Microphone:
 
     def empty(self) -> None:
         self._buffer += self._converter.close().tobytes()
+        self._chances.clear()
         self.clear(self.end)
 
     def clear(self, until: int) -> None:
         self._drop(until)
-        self.judged, self.turn_start, self.pause, self._voiced = until, None, None, 0
+        self.judged, self.turn_start, self.pause = until, None, None
+        self.patience_ms = self._voiced = 0
 
     def _await_speech(self, chance: float, detection: TurnDetection) -> Iterator[Change]:
         self._voiced = self._voiced + FRAME if chance >= detection.threshold else 0
@@ -80,14 +91,18 @@ class Microphone:
             yield "started"
 
     def _follow(self, chance: float, detection: TurnDetection) -> Iterator[Change]:
-        assert self.turn_start is not None
         is_silent = chance < _GOES_ON * detection.threshold
+        self._voiced += 0 if is_silent else FRAME
         if is_silent == (self.pause is None):
-            self.pause = self.judged - FRAME if is_silent else None
+            self.pause, self.patience_ms = self.judged - FRAME if is_silent else None, 0
             yield "paused" if is_silent else "resumed"
-        is_over = self.pause is not None and self.judged - self.pause >= detection.silence_ms * SAMPLES_A_MS
-        if is_over or self.judged + FRAME - self.turn_start > self._most:
+        if not is_silent and self._voiced == _LONGEST_BACKCHANNEL:
+            yield "continued"
+        enough = (self.patience_ms or detection.silence_ms) * SAMPLES_A_MS
+        if self.turn_start is not None and self.judged + FRAME - self.turn_start > self._most:
             yield "stopped"
+        elif self.pause is not None and self.judged - self.pause >= enough:
+            yield "stopped" if self.patience_ms else "lasted"
 
     def slice(self, start: int, end: int) -> Samples:
         return np.frombuffer(

@@ -60,6 +60,7 @@ def _request(audio: Audio, options: Transcription | None, is_live: bool = False)
 def _settle(sound: Sound, segments: list[Segment]) -> None:
     sound.transcript = "".join(segment.text for segment in segments).strip()
     sound.transcribed_at, sound.is_cut = time.monotonic(), any(segment.is_cut for segment in segments)
+    sound.segments = segments
 
 
 class Transcriber:
@@ -72,7 +73,13 @@ class Transcriber:
         """Begin, unless nobody needs the words."""
         options = self._session.settings.transcription
         if sound.audio and not sound.transcription and (options or sound.needs_transcript):
-            sound.transcription = self._session.spawn(self._run(sound, _request(sound.audio, options)))
+            self.start(sound)
+
+    def start(self, sound: Sound) -> asyncio.Task[None]:
+        assert sound.audio
+        request = _request(sound.audio, self._session.settings.transcription)
+        sound.transcription = self._session.spawn(self._run(sound, request))
+        return sound.transcription
 
     def transcribe_live(self, item_id: str, start: int) -> LiveSound | None:
         """None if the words are not needed, or the model cannot give them until the recording has ended."""

@@ -7,6 +7,7 @@ from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.protocol.info import Task
 from antiphon.protocol.parts import Samples
 from antiphon.server.realtime.input.microphone import SAMPLES_A_MS, Change, Microphone
+from antiphon.server.realtime.input.pause import Pause
 from antiphon.server.realtime.input.transcriber import LiveSound, Transcriber
 from antiphon.server.realtime.items import Item, Sound
 from antiphon.server.realtime.outbox import new_id
@@ -16,6 +17,7 @@ from antiphon.server.realtime.output.responder import Responder
 from antiphon.server.realtime.output.response import Order
 from antiphon.server.realtime.session import Session
 from antiphon.server.realtime.settings import Transcription, TurnDetection
+from antiphon.text.turn_ends import has_words
 
 _SLICES_A_SECOND = 4  # Other conversations get the event loop between slices.
 _SHORTEST_COMMIT = 0.1
@@ -33,6 +35,8 @@ class Turns:
         self.may_answer = True  # If not, turns only make the person's items.
         self._paused_at = 0.0
         self._has_cut_in = False  # This turn stopped the answer to the last.
+        self._is_held = False  # Speech over an answer, of which the client is not told until it is a turn
+        self._pause: Pause | None = None
         self._quiet_since = 0  # A position in the microphone's sound
         self._early: Item | None = None  # The turn as it will be if the pause lasts
         self._early_options: Transcription | None = None  # The settings of its transcript
@@ -55,11 +59,11 @@ class Turns:
                 await asyncio.sleep(0)
             await self._transcriber.keep_up()
             for change in microphone.add(samples[start : start + step], rate, self._detection):
-                self._notice(change)
+                await self._notice(change)
             self._feed(microphone.judged)
         if self._early and self._live and self._early.sounds[0].transcript != self._live.words:
             self._discard()  # The last words came during the pause.
-        if microphone.pause is not None and not self._early:
+        if microphone.pause is not None and not (self._early or self._is_held):
             self._work_ahead()
         self._end_long_silence()
 
@@ -71,7 +75,7 @@ class Turns:
             if work:
                 work.cancel()
         self._ahead = None
-        if self._microphone.turn_start is not None and self._answers:
+        if self._microphone.turn_start is not None and self._answers and not self._is_held:
             Primer(self._session)
             if self._early:
                 self._work_ahead()
@@ -116,33 +120,74 @@ class Turns:
         is_answered = self.may_answer and settings.type != "transcription"
         return bool(detection and detection.create_response and is_answered)
 
-    def _notice(self, change: Change) -> None:
-        session, microphone = self._session, self._microphone
+    @property
+    def _is_semantic(self) -> bool:
+        """A duplex model takes its turns for itself."""
+        return bool(self._detection and self._detection.type == "semantic_vad" and self.may_answer)
+
+    @property
+    def _is_responding(self) -> bool:
+        return bool(self._responder.current) or time.monotonic() < self._session.plays_until
+
+    async def _notice(self, change: Change) -> None:
         match change:
             case "started":
-                assert self._detection and microphone.turn_start is not None
                 self._abandon_live()
-                start_ms = microphone.turn_start // SAMPLES_A_MS
-                session.emit(
-                    "input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self.item_id
-                )
                 self._discard()
-                interrupts = session.settings.interrupts(session.service)
-                self._has_cut_in = interrupts and bool(self._answering or self._responder.current)
-                if interrupts:
-                    self._abandon_answer()
-                    self._responder.interrupt("turn_detected")
-                self.reconsider()
+                self._is_held = self._is_semantic and self._is_responding
+                if not self._is_held:
+                    self._begin_turn()
             case "paused":
                 self._paused_at = time.monotonic()
+                if self._is_held and await self._judge().interrupts():
+                    self._begin_turn()
             case "resumed":
                 self._discard()
-            case "stopped":
+            case "continued" if self._is_held:
+                self._begin_turn()
+            case "lasted" if self._is_held:
+                # Once the answer is over, "okay" may be the reply to it.
+                if has_words(await self._judge().words() or "") and not self._is_responding:
+                    self._begin_turn()
+                    self._end_turn()
+                else:
+                    self._discard()
+                    self._microphone.clear(self._microphone.judged)
+            case "lasted" if self._is_semantic:
+                if not self._early:
+                    self._work_ahead()
+                # The sound that follows waits, so the turns are the same at whatever pace it is sent.
+                if await self._judge().is_unfinished() and self._detection:
+                    self._microphone.patience_ms = self._detection.patience_ms
+                else:
+                    self._end_turn()
+            case "lasted" | "stopped":
+                if self._is_held:
+                    self._begin_turn()
                 self._end_turn()
+
+    def _judge(self) -> Pause:
+        if not self._pause:
+            self._pause = Pause(self._session, self._transcriber, self._microphone.turn())
+            self._early_options = self._session.settings.transcription
+        return self._pause
+
+    def _begin_turn(self) -> None:
+        session, start, self._is_held = self._session, self._microphone.turn_start, False
+        if start is None:  # The buffer was cleared or committed while its words were awaited.
+            return
+        start_ms = start // SAMPLES_A_MS
+        session.emit("input_audio_buffer.speech_started", audio_start_ms=start_ms, item_id=self.item_id)
+        interrupts = session.settings.interrupts(session.service)
+        self._has_cut_in = interrupts and bool(self._answering or self._responder.current)
+        if interrupts:
+            self._abandon_answer()
+            self._responder.interrupt("turn_detected")
+        self.reconsider()
 
     def _feed(self, until: int) -> None:
         microphone = self._microphone
-        start = microphone.turn_start if self._detection else microphone.start
+        start = (None if self._is_held else microphone.turn_start) if self._detection else microphone.start
         options = self._session.settings.transcription
         if self._live and (self._live.start, self._live.options) != (start, options):
             self._abandon_live()  # The settings changed, or the buffer overflowed.
@@ -168,12 +213,15 @@ class Turns:
             return self._early
         assert self._detection
         audio = self._microphone.turn()
-        item = Item("user", self.item_id, (Sound.recorded(self._session.service, audio),))
+        sound = (self._pause and self._pause.whole) or Sound.recorded(self._session.service, audio)
+        item = Item("user", self.item_id, (sound,))
         if self._has_cut_in and audio.seconds < _TAIL_SECONDS + self._detection.prefix_padding_ms / 1000:
             item.round = self._session.history.rounds
         return item
 
     def _work_ahead(self) -> None:
+        if self._is_semantic:
+            self._judge()
         session, self._early = self._session, self._turn()
         self._early_options = session.settings.transcription
         [sound] = self._early.sounds
@@ -189,15 +237,18 @@ class Turns:
     def _discard(self) -> None:
         if self._early and (transcription := self._early.sounds[0].transcription):
             transcription.cancel()
-        if self._ahead:
-            self._ahead.cancel()
-        self._early = self._ahead = None
+        for work in self._ahead, self._pause:
+            if work:
+                work.cancel()
+        self._early = self._ahead = self._pause = None
 
     def _end_turn(self) -> None:
+        if self._microphone.turn_start is None or not self._detection:  # Either changed during a wait.
+            return
         self._feed(self._microphone.judged)
         microphone, item, ahead, now = self._microphone, self._turn(), self._ahead, time.monotonic()
         began = now if microphone.pause is None else self._paused_at
-        self._early = self._ahead = None
+        self._early = self._ahead = self._pause = None
         item.parts = (self._ended(item.sounds[0]),)
         microphone.clear(microphone.judged)
         end_ms = microphone.judged // SAMPLES_A_MS
@@ -237,7 +288,7 @@ class Turns:
         while current := self._responder.current:
             await current.done.wait()
         sounds, self._unanswered = [turn.sounds[0] for turn in self._unanswered], []
-        if any(sound.transcript or not sound.needs_transcript for sound in sounds):
+        if any(has_words(sound.transcript or "") or not sound.needs_transcript for sound in sounds):
             items, ahead, self._handed = list(session.history.items), self._handed, None
             self._responder.start(
                 Order(session.settings, items, began=began, turn_ended=turn_ended, ahead=ahead)
