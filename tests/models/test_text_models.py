@@ -38,6 +38,7 @@ FAMILIES = {
         "llama",
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0}},
     ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
     "qwen2, sharded": ("qwen2", {"max_shard_size": "100KB"}),
     "qwen2, sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24}),

@@ -1,4 +1,4 @@
-"""Loads Llama-style weights, which Qwen2, Qwen3 and their MoE forms share, into the decoder."""
+"""Loads Llama-style weights, which SmolLM3, Qwen2, Qwen3 and their MoE forms share, into the decoder."""
 
 from dataclasses import replace
 from typing import Any
@@ -49,6 +49,11 @@ def _window(config: Config, index: int) -> int:
     return (config.sliding_window or 0) if slides else 0
 
 
+def _has_rope(config: Config, index: int) -> bool:
+    flags = getattr(config, "no_rope_layers", None)  # Despite its name, 1 marks a layer that has RoPE.
+    return not flags or bool(flags[index])
+
+
 def expert_parameters(config: Config) -> int:
     sparse = sum(_has_experts(config, index) for index in range(config.num_hidden_layers))
     return sparse and sparse * _expert_count(config) * 3 * config.moe_intermediate_size * config.hidden_size
@@ -92,7 +97,7 @@ def _load_layer(layer: Checkpoint, config: Config, index: int, suffix: str) -> L
             attention.linear(f"o_proj{suffix}"),
             attention.norm(f"q_norm{suffix}", eps) if normed_heads else None,
             attention.norm(f"k_norm{suffix}", eps) if normed_heads else None,
-            rotary=True,
+            rotary=_has_rope(config, index),
             window=_window(config, index),
         ),
         layer.norm(f"post_attention_layernorm{suffix}", eps),
