@@ -1,5 +1,6 @@
 """Another server's LLM as a Generate: what it is sent, what is made of its streams, and the start."""
 
+import json
 import socket
 from dataclasses import replace
 
@@ -258,3 +259,62 @@ def test_the_newer_name_for_the_limit_is_used_where_the_older_is_refused():
 def test_a_url_or_a_gguf_file_is_shown_the_right_line(name, flag):
     with pytest.raises(LoadError, match=r"antiphon serve .*--text-model-url"):
         Served(**ALONE | {flag: name})
+
+
+def sent(upstream):
+    return [(each["role"], each["content"]) for each in upstream.bodies[-1]["messages"]]
+
+
+def conversation(*turns):
+    return ChatRequest(messages=tuple(Message(role, (text,)) for role, text in turns))
+
+
+def test_each_call_is_followed_by_its_result_and_has_an_object_for_arguments(pair):
+    upstream, served = pair
+    made = Message(
+        "assistant", (), calls=(ToolCall("a", "weather", '{"city": "Os'), ToolCall("b", "time", ""))
+    )
+    messages = made, Message("user", ("Well?",)), Message("tool", ("Noon",), call_id="b")
+    served.one(ChatRequest(messages=messages))
+    assert sent(upstream)[1:] == [("tool", "No result yet."), ("tool", "Noon"), ("user", "Well?")]
+    written = [each["function"]["arguments"] for each in upstream.bodies[-1]["messages"][0]["tool_calls"]]
+    assert [*map(json.loads, written)] == [{"arguments": '{"city": "Os'}, {}]
+
+
+@pytest.mark.parametrize("is_strict", [True, False])
+def test_roles_take_turns_only_for_a_template_that_insists(is_strict):
+    def template(body):
+        roles = [each["role"] for each in body["messages"]]
+        return (
+            is_strict and ("system" in roles[1:] or "user" not in roles) and (500, {"error": "No user query"})
+        )
+
+    turns = [("system", "A"), ("system", "B"), ("assistant", "Hello"), ("user", "Hi"), ("system", "C")]
+    mended = [("system", "A\nB"), ("user", "…"), ("assistant", "Hello"), ("user", "Hi\nC")]
+    with Upstream(usual=template) as upstream, behind(upstream) as served:
+        served.one(conversation(*turns))
+        assert sent(upstream) == (mended if is_strict else turns)
+
+
+@pytest.mark.parametrize(
+    ("engine", "last"), [("llamacpp", "user"), ("library", "user"), ("vllm", "assistant")]
+)
+def test_a_second_answer_in_a_row_does_not_continue_the_first(engine, last):
+    request = conversation(("user", "Hi"), ("assistant", "Hello"))
+    with Upstream(engine=engine) as upstream, behind(upstream) as served:
+        served.one(request)
+        assert sent(upstream)[-1][0] == last
+        served.one(replace(request, add_generation_prompt=False, continue_final_message=True))
+        assert sent(upstream)[-1][0] == "assistant"
+
+
+def test_functions_go_in_the_prompt_where_llama_cpp_would_drop_them():
+    with Upstream(engine="llamacpp") as upstream, behind(upstream) as served:
+        upstream.scripts.append(
+            saying("Ok.", "<tool_", 'call>{"name": "weather", "argum', 'ents": {"a": 1}}</tool_call>')
+        )
+        reply = served.one(replace(chat("Hi"), tools=Tools((WEATHER,))))
+        assert (reply.text, calls(reply)) == ("Ok.", [(0, "weather", '{"a": 1}')])
+        assert "tools" not in upstream.bodies[-1] and '"weather"' in sent(upstream)[0][1]
+        [refused] = served.all([replace(chat("Hi"), tools=Tools((WEATHER,), "required"))])
+        assert (refused.status, refused.param) == (400, "tool_choice")

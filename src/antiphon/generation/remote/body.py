@@ -2,18 +2,26 @@
 
 import base64
 import io
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
 
 from antiphon.generation.chat_format import template_arguments
+from antiphon.generation.parsers.markup import CALLS
+from antiphon.generation.plain_tools import describe_functions, spell_out_calls
+from antiphon.generation.remote.history import PAUSE, alternating, with_results_after_calls
 from antiphon.generation.remote.upstream import Json
 from antiphon.protocol.errors import InvalidRequest
-from antiphon.protocol.parts import Message, Part, Picture, Pixels, Video
+from antiphon.protocol.parts import Message, Part, Picture, Pixels, ToolCall, Video
 from antiphon.protocol.requests import ChatRequest, CompletionRequest, Grammar, Tools
 from antiphon.protocol.sampling import SamplingParams
 
+_ANY_JSON = {"description": "Any JSON"}
+PLAIN_CALLS = CALLS["hermes"]
 _SAMPLING = """temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty logit_bias
     seed max_tokens min_tokens ignore_eos stop_token_ids include_stop_str_in_output skip_special_tokens"""
 
@@ -27,6 +35,8 @@ class Endpoint:
     limit_field: str = "max_tokens"  # OpenAI's newer models refuse this name.
     sees: bool = False
     opens_reasoning: bool = False  # Its template does, so that an answer holds only the closing tag.
+    takes_any_order: bool = True  # Of roles
+    takes_calls: bool = True  # Otherwise functions are described in the prompt, and we read the calls.
 
     @property
     def is_like_vllm(self) -> bool:
@@ -35,6 +45,11 @@ class Endpoint:
     @property
     def takes_template_arguments(self) -> bool:
         return self.is_like_vllm or self.engine in ("llamacpp", "sglang")
+
+    @property
+    def continues_answers(self) -> bool:
+        """It would write on in a last message that is the assistant's. Ollama's models are the library's."""
+        return self.engine in ("llamacpp", "library")
 
 
 def _picture(pixels: Pixels, high_detail: bool = False) -> Json:
@@ -53,15 +68,23 @@ def _content(part: Part) -> list[Json]:
     ]
 
 
+def _call(call: ToolCall) -> Json:
+    """With an object for arguments. Ollama and llama.cpp refuse a whole conversation for any other."""
+    arguments: Any = None
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(call.arguments.strip() or "{}")
+    arguments = arguments if isinstance(arguments, dict) else {"arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
 def _message(message: Message) -> Json:
     texts = [part for part in message.parts if isinstance(part, str)]
     content: Any = "\n".join(texts)
     if len(texts) < len(message.parts):
         content = [each for part in message.parts for each in _content(part)]
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in message.calls
-    ]
+    calls = [_call(call) for call in message.calls]
+    for call in calls:
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     others = {
         "tool_calls": calls,
         "tool_call_id": message.call_id,
@@ -70,23 +93,45 @@ def _message(message: Message) -> Json:
     return {"role": message.role, "content": content} | {name: each for name, each in others.items() if each}
 
 
-def _tools(tools: Tools) -> Json:
+def _conversation(request: ChatRequest, endpoint: Endpoint) -> Sequence[Message]:
+    messages: Sequence[Message] = request.messages
+    if not request.continue_final_message:
+        messages = list(with_results_after_calls(messages))
+    if not endpoint.takes_calls:
+        messages = spell_out_calls(messages, PLAIN_CALLS, _call)
+        if functions := offered(request.tools):
+            messages = describe_functions(messages, functions, PLAIN_CALLS, takes_system=True)
+    if endpoint.continues_answers and request.add_generation_prompt and messages[-1].role == "assistant":
+        messages = [*messages, PAUSE]
+    return messages if endpoint.takes_any_order else list(alternating(messages))
+
+
+def offered(tools: Tools | None) -> list[Mapping[str, Any]]:
     """A named function is offered alone, since llama.cpp and Ollama take no name in `tool_choice`."""
-    offered = [each for each in tools.definitions if tools.named in (None, each["function"]["name"])]
-    if tools.choice == "none":  # Ollama would call one all the same.
+    if not tools or tools.choice == "none":  # Ollama would call one all the same.
+        return []
+    return [each for each in tools.definitions if tools.named in (None, each["function"]["name"])]
+
+
+def _tools(tools: Tools, endpoint: Endpoint) -> Json:
+    if tools.choice == "required" and not endpoint.takes_calls:
+        message = "The text model's chat template has no tool calls, so its server cannot force one."
+        raise InvalidRequest(message, "tool_choice", "unsupported_parameter")
+    if not (offered(tools) and endpoint.takes_calls):
         return {}
     return (
-        {"tools": offered}
+        {"tools": offered(tools)}
         | ({"tool_choice": "required"} if tools.choice == "required" else {})
         | ({} if tools.parallel else {"parallel_tool_calls": False})
     )
 
 
 def _format(grammar: Grammar, endpoint: Endpoint) -> Json:
-    if grammar.kind == "json" and grammar.source == {"type": "object"}:
+    # llama.cpp enforces neither `json_object` nor an empty schema.
+    if grammar.kind == "json" and grammar.source == {"type": "object"} and endpoint.engine != "llamacpp":
         return {"response_format": {"type": "json_object"}}
     if grammar.kind == "json":
-        schema = {"name": "answer", "schema": grammar.source if grammar.source is not True else {}}
+        schema = {"name": "answer", "schema": _ANY_JSON if grammar.source in (True, {}) else grammar.source}
         strict = {"strict": True} if grammar.is_strict else {}
         return {"response_format": {"type": "json_schema", "json_schema": schema | strict}}
     if not endpoint.is_like_vllm:  # Others would ignore it in silence.
@@ -143,5 +188,5 @@ def body_of(request: ChatRequest | CompletionRequest, endpoint: Endpoint) -> Jso
         body |= {"logprobs": True, "top_logprobs": alternatives}
     if not request.add_generation_prompt:
         body |= {"add_generation_prompt": False, "continue_final_message": request.continue_final_message}
-    body |= _reasoning(request, endpoint) | (_tools(request.tools) if request.tools else {})
-    return body | {"messages": [_message(each) for each in request.messages]}
+    body |= _reasoning(request, endpoint) | (_tools(request.tools, endpoint) if request.tools else {})
+    return body | {"messages": [_message(each) for each in _conversation(request, endpoint)]}

@@ -21,9 +21,11 @@ class _ToolCall:
     arguments: str = ""
 
 
-def _logprob(entry: Json) -> Logprob:
+def _logprob(entry: Json, alternatives: int = 0) -> Logprob:
+    """llama.cpp gives an alternative even when none is asked for."""
     piece = bytes(entry["bytes"]) if entry.get("bytes") else entry["token"].encode(errors="replace")
-    return Logprob(NO_TOKEN, piece, entry["logprob"], tuple(map(_logprob, entry.get("top_logprobs") or ())))
+    others = (entry.get("top_logprobs") or ())[:alternatives]
+    return Logprob(NO_TOKEN, piece, entry["logprob"], tuple(map(_logprob, others)))
 
 
 def _text(value: Any) -> str:
@@ -32,7 +34,8 @@ def _text(value: Any) -> str:
 
 
 class ChunkReader:
-    def __init__(self, choice: int, turn: Turn) -> None:
+    def __init__(self, choice: int, turn: Turn, alternatives: int = 0) -> None:
+        self._alternatives = alternatives
         self._choice, self._turn, self._parser = choice, turn, MarkupParser(turn)
         self._calls: list[_ToolCall] = []
         self._reason: str | None = None
@@ -50,11 +53,11 @@ class ChunkReader:
         if self._reason in (None, "abort", "error"):
             raise BadGateway("The text model's server ended its stream before the answer was finished.")
         is_cut = self._reason in ("length", "content_filter")
+        last = self._delta("", self._parser.push("", is_last=True, is_cut=is_cut))
         calls = tuple(
             CallDelta(index, call.name, call.arguments or ("" if is_cut else "{}"))
             for index, call in enumerate(self._calls)
         )
-        last = self._delta("", self._parser.push("", is_last=True, is_cut=is_cut))
         reason: FinishReason = "length" if is_cut else "tool_calls" if calls else "stop"
         deltas = [replace(last, calls=calls)] if last.text or last.reasoning or calls else []
         shown, counted = self._deltas + len(deltas), self._count("completion_tokens")
@@ -86,10 +89,10 @@ class ChunkReader:
         if not (reasoning or content or ends_text):
             return None
         self._deltas += 1
-        logprobs = (
-            tuple(map(_logprob, (choice.get("logprobs") or {}).get("content") or ())) if content else ()
-        )
-        parsed = self._delta(reasoning, self._parser.push(content))
+        entries = (choice.get("logprobs") or {}).get("content") if content else None
+        logprobs = tuple(_logprob(each, self._alternatives) for each in entries or ())
+        had_calls, parsed = bool(self._calls), self._delta(reasoning, self._parser.push(content))
+        ends_text |= bool(self._calls) and not had_calls
         # "Let me look." is spoken while the call is still being written.
         return replace(parsed, logprobs=logprobs, spoken=parsed.text + "\n" if ends_text else None)
 
@@ -97,6 +100,9 @@ class ChunkReader:
         def joined(kind: Kind) -> str:
             return "".join(each.text for each in found if isinstance(each, Stretch) and each.kind is kind)
 
+        for each in found:
+            if isinstance(each, CallDelta):
+                self._add_to_calls({"function": {"name": each.name, "arguments": each.arguments}})
         return TextDelta(
             self._choice, NO_TOKEN, joined(Kind.ANSWER), (), (), reasoning + joined(Kind.REASONING)
         )

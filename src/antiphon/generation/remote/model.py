@@ -1,6 +1,7 @@
 """The other server as a Generate, and what is asked of it at the start."""
 
 import asyncio
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,14 +14,15 @@ from antiphon.engine.stream import Sink
 from antiphon.generation.chat_format import template_arguments
 from antiphon.generation.language_model import answerable
 from antiphon.generation.parsers.markup import REASONING, ReasoningMarkers, Start, Turn
-from antiphon.generation.remote.body import Endpoint, body_of
+from antiphon.generation.parsers.schemas import parameters_of
+from antiphon.generation.remote.body import PLAIN_CALLS, Endpoint, body_of, offered
 from antiphon.generation.remote.chunks import ChunkReader
 from antiphon.generation.remote.upstream import Json, Upstream
 from antiphon.protocol.config import EngineConfig
 from antiphon.protocol.errors import AntiphonError, InvalidRequest, LoadError
 from antiphon.protocol.events import Event, Started
 from antiphon.protocol.info import ModelInfo, Sight
-from antiphon.protocol.parts import Message, Part, Picture
+from antiphon.protocol.parts import Message, Picture, ToolCall
 from antiphon.protocol.requests import ChatRequest, CompletionRequest, Request
 from antiphon.protocol.sampling import SamplingParams
 
@@ -31,6 +33,9 @@ _UNSTATED_CONTEXT = 131_072  # It only bounds what is sent. The other server ref
 _LOADING_SECONDS = 300  # Ollama loads a model when it is first asked.
 _BRIEF_TOKENS, _THOUGHT_TOKENS = 16, 1024
 _PICTURE_TOKENS = 16  # A server that counts fewer for a picture has dropped it.
+_CALL_TOKENS = 64  # Likewise for the call below
+_ASKING, _BRIEFLY = Message("user", ("Say OK.",)), Message("system", ("Be brief.",))
+_CALLING = Message("assistant", (), calls=(ToolCall("call00001", "add", json.dumps({"terms": [1] * 32})),))
 
 
 class RemoteLlm:
@@ -60,7 +65,7 @@ class RemoteLlm:
             if choice:
                 await is_accepted.wait()
             seed = {} if params.seed is None else {"seed": params.seed + choice}
-            reader = ChunkReader(choice, self._turn(request))
+            reader = ChunkReader(choice, self._turn(request), params.logprobs or 0)
             async with self._upstream.stream(path, body | seed) as chunks:
                 async for chunk in chunks:
                     if not is_accepted.is_set():  # Some servers refuse only in the first event.
@@ -78,12 +83,16 @@ class RemoteLlm:
                 choices.create_task(generate(choice))
 
     def _turn(self, request: ChatRequest | CompletionRequest) -> Turn:
-        if not (isinstance(request, ChatRequest) and self._markers):
+        if not isinstance(request, ChatRequest):
             return Turn()
+        turn = Turn(self._markers, is_verbatim=bool(request.grammar))
+        if not self._endpoint.takes_calls and request.tools:
+            functions = {each["function"]["name"]: parameters_of(each) for each in offered(request.tools)}
+            turn = replace(turn, calls=PLAIN_CALLS, functions=functions, is_parallel=request.tools.parallel)
         may_think = template_arguments(request).get("enable_thinking") is not False and not request.grammar
-        is_open = may_think and (self._endpoint.opens_reasoning or self._markers.is_implied)
-        start = Start.OPENED if is_open else Start.UNDECIDED
-        return Turn(self._markers, start=start, is_verbatim=bool(request.grammar)).answering(request)
+        if may_think and self._markers and (self._endpoint.opens_reasoning or self._markers.is_implied):
+            turn = replace(turn, start=Start.OPENED)
+        return turn.answering(request)
 
 
 async def _card(upstream: Upstream, name: str | None) -> Json:
@@ -104,11 +113,9 @@ async def _card(upstream: Upstream, name: str | None) -> Json:
     raise LoadError(f"The server at {upstream.shown} {problem}: it lists {listed or 'none'}.")
 
 
-async def _ask(upstream: Upstream, endpoint: Endpoint, most: int, *shown: Part) -> tuple[str, bool, int]:
+async def _ask(upstream: Upstream, endpoint: Endpoint, most: int, *given: Message) -> tuple[str, bool, int]:
     """The content as it came, whether that may be the beginning of a thought, and the prompt's tokens."""
-    request = ChatRequest(
-        messages=(Message("user", (*shown, "Say OK.")),), sampling=SamplingParams(max_tokens=most)
-    )
+    request = ChatRequest(messages=given or (_ASKING,), sampling=SamplingParams(max_tokens=most))
     reader, content, has_reasoning = ChunkReader(0, Turn()), "", False
     async with upstream.stream("/chat/completions", body_of(request, endpoint)) as chunks:
         async for chunk in chunks:
@@ -135,14 +142,25 @@ async def _probe(upstream: Upstream, config: EngineConfig) -> tuple[Endpoint, in
     if config.vision_model in (None, "none"):
         with suppress(AntiphonError):  # Servers refuse a picture with all kinds of status.
             picture, seeing = Picture(np.full((224, 224, 3), 255, np.uint8)), replace(endpoint, sees=True)
-            *_, with_picture = await _ask(upstream, seeing, _BRIEF_TOKENS, picture)
+            *_, with_picture = await _ask(
+                upstream, seeing, _BRIEF_TOKENS, Message("user", (picture, "Say OK."))
+            )
             endpoint = seeing if not tokens or with_picture >= tokens + _PICTURE_TOKENS else endpoint
-    stated = card.get("max_model_len") or card.get("context_length")
+    try:
+        await _ask(upstream, endpoint, _BRIEF_TOKENS, _BRIEFLY, Message("assistant", ("Hello.",)), _BRIEFLY)
+    except AntiphonError:  # A template's own refusal is a 400 or a 500.
+        endpoint = replace(endpoint, takes_any_order=False)
+    if endpoint.engine == "llamacpp":  # Others refuse the tools that a template has no place for.
+        with_call = 0
+        with suppress(AntiphonError):
+            *_, with_call = await _ask(upstream, endpoint, _BRIEF_TOKENS, _ASKING, _CALLING)
+        endpoint = replace(endpoint, takes_calls=with_call >= tokens + _CALL_TOKENS)
+    stated = card.get("max_model_len") or card.get("context_length") or (card.get("meta") or {}).get("n_ctx")
     return endpoint, config.max_model_len or (stated if isinstance(stated, int) else _UNSTATED_CONTEXT)
 
 
 def connect(config: EngineConfig) -> RemoteLlm:
-    """Two or three short requests show a wrong address, name or key now, and whether the model sees."""
+    """A few short requests show a wrong address, name or key now, and whether the model sees."""
     upstream = Upstream(str(config.text_model_url), max(config.text_model_timeout, _LOADING_SECONDS))
 
     async def probe() -> tuple[Endpoint, int]:
@@ -159,4 +177,6 @@ def connect(config: EngineConfig) -> RemoteLlm:
         advice = "" if "/v1" in upstream.shown else " Such an address usually ends in /v1."
         raise LoadError(f"--text-model-url {upstream.shown} does not work. {error.message}{advice}") from None
     logger.info("%s answers in text%s", endpoint.model, ", and sees pictures" * endpoint.sees)
+    if not endpoint.takes_calls:
+        logger.info("Its chat template has no tool calls, so functions are described in the prompt")
     return RemoteLlm(config, endpoint, context)
