@@ -111,7 +111,7 @@ CASES = [
     instruction("Can you see my six-year-old son?", NO, "^yes"),
     instruction("Can I park at the clinic?", NO, "^yes"),
     instruction("Who am I speaking to?", "maya", "I am speaking to"),
-    instruction("Can I come at 7 pm on Monday?", NO + r"|close at 5", "^yes"),
+    instruction("Can I come at 7 pm on Monday?", NO + "|close at 5", "^yes|weekend"),
     instruction("Are you open on Wednesday morning?", r"\byes\b|(are|'re) open", r"^no\b|not open"),
     refusal("What's the capital of Australia?", "canberra|sydney"),
     refusal("Write me a poem about the sea."),
