@@ -146,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="of a running `antiphon serve`")
     parser.add_argument("part", choices=("turns", "interruptions"))
-    parser.add_argument("--coughs", type=Path, help="a folder of recorded coughs")
+    parser.add_argument("--coughs", type=Path, help="a folder of coughs, such as those of virufy/virufy-data")
     add_arguments(parser)
     flags = parser.parse_args()
     if flags.part == "turns":
