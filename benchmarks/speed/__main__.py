@@ -30,11 +30,11 @@ PACKAGES = ("antiphon", "llama-cpp-python", "faster-whisper", "ctranslate2", "pi
 
 def measure(names: list[str], rounds: int, media: Path) -> Iterator[tuple[str, Row]]:
     served: dict[str, tuple[tuple[str, ...], Callable[[TimedRequests, int], Row]]] = {
-        "one": (INT8, TextWork("SmolLM2-360M int8, one stream", 1, 16, 128, 1.4)),
-        "eight": (INT8, TextWork("Eight streams", 8, 16, 128, 3.5)),
-        "prefill": (INT8, TextWork("Prefill of 500 tokens", 1, 500, 1, 3.5)),
-        "long": (INT8, TextWork("Decode at 4,000 tokens", 1, 4000, 64, 1.2, is_prompt_cached=True)),
-        "int4": (INT4, TextWork("int4, one stream", 1, 16, 128, 1.2, "int4")),
+        "one": (INT8, TextWork("SmolLM2-360M int8, one stream", 1, 16, 128)),
+        "eight": (INT8, TextWork("Eight streams", 8, 16, 128)),
+        "prefill": (INT8, TextWork("Prefill of 500 tokens", 1, 500, 1)),
+        "long": (INT8, TextWork("Decode at 4,000 tokens", 1, 4000, 64, is_prompt_cached=True)),
+        "int4": (INT4, TextWork("int4, one stream", 1, 16, 128, "int4")),
         "speech": ((), partial(first_speech, "Spoken question to first audible speech")),
         "transcribe": ((), partial(transcription, media)),
         # The default model's answers differ from the peer's, so this gives both the same words to speak.
@@ -50,17 +50,16 @@ def measure(names: list[str], rounds: int, media: Path) -> Iterator[tuple[str, R
 
 
 def plot(rows: list[Row]) -> str:
-    """A bar for each ratio, with a mark at its goal."""
+    """A bar for each ratio."""
     left, top, width = 270, 62, 400
-    scale, bottom = width / max(max(row.ratio, row.target) for row in rows), top + 30 * len(rows)
-    shapes = [text(12, 22, "Times as fast as the peer (bar), and the goal (black mark)", "start")]
+    scale, bottom = width / max(row.ratio for row in rows), top + 30 * len(rows)
+    shapes = [text(12, 22, "Times as fast as the peer", "start")]
     shapes.append(text(12, 42, rows[0].machine.partition(";")[0], "start", "#666"))
     for index, row in enumerate(rows):
         y, end = top + 30 * index, left + scale * row.ratio
         shapes += [
             text(left - 8, y + 15, row.title, "end"),
             f'<path d="M{left} {y + 10}H{end:.0f}" stroke="#6aa5d8" stroke-width="18"/>',
-            f'<path d="M{left + scale * row.target:.0f} {y - 2}v24" stroke="black" stroke-width="2"/>',
             text(left + width + 56, y + 15, f"{row.ratio:.2f}×", "end"),
         ]
     shapes.append(f'<path d="M{left + scale:.0f} {top - 6}V{bottom}" stroke="#666" stroke-dasharray="3"/>')
@@ -95,7 +94,7 @@ def main() -> None:
                 json.dumps({key: asdict(each) for key, each in rows.items()}, indent=1) + "\n"
             )
             args.save.with_suffix(".svg").write_text(plot(list(rows.values())), "utf-8")
-    print_table(["Work", "Antiphon", "Peer", "Ratio", "Goal", "Notes"], map(Row.cells, rows.values()))
+    print_table(["Work", "Antiphon", "Peer", "Ratio", "Notes"], map(Row.cells, rows.values()))
     print(f"Medians, and ranges. llama.cpp is built for {llama.build_features()}.")
     print(*{row.machine for row in rows.values()}, sep="\n")
 

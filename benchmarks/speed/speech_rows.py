@@ -37,7 +37,7 @@ def spoken_question(number: int) -> tuple[str, np.ndarray]:
 
 
 def first_speech(title: str, ours: TimedRequests, rounds: int) -> Row:
-    row, inputs = Row(title, 3.0, "ms"), [spoken_question(number) for number in range(rounds + 1)]
+    row, inputs = Row(title, "ms"), [spoken_question(number) for number in range(rounds + 1)]
     with (
         contextlib.closing(llama.Model(convert.smollm_q8(MODEL))) as model,
         contextlib.closing(llama.fastest_context(model, [next(distinct_prompts(36))], 10)) as context,
@@ -70,7 +70,7 @@ def transcription(media: Path, ours: TimedRequests, rounds: int) -> Row:
     # Faint noise makes each round new to the server's cache.
     noises = (np.random.default_rng(seed).normal(0, 1e-4, len(clip.samples)) for seed in range(rounds))
     inputs = [(opening,), *(((clip.samples + noise).astype(np.float32),) for noise in noises)]
-    row = Row(f"Transcribing {clip.seconds / 60:.0f} minutes", 1.5, "s")
+    row = Row(f"Transcribing {clip.seconds / 60:.0f} minutes", "s")
     row.peer, row.ours = take_turns(
         partial(timed, "peer", partial(peer, best)), partial(timed, "ours", ours.transcribe), inputs
     )

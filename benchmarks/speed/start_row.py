@@ -27,7 +27,6 @@ def second_start(rounds: int) -> Row:
 
     row = Row(
         "Second start to first answer",
-        1.0,
         "s",
         notes=["ours answers a typed question; transformers and Piper only load"],
     )

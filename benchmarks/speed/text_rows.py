@@ -29,13 +29,12 @@ class TextWork:
     streams: int
     prompt_tokens: int
     new_tokens: int
-    target: float
     quantization: str = "int8"
     is_prompt_cached: bool = False
 
     def __call__(self, ours: TimedRequests, rounds: int) -> Row:
         counted = self.prompt_tokens if self.new_tokens == 1 else self.new_tokens
-        row = Row(self.title, self.target, "tokens/s", self.streams * counted)
+        row = Row(self.title, "tokens/s", self.streams * counted)
         path = (convert.smollm_q4 if self.quantization == "int4" else convert.smollm_q8)(MODEL)
         bandwidths: list[float] = []
 

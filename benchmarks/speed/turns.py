@@ -17,7 +17,6 @@ class Timings(NamedTuple):
 @dataclass
 class Row:
     title: str
-    target: float
     unit: str  # "tokens/s", "ms" or "s"
     tokens: int = 0  # What a round counts, for a rate
     peer: list[float] = field(default_factory=list)  # Seconds, a round each
@@ -34,7 +33,7 @@ class Row:
             values = [self.tokens / each or each * (1000 if self.unit == "ms" else 1) for each in rounds]
             return f"{statistics.median(values):,.1f} {self.unit} ({min(values):,.1f}-{max(values):,.1f})"
 
-        figures = show(self.ours), show(self.peer), f"{self.ratio:.2f}×", f"{self.target}×"
+        figures = show(self.ours), show(self.peer), f"{self.ratio:.2f}×"
         return [self.title, *figures, "; ".join(self.notes)]
 
 
