@@ -266,6 +266,16 @@ async def test_a_turn_of_only_punctuation_gets_no_answer(phrase):
     assert not of(events, "response.created")
 
 
+@in_loop
+async def test_a_response_that_is_asked_for_after_a_wordless_turn_is_empty():
+    talk = Talk(Scripted(""))
+    await talk.say(1)
+    await talk.send("input_audio_buffer.commit")
+    events = await talk.send("response.create")
+    assert of(events, "response.done")[0]["response"]["status"] == "completed"
+    assert not of(events, "delta")
+
+
 def test_whisper_drops_a_few_unsure_words_but_not_a_sentence_or_a_sure_word():
     def is_dropped(tokens, logprob):
         return Hypothesis([0] * tokens, "en", logprob, no_speech_probability=0.5, ended=True).is_silence

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from antiphon.logs import explained
 from antiphon.protocol.errors import AntiphonError
-from antiphon.protocol.events import Event, Started, TextDelta
+from antiphon.protocol.events import Event, Finished, Started, TextDelta
+from antiphon.protocol.parts import Message
 from antiphon.protocol.requests import ChatRequest
 from antiphon.protocol.sampling import SamplingParams
 from antiphon.server.realtime.history import KEPT, oldest_turns
@@ -52,6 +53,9 @@ class Draft:
         session, truncation = self._session, settings.truncation
         kept = KEPT if isinstance(truncation, str) else truncation.retention_ratio
         request = self.request = await chat_request(session, settings, items)
+        is_recorded = any(sound.transcribed_at for item in items[-1:] for sound in item.sounds)
+        if is_recorded and request.messages[-1] == Message("user", ("",)):  # Any answer would be invented.
+            return await self._events.put(Finished(0, "stop"))
         if is_history and (priming := session.priming) and priming is not self._task:
             await asyncio.wait([priming])  # Or both would read the same pictures.
         while True:
