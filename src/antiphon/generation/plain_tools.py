@@ -27,16 +27,21 @@ def _written(markers: CallMarkers, name: str, arguments: Any) -> str:
     return f"{markers.opener}{body}{markers.closer}"
 
 
+def _described(function: Mapping[str, Any]) -> str:
+    """Pydantic's schemas begin with `properties`, which a small model then takes for the argument's name."""
+    shown = {key: value for key, value in function.items() if key != "strict"}
+    if isinstance(schema := shown.get("parameters"), dict) and "type" in schema:
+        shown["parameters"] = {"type": schema["type"]} | schema
+    return to_json(shown)
+
+
 def describe_functions(
     messages: Sequence[Message],
     definitions: Sequence[Mapping[str, Any]],
     markers: CallMarkers,
     takes_system: bool,
 ) -> tuple[Message, ...]:
-    functions = "\n".join(
-        to_json({key: value for key, value in each["function"].items() if key != "strict"})
-        for each in definitions
-    )
+    functions = "\n".join(_described(each["function"]) for each in definitions)
     example = _written(markers, "function_name", {"parameter_name": "value"})
     text = (
         f"You can call these functions:\n{functions}\n\nTo call one, write:\n{example}\n"
