@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import os
 
 from websockets.asyncio.server import serve
@@ -24,4 +25,11 @@ async def check(example, url):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("example", choices=["pipecat", "livekit", "agents_sdk", "phone_line"])
 parser.add_argument("url", help="such as http://127.0.0.1:8000")
-asyncio.run(check(**vars(parser.parse_args())))
+parser.add_argument("--trace", metavar="FILE", help="where to list the events")
+arguments = parser.parse_args()
+if arguments.trace:
+    logger = logging.getLogger(Caller.__module__)
+    logger.addHandler(logging.FileHandler(arguments.trace, "w"))
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+asyncio.run(check(arguments.example, arguments.url))

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import logging
 import re
 import threading
 import time
@@ -12,6 +13,7 @@ from difflib import SequenceMatcher
 import openai
 from websockets.asyncio.client import connect
 
+_logger = logging.getLogger(__name__)
 RATE = 24_000
 LINES = (
     "What is the weather in Paris?",
@@ -33,6 +35,11 @@ class Clock:
 
 def words(text):
     return re.findall(r"\w+", text.lower())
+
+
+def _trace(direction, event):
+    if not event["type"].endswith(("append", "delta")):
+        _logger.debug("%s %s %s", direction, event["type"], json.dumps(event)[:600])
 
 
 class Caller:
@@ -63,11 +70,13 @@ class Caller:
 
             async def upward():
                 async for message in framework:
+                    _trace(">", json.loads(message))
                     await server.send(message)
 
             async def downward():
                 async for message in server:
                     self._events.append(event := json.loads(message))
+                    _trace("<", event)
                     if event["type"] != "conversation.item.retrieved":
                         await framework.send(message)
 
