@@ -21,7 +21,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": CITY}
 SESSION = {
     "type": "realtime",
-    "instructions": "You are a voice assistant. Answer in plain, short sentences.",
+    "instructions": "You are a voice assistant. Be brief. For the weather, always call get_weather.",
     "tools": [{"type": "function", **WEATHER}],
     "audio": {
         "input": {"format": MU_LAW, "turn_detection": {"type": "semantic_vad"}},

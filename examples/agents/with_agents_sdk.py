@@ -12,7 +12,7 @@ from agents import function_tool, set_tracing_disabled
 from agents.realtime import RealtimeAgent, RealtimePlaybackTracker, RealtimeRunner, RealtimeSession
 
 URL = os.environ.get("REALTIME_URL", "ws://127.0.0.1:8000/v1/realtime")
-INSTRUCTIONS = "You are a voice assistant. Answer in plain, short sentences."
+INSTRUCTIONS = "You are a voice assistant. Be brief. For the weather, always call get_weather."
 RATE, FRAME = 24_000, 960  # 40 ms
 
 

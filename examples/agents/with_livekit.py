@@ -15,7 +15,9 @@ server = AgentServer()
 
 class Assistant(Agent):
     def __init__(self) -> None:
-        super().__init__(instructions="You are a voice assistant. Answer in plain, short sentences.")
+        super().__init__(
+            instructions="You are a voice assistant. Be brief. For the weather, always call get_weather."
+        )
 
     @function_tool
     async def get_weather(self, city: str) -> str:

@@ -19,7 +19,7 @@ from pipecat.transports.local.audio import LocalAudioTransport, LocalAudioTransp
 from pipecat.workers.runner import WorkerRunner
 
 URL = os.environ.get("REALTIME_URL", "ws://127.0.0.1:8000/v1/realtime")
-INSTRUCTIONS = "You are a voice assistant. Answer in plain, short sentences."
+INSTRUCTIONS = "You are a voice assistant. Be brief. For the weather, always call get_weather."
 
 
 async def get_weather(params: FunctionCallParams, city: str) -> None:

@@ -140,7 +140,8 @@ class Conversation:
         with self.reporting(events[0].get("event_id") if events else None):
             for event in events:
                 settings = self._session.settings
-                await self._obey(event)
+                with self._responder.holding_up_client():
+                    await self._obey(event)
                 if event["type"] in _CHANGES_HISTORY or self._session.settings != settings:
                     self._turns.reconsider()
             return True
@@ -199,9 +200,11 @@ class Conversation:
             case "conversation.item.truncate":
                 self._truncate(_Truncate.read(event))
             case "response.create":
+                self._responder.forget_barge_in()  # The next cancel is for this response.
                 await self._respond(event.get("response") or {})
             case "response.cancel":
-                if not (response_id := _CancelResponse.read(event).response_id):
+                response_id = _CancelResponse.read(event).response_id
+                if not (response_id or self._responder.expects_late_cancel):
                     self._turns.open_owed_response()
                 self._responder.cancel(response_id)
             case "output_audio_buffer.clear" if session.player:

@@ -1,6 +1,9 @@
 """Starts and stops a conversation's responses."""
 
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from antiphon.protocol.errors import InvalidRequest, LimitExceeded
 from antiphon.server.realtime.items import Item
@@ -8,6 +11,7 @@ from antiphon.server.realtime.output.response import Order, Response
 from antiphon.server.realtime.session import Session
 
 _MAX_OUT_OF_BAND = 8
+_REACTION_SECONDS = 0.5  # For `speech_started` to reach a client, and its `response.cancel` to come back
 
 
 class Responder:
@@ -18,6 +22,27 @@ class Responder:
         self._started: list[Response] = []
         self.interruptions = 0
         self._was_cut = False  # By a truncation, which clients follow with a `response.cancel`
+        self._barged_in_at = -math.inf
+
+    @property
+    def expects_late_cancel(self) -> bool:
+        """A barge-in has just stopped a response, and a `response.cancel` that names none is for that one.
+
+        LiveKit sends it on `speech_started`. After a short "Stop", the next response may be owed by then.
+        """
+        return time.monotonic() - self._barged_in_at < _REACTION_SECONDS
+
+    def forget_barge_in(self) -> None:
+        self._barged_in_at = -math.inf
+
+    @contextmanager
+    def holding_up_client(self) -> Iterator[None]:
+        """While one of its events is obeyed the rest wait, so that time is not the client's."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._barged_in_at += time.monotonic() - max(began, self._barged_in_at)
 
     @property
     def active(self) -> list[Response]:
@@ -51,6 +76,8 @@ class Responder:
         named = (response for response in self.active if response.id == response_id)
         was_cut, self._was_cut = self._was_cut, False
         response, unplayed = next(named, None) if response_id else self.current, self.unplayed
+        if response and not response_id and self.expects_late_cancel:
+            response = unplayed = None
         if unplayed and (response_id or (response and response.id)) in (None, unplayed.response_id):
             self.interrupt("client_cancelled")
         elif response:
@@ -76,6 +103,8 @@ class Responder:
         self.interruptions += bool(played or self.current)
         if current := self.current:
             current.cancel(reason)
+            if reason == "turn_detected":
+                self._barged_in_at = time.monotonic()
         for item in session.history.items:
             if item.id in played:
                 self.truncate(item, round(1000 * played[item.id]))
