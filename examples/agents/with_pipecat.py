@@ -42,7 +42,7 @@ async def main() -> None:
         session_properties=events.SessionProperties(audio=events.AudioConfiguration(input=hearing)),
     )
     model = OpenAIRealtimeLLMService(base_url=URL, api_key="unused", settings=settings)
-    context = LLMContext([{"role": "user", "content": "Say hello."}], tools=[get_weather])
+    context = LLMContext([{"role": "user", "content": "Tell me the weather in London."}], tools=[get_weather])
     user, assistant = LLMContextAggregatorPair(context)
 
     pipeline = Pipeline([transport.input(), user, model, transport.output(), assistant])

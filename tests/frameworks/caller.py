@@ -16,7 +16,7 @@ from websockets.asyncio.client import connect
 _logger = logging.getLogger(__name__)
 RATE = 24_000
 LINES = (
-    "What is the weather in Paris?",
+    "Tell me the weather in Paris?",
     "Tell me a long story about a cat.",
     "Stop. What is the capital of Italy?",
 )
@@ -154,7 +154,7 @@ class Caller:
         print(f"Called: {calls}\nHeard: {weather}\nWritten: {written}\nHeard: {beginning}\nKept: {kept}")
         print(f"Heard: {capital}")
 
-        assert calls[0] == ("get_weather", {"city": "Paris"})
+        assert ("get_weather", {"city": "Paris"}) in calls
         assert {"12", "twelve"} & {*words(weather)}
         assert story in [each["item_id"] for each in self._of("item.truncated")]
         assert written.startswith(kept) and len(words(kept)) < len(words(written))

@@ -1,5 +1,6 @@
 """An LLM that knows the caller's script, for a quick run that does not depend on a model's choices."""
 
+import json
 import threading
 
 from tests.upstream import Upstream, chunk, saying
@@ -16,11 +17,12 @@ def answer(body):
     if last["role"] == "tool":
         return saying(last["content"].strip('"'))
     if "weather" in words and body.get("tools"):
-        function = {"name": "get_weather", "arguments": '{"city": "Paris"}'}
+        city = "London" if "london" in words else "Paris"
+        function = {"name": "get_weather", "arguments": json.dumps({"city": city})}
         return [chunk("tool_calls", tool_calls=[{"index": 0, "id": "a", "function": function}])]
     if "story" in words:
         return saying(STORY, ENDING)
-    return saying("It is Rome." if "italy" in words else "Hello there.")
+    return saying("It is Rome." if "italy" in words else "Pardon?")
 
 
 if __name__ == "__main__":
