@@ -51,6 +51,7 @@ class Caller:
         self._recordings = [self._client.audio.speech.create(input=line, **voice).content for line in LINES]
         self._unsaid, self._lock, self._clocks = bytearray(), threading.Lock(), (Clock(), Clock())
         self._played, self._played_at, self._events = bytearray(), 0, []
+        self._is_checking = False  # Items that are retrieved now are for the check, not for the framework.
 
     def read(self, size):
         self._clocks[0].wait(size)
@@ -77,7 +78,7 @@ class Caller:
                 async for message in server:
                     self._events.append(event := json.loads(message))
                     _trace("<", event)
-                    if event["type"] != "conversation.item.retrieved":
+                    if event["type"] != "conversation.item.retrieved" or not self._is_checking:
                         await framework.send(message)
 
             directions = [asyncio.create_task(each()) for each in (upward, downward)]
@@ -145,8 +146,11 @@ class Caller:
         beginning, self._played = self._played, bytearray()
         capital = await self._answer()
 
+        self._is_checking, start = True, len(self._of("item.retrieved"))
         await self._server.send(json.dumps({"type": "conversation.item.retrieve", "item_id": story}))
-        retrieved = await self._until(lambda: self._of("item.retrieved"))
+        retrieved = await self._until(
+            lambda: [each for each in self._of("item.retrieved")[start:] if each["item"]["id"] == story]
+        )
         kept = retrieved[-1]["item"]["content"][0]["transcript"]
         written = "".join(each["delta"] for each in self._of("transcript.delta") if each["item_id"] == story)
         calls = [(each["name"], json.loads(each["arguments"])) for each in self._of("arguments.done")]
