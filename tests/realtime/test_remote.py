@@ -161,8 +161,8 @@ def test_work_begun_ahead_is_bounded_and_counted(toys, monkeypatch):
             send(silence(0.5))
             until("response.done")
         metrics = client.get("/metrics").text
-    first, _, last = (body["messages"][-1]["content"] for body in upstream.bodies)
-    assert (first, last) == ("one", "one two six ten end")
+    asked = [body["messages"][-1]["content"] for body in upstream.bodies]
+    assert asked == ["one", "one two", "one two six ten end"]
     counts = {
         line.partition("{")[0]: float(line.split()[-1]) for line in metrics.splitlines() if line[0] != "#"
     }

@@ -29,6 +29,7 @@ class LiveSound(Sound):
     start: int = 0  # Positions in the microphone's sound
     end: int = 0
     words: str = ""  # So far
+    earlier_words: str = ""  # As they stood when the speech last resumed
     options: Transcription | None = None  # With any, the client is told the words as they come.
     _pieces: asyncio.Queue[Audio | None] = field(default_factory=asyncio.Queue)
 

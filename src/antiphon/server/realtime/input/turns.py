@@ -143,6 +143,8 @@ class Turns:
                     self._begin_turn()
             case "resumed":
                 self._discard()
+                if self._live:
+                    self._live.earlier_words = self._live.words
             case "continued" if self._is_held:
                 self._begin_turn()
             case "lasted" if self._is_held:
@@ -227,7 +229,7 @@ class Turns:
         [sound] = self._early.sounds
         if self._live:
             sound.transcript = self._live.words
-            if not self._live.words:
+            if self._live.words == self._live.earlier_words:  # The latest speech is still being heard.
                 return
         elif sound.needs_transcript or session.settings.type == "transcription":
             self._transcriber.transcribe(sound)
