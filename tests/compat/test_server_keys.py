@@ -19,6 +19,7 @@ KEYS = {
     "api_key": ["one", "two"],
     "allowed_origins": ["https://a.example"],
     "stun_server": "stun.example:3478",
+    "turn_model": "smart-turn.onnx",
     "voices_dir": "voices",
     "ssl_certfile": "a.pem",
     "ssl_cert_reqs": 2,

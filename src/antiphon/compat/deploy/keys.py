@@ -32,7 +32,7 @@ OURS |= {"max_step_seconds": int} | {name: Literal[each] for name, each in _CHOI
 # The flags that only `antiphon serve` has
 SERVER: dict[str, Any] = {
     **dict.fromkeys(("api_key", "served_model_name", "allowed_origins"), list[str]),
-    **dict.fromkeys(("host", "stun_server", "voices_dir"), str),
+    **dict.fromkeys(("host", "stun_server", "turn_model", "voices_dir"), str),
     **dict.fromkeys(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_ciphers"), str),
     **dict.fromkeys(("enable_ssl_refresh", "enable_request_id_headers", "disable_uvicorn_access_log"), bool),
     **dict.fromkeys(("port", "max_concurrent_requests", "min_concurrent_requests"), int),
