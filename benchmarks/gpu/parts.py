@@ -29,8 +29,8 @@ GROUPS = {
         Part("bagel", "bagel:time_picture", 220, **_BAGEL),
     ),
     "small": (
-        Part("cascade", "cascade:time_answers", 300, families=("cascade", "llm", "smolvlm", "whisper")),
-        Part("borrowed", "cascade:time_transformers", 80, families=("borrowed",)),
+        Part("cascade", "cascade:time_answers", 300, families=("llm", "smolvlm", "whisper")),
+        Part("transformers-backend", "cascade:time_transformers", 80, families=("transformers_backend",)),
         Part("piper", "cascade:time_voice", 80, families=("piper",), is_optional=True),
     ),
     "tuning": (

@@ -71,7 +71,5 @@ def test_the_kuberay_examples_deploy_file_places_what_it_says(tmp_path):
         next(yaml.safe_load_all(example.read_text()))["data"][path.name]
     )
     config = EngineConfig(**resolve({"deploy_config": path, "device": "cuda", "ray_address": "auto"}))
-    assert [(placement.stages, placement.devices) for placement in placements(config)] == [
-        ((0,), (0, 1)),
-        *[((1, 2), (2,))] * 2,
-    ]
+    held = [([*filter(each.holds, range(3))], each.devices) for each in placements(config)]
+    assert held == [([0], (0, 1)), *[([1, 2], (2,))] * 2]
