@@ -1,5 +1,6 @@
 """Smart Turn v3: how likely it is, by its sound, that a turn has ended."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ FILE = "smart-turn-v3.2-cpu.onnx"  # In its makers' repository
 _WINDOW, _FFT, _HOP, _BANDS = 8 * INPUT_RATE, 400, 160, 80
 
 
+@cache
 def _mel_filters() -> Samples:
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(INPUT_RATE / 2 / 1000) / log_step, _BANDS + 2)
