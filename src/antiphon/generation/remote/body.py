@@ -117,10 +117,11 @@ def _tools(tools: Tools, endpoint: Endpoint) -> Json:
     if tools.choice == "required" and not endpoint.takes_calls:
         message = "The text model's chat template has no tool calls, so its server cannot force one."
         raise InvalidRequest(message, "tool_choice", "unsupported_parameter")
-    if not (offered(tools) and endpoint.takes_calls):
+    functions = offered(tools)
+    if not (functions and endpoint.takes_calls):
         return {}
     return (
-        {"tools": offered(tools)}
+        {"tools": functions}
         | ({"tool_choice": "required"} if tools.choice == "required" else {})
         | ({} if tools.parallel else {"parallel_tool_calls": False})
     )
